@@ -1,0 +1,40 @@
+"""Metrics take whole arrays, or lists of the chunks in which those were computed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bayesfly import _checks
+
+
+def joined(values: Any, name: str, ndim: int = 1) -> np.ndarray:
+    """Float64 scores (n,) or rows (n, width), free of NaN and not empty."""
+    values = list(values) if isinstance(values, Iterator) else values
+    if isinstance(values, list | tuple) and values and np.ndim(values[0]) >= ndim:
+        values = np.concatenate([_checks.as_array(chunk) for chunk in values])
+    try:
+        array = _checks.as_array(values).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from error
+    if ndim == 1 and array.shape[1:] == (1,):
+        array = array[:, 0]
+    if not array.size:
+        raise ValueError(f"{name} is empty")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} dimension(s), got the shape {array.shape}")
+    if np.isnan(array).any():
+        raise ValueError(f"{name} has NaN at index {np.argwhere(np.isnan(array))[0, 0]}")
+    return array
+
+
+def probs_and_labels(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities (n, classes), and int64 class numbers (n,)."""
+    p, y = joined(probs, "probs", 2), joined(labels, "labels")
+    if len(p) != len(y):
+        raise ValueError(f"probs and labels differ in length: {len(p)} and {len(y)}")
+    if p.min() < 0 or not np.allclose(p.sum(axis=1), 1, atol=1e-2):
+        raise ValueError("each row of probs must be probabilities that sum to 1, not logits")
+    if (wrong := (y < 0) | (y >= p.shape[1]) | (y != np.floor(y))).any():
+        raise ValueError(f"the label {y[wrong][0]:g} is not a class from 0 to {p.shape[1] - 1}")
+    return p, y.astype(np.int64)

@@ -1,0 +1,53 @@
+"""Split predictive entropy into what lies in the data and what lies in the weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesfly import _checks
+
+
+class Uncertainty(NamedTuple):
+    """Entropies in nats, one a row, with ``total = aleatoric + epistemic``."""
+
+    total: np.ndarray
+    aleatoric: np.ndarray
+    epistemic: np.ndarray
+
+
+def uncertainties(logits: Any) -> Uncertainty:
+    """The three uncertainties, from sampled logits of shape (samples, rows, classes).
+
+    Total is the entropy of the mean prediction, aleatoric the mean entropy of the samples, and
+    epistemic their difference: the mutual information of the label and the weights. If you hold
+    probabilities, pass their logarithm.
+
+    >>> sure_but_opposed = [[[50.0, 0.0]], [[0.0, 50.0]]]
+    >>> uncertainties(sure_but_opposed).epistemic.round(3)
+    array([0.693])
+    """
+    logits = _checks.as_array(logits)
+    if logits.ndim != 3 or not logits.shape[0] or not logits.shape[2]:
+        raise ValueError(f"logits must have the shape (samples, rows, classes), got {logits.shape}")
+    if not np.isfinite(logits.max(axis=2)).all():
+        raise ValueError("logits must not hold NaN or +infinity")
+    return decompose(logits)[1]
+
+
+def decompose(logits: np.ndarray) -> tuple[np.ndarray, Uncertainty]:
+    """The mean probabilities (rows, classes), and their uncertainties."""
+    # Classes go first: NumPy reduces a short last axis slowly.
+    wide = np.ascontiguousarray(np.moveaxis(logits, 2, 0), dtype=np.float64)
+    probs = np.exp(wide - wide.max(axis=0))
+    probs /= probs.sum(axis=0)
+    # Averaging the differences from one sample makes the mean of identical samples exact.
+    mean = (probs[:, :1] + (probs - probs[:, :1]).mean(axis=1, keepdims=True)).clip(0, 1)
+    entropies = _entropy(np.concatenate([mean, probs], axis=1))
+    total = entropies[0]
+    epistemic = (total - entropies[1:]).mean(axis=0).clip(0, total)
+    aleatoric = total - epistemic
+    return mean[:, 0].T.copy(), Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
+
+
+def _entropy(probs: np.ndarray) -> np.ndarray:
+    return 0.0 - (probs * np.log(np.maximum(probs, 1e-300))).sum(axis=0)

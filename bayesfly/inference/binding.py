@@ -1,0 +1,108 @@
+"""Tie a rule to a model's tensors, and notice when those tensors are replaced."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor, nn
+
+from bayesfly.inference import calling
+from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.sgd import SGD
+from bayesfly.inference.weights import Weights
+from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.multihead import MultiHead
+from bayesfly.models.record import Record, record_of
+from bayesfly.models.stack import as_stack
+
+State = dict[str, dict[str, Tensor]]
+
+
+class Binding:
+    """A model as it is now, with every trainable tensor under a rule.
+
+    Kernels hold raw addresses. So before each block the learner asks `is_current`, and binds anew
+    if the user has moved, grown, frozen or replaced anything.
+    """
+
+    def __init__(self, model: nn.Module, rule: Rule, earlier: State) -> None:
+        self.model, self.rule = model, rule
+        self.device, self.dtype = calling.placement(model)
+        self.record = record_of(model)
+        self.stack = as_stack(model)
+        self._gaussians = gaussians(model)
+        self._by_source = self._collect()
+        self.weights = list(self._by_source.values())
+        if not self.weights:
+            raise ValueError("the model has no trainable weights: are they all frozen?")
+        self.state: State = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
+        self._trained = [g for g in self._gaussians.values() if id(g) in self._by_source]
+        if not rule.bayesian:
+            self._trained = list(self._gaussians.values())
+
+        modules = list(model.modules())
+        tables = [m._modules for m in modules] + [m._parameters for m in modules]
+        tables += [m._buffers for m in modules] + [m._forward_hooks for m in modules]  # type: ignore[misc]
+        tables += [m._forward_pre_hooks for m in modules]  # type: ignore[misc]
+        self._tables = tables
+        self._members = [member for table in tables for member in table.values()]
+        self._tensors = [member for member in self._members if isinstance(member, Tensor)]
+        self._memory = [tensor.detach() for tensor in self._tensors]  # so no address is reused
+        self._layout = self._read_layout()
+
+    def is_current(self) -> bool:
+        members = [member for table in self._tables for member in table.values()]
+        return (
+            list(map(id, members)) == list(map(id, self._members))
+            and self._read_layout() == self._layout
+        )
+
+    def mark_sampling(self) -> None:
+        """Tell the Gaussians whether their sigma takes part, as the rule decides."""
+        for gaussian in self._trained:
+            if gaussian.stochastic != self.rule.bayesian:
+                gaussian.stochastic = self.rule.bayesian
+
+    def find(self, source: GaussianParameter | Tensor) -> Weights | None:
+        return self._by_source.get(id(source))
+
+    def weights_of(self, source: GaussianParameter | Tensor) -> Weights:
+        return self._by_source[id(source)]
+
+    def clocks(self, task: int | str | None) -> list[Record]:
+        """The records that a step on this task advances: the model's, and its head's."""
+        if isinstance(self.model, MultiHead):
+            return [self.record, record_of(self.model.head(task))]
+        return [self.record]
+
+    def part_name(self, clock: Record) -> str:
+        """A lasting name for the head that a clock belongs to, or "" for the whole model."""
+        if clock is self.record:
+            return ""
+        assert isinstance(self.model, MultiHead)
+        return next(name for name, h in self.model.heads.named_children() if record_of(h) is clock)
+
+    def watching(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def after_step(self, seed: int) -> None:
+        pass
+
+    def _read_layout(self) -> list[tuple[int, int, bool]]:
+        return [(t.data_ptr(), t.numel(), t.requires_grad) for t in self._tensors]
+
+    def _collect(self) -> dict[int, Weights]:
+        rule, clocks = self.rule, {}
+        if isinstance(self.model, MultiHead):
+            for head in self.model.heads.children():
+                clocks |= {id(tensor): record_of(head) for tensor in head.parameters()}
+        found: dict[int, Weights] = {}
+        for name, gaussian in self._gaussians.items():
+            clock = clocks.get(id(gaussian.mu), self.record)
+            found[id(gaussian)] = Weights.of(name, gaussian, rule, clock)
+        taken = {id(t) for gaussian in self._gaussians.values() for t in gaussian.parameters()}
+        plain_rule = SGD(lr=getattr(rule, "lr_plain", 0.01)) if rule.bayesian else rule
+        for name, tensor in self.model.named_parameters():
+            if id(tensor) not in taken:
+                plain = Weights.of(name, tensor, plain_rule, clocks.get(id(tensor), self.record))
+                plain.summed = rule.bayesian
+                found[id(tensor)] = plain
+        return {key: weights for key, weights in found.items() if weights.leaves}

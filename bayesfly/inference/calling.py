@@ -1,0 +1,145 @@
+"""Call a user's module without disturbing it: its modes, its buffers and torch's random state."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map
+
+from bayesfly.inference.inputs import Bundle, Inputs
+from bayesfly.models.multihead import MultiHead
+
+# A tensor, or a dict or tuple of them.
+Tensors = Any
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """The device and float type of a model. Half precision is refused."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    for tensor in floats:
+        if tensor.dtype.itemsize < 4:
+            raise ValueError(
+                f"the model has {tensor.dtype} weights. Half precision rounds away the small steps "
+                "of online learning, and sigma^2 underflows in it: call model.float() first"
+            )
+    return (floats[0].device, floats[0].dtype) if floats else (torch.device("cpu"), torch.float32)
+
+
+def to_device(x: Inputs, device: torch.device, dtype: torch.dtype) -> Tensors:
+    """Copy clean arrays to the model's device, so that in-place layers cannot reach the caller's."""
+
+    def move(array: np.ndarray) -> Tensor:
+        kind = dtype if array.dtype.kind == "f" else None
+        return torch.from_numpy(array).to(device, kind, copy=True)
+
+    return tree_map(move, x.tree if isinstance(x, Bundle) else x)
+
+
+def call(model: nn.Module, x: Tensors, task: int | str | None) -> Tensor:
+    """The model's output as (rows, width), however it takes its input and wraps its result."""
+    extra = {"task": task} if isinstance(model, MultiHead) else {}
+    receiver = model.body if isinstance(model, MultiHead) else model
+    if isinstance(x, Tensor) or not _unpacks(type(receiver).forward, _keys(x)):
+        result = model(x, **extra)
+    else:
+        result = model(**x, **extra) if isinstance(x, Mapping) else model(*x, **extra)
+    if isinstance(result, Mapping):
+        result = result.get("logits", result)
+    result = getattr(result, "logits", result)
+    if not isinstance(result, Tensor):
+        kind = type(result).__name__
+        raise TypeError(f"the model must return a tensor or an object with .logits, got {kind}")
+    return result[:, None] if result.ndim == 1 else result
+
+
+def _keys(x: Tensors) -> tuple[str, ...] | int:
+    return tuple(x) if isinstance(x, Mapping) else len(x)
+
+
+@functools.lru_cache(maxsize=64)
+def _unpacks(forward: Callable[..., Any], keys: tuple[str, ...] | int) -> bool:
+    """Whether ``forward`` takes the parts of a dict or tuple as separate arguments."""
+    signature = inspect.signature(forward)
+    try:
+        if isinstance(keys, int):
+            signature.bind(None, *range(keys))
+        else:
+            signature.bind(None, **dict.fromkeys(keys))
+    except TypeError:
+        return False
+    return True
+
+
+@contextmanager
+def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    changed = [module for module in modules if module.training]
+    try:
+        for module in changed:
+            module.training = False
+        yield
+    finally:
+        for module in changed:
+            module.training = True
+
+
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
+    """Evaluation mode throughout, after which each submodule has its own mode back."""
+    return _in_eval_mode(list(model.modules()))
+
+
+@contextmanager
+def training(model: nn.Module, batch: int) -> Iterator[None]:
+    """Keep the user's modes, but let BatchNorm use its running statistics where it has to.
+
+    That is when it is frozen, and when the batch is one sample, which has no statistics.
+    """
+    norms: list[nn.Module] = [
+        module
+        for module in model.modules()
+        if isinstance(module, _BatchNorm)
+        and (batch == 1 or (module.affine and not module.weight.requires_grad))
+    ]
+    with _in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """The buffers that a forward pass in training mode changes."""
+    tracking = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    return [buffer for module in tracking for buffer in module.buffers(recurse=False)]
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[Callable[[int, int], None]]:
+    """Borrow torch's generators. Yields a function that keys them on (seed, step)."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    elif device.type == "mps":
+        generators.append(torch.mps._get_default_mps_generator())
+
+    def reseed(seed: int, step: int) -> None:
+        for generator in generators:
+            generator.manual_seed(step_seed(seed, step))
+
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield reseed
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def step_seed(seed: int, step: int) -> int:
+    """torch's CPU generator reads 32 bits of its seed. Those repeat only after 2^32 steps here."""
+    return ((seed + 1) * 0x9E3779B97F4A7C15 % 2**64 >> 1) + step

@@ -1,0 +1,132 @@
+"""The autograd engine: any module, rule, batch size and device."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from bayesfly.inference import calling, fisher, likelihoods
+from bayesfly.inference.weights import Weights
+from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.inputs import Inputs
+from bayesfly.inference.rules.base import forgetting_period
+from bayesfly.models.passes import sampling
+from bayesfly.models.stack import Stack, Tap
+
+Gradients = dict[Tensor, Tensor]
+
+
+class AutogradEngine(Engine):
+    """Takes gradients from torch and applies the rule to whole tensors."""
+
+    name = "autograd"
+
+    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+        binding = self.binding
+        model, device = binding.model, binding.device
+        inputs = calling.to_device(x, device, binding.dtype)
+        targets = calling.to_device(y, device, binding.dtype)
+        likelihood = likelihoods.on_device(binding.record, device)
+        scores = torch.full((len(y) // batch, 2), torch.nan, dtype=torch.float64, device=device)
+        clocks = binding.clocks(task)
+        changing = calling.running_statistics(model)
+        healthy = torch.ones((), dtype=torch.bool, device=device)
+        attempted = 0
+        with calling.training(model, batch), calling.own_randomness(device) as reseed:
+            for start in range(0, len(y), batch):
+                rows = slice(start, start + batch)
+                reseed(self.seed, binding.record.steps)
+                statistics = [buffer.clone() for buffer in changing]
+                part = tree_map(lambda tensor, rows=rows: tensor[rows], inputs)
+                with binding.watching():
+                    outputs, grads, squares = self._gradients(part, targets[rows], likelihood, task)
+                with torch.no_grad():
+                    score = likelihood.score(outputs, targets[rows])
+                    sums = [outputs.square().sum(), *(grad.sum() for grad in grads.values())]
+                    healthy = healthy & (torch.stack(sums).sum() + score[0]).isfinite()
+                    # An accelerator is never asked for the verdict here: later steps are masked.
+                    mask = None if device.type == "cpu" else healthy
+                    for buffer, before in zip(changing, statistics, strict=True):
+                        buffer.copy_(torch.where(healthy, buffer, before))
+                    if mask is None and not healthy:
+                        break
+                    for clock in clocks:
+                        clock.steps += 1
+                    for weights in binding.weights:
+                        self._learn(weights, grads, squares, batch, mask, weights.clock in clocks)
+                    binding.after_step(self.seed)
+                    likelihood.observe(outputs, targets[rows], healthy)
+                    scores[attempted] = torch.where(healthy, score, torch.nan)
+                attempted += 1
+                self._latest = outputs
+        found = scores.numpy(force=True)
+        done = int(np.isfinite(found[:, 0]).sum())
+        for clock in clocks:
+            clock.steps -= attempted - done
+        likelihood.store(binding.record)
+        return found[:done]
+
+    def outputs(self) -> np.ndarray:
+        return self._latest.numpy(force=True)
+
+    def _gradients(
+        self, x: calling.Tensors, y: Tensor, likelihood: likelihoods.OnDevice, task: Task
+    ) -> tuple[Tensor, Gradients, Gradients]:
+        """Outputs (samples, rows, width), gradients, and mean squared gradients if wanted."""
+        binding, rule = self.binding, self.binding.rule
+        leaves = [leaf for weights in binding.weights for leaf in weights.leaves]
+        scale = 1 / (self.samples if rule.bayesian else len(y))
+        taps: list[Tap] = []
+        grads: Gradients = {}
+        deltas: Sequence[Tensor | None] = ()
+        kept = []
+        for outputs in self._passes(x, task, taps if rule.needs_fisher and len(y) > 1 else None):
+            loss = likelihood.nll(outputs, y).sum() * scale
+            wanted = [*leaves, *(tap.output for tap in taps)]
+            found = torch.autograd.grad(loss, wanted, allow_unused=True)
+            for leaf, grad in zip(leaves, found, strict=False):
+                if grad is not None:
+                    grad = grad.to_dense()
+                    grads[leaf] = grads[leaf] + grad if leaf in grads else grad
+            deltas = found[len(leaves) :]
+            kept.append(outputs.detach())
+
+        squares: Gradients = {}
+        if rule.needs_fisher and len(y) == 1:
+            squares = {leaf: grad * grad for leaf, grad in grads.items()}
+        elif rule.needs_fisher and isinstance(binding.stack, Stack):
+            squares = fisher.from_taps(taps, deltas)
+        elif rule.needs_fisher:
+            squares = fisher.row_by_row(binding.model, leaves, x, y, likelihood, task)
+        return torch.cat(kept), grads, squares
+
+    def _passes(self, x: calling.Tensors, task: Task, taps: list[Tap] | None) -> Iterator[Tensor]:
+        """Outputs of shape (samples, rows, width): all samples at once in a stack, else singly."""
+        binding, stack = self.binding, self.binding.stack
+        if isinstance(stack, Stack) and (stack.local or not binding.rule.bayesian):
+            yield stack.sample(x, self._noise, taps)
+            return
+        for _ in range(self.samples):
+            with sampling(binding.rule.bayesian):
+                outputs = calling.call(binding.model, x, task)
+            yield outputs[None]
+
+    def _noise(self, mean: Tensor) -> Tensor:
+        return torch.randn(self.samples, *mean.shape[-2:], dtype=mean.dtype, device=mean.device)
+
+    @staticmethod
+    def _learn(
+        weights: Weights,
+        grads: Gradients,
+        squares: Gradients,
+        batch: int,
+        mask: Tensor | None,
+        active: bool,
+    ) -> None:
+        if any(leaf in grads for leaf in weights.leaves):
+            weights.update(grads, squares, batch, mask)
+        period = forgetting_period(weights.rule.window)
+        if active and period and weights.clock.steps % period == 0:
+            weights.forget(period, mask)

@@ -1,0 +1,39 @@
+"""What the learner asks of an engine."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from bayesfly.inference.binding import Binding
+from bayesfly.inference.inputs import Inputs
+
+Task = int | str | None
+
+
+class Engine(ABC):
+    """Runs blocks of clean steps on one binding, with noise keyed on (seed, step)."""
+
+    name: ClassVar[str]
+
+    def __init__(self, binding: Binding, samples: int, seed: int) -> None:
+        self.binding = binding
+        self.samples = samples if binding.rule.bayesian else 1
+        self.seed = seed
+
+    @staticmethod
+    def obstacle(binding: Binding) -> str | None:
+        """Why this engine cannot run the model, or None if it can."""
+        return None
+
+    @abstractmethod
+    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+        """Learn from consecutive batches of ``batch`` rows, advancing the model's clock.
+
+        Returns the summed loss and the number of hits of each step's prediction, (steps, 2). If a
+        step overflows, it changes nothing, and only the steps before it are returned.
+        """
+
+    @abstractmethod
+    def outputs(self) -> np.ndarray:
+        """The latest step's outputs from before it learned, (samples, batch, out_features)."""

@@ -1,0 +1,85 @@
+"""Decide whether the kernels can train a model, and hand them blocks."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from bayesfly.inference.binding import Binding
+from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.engines.fused import MAX_SLOTS
+from bayesfly.inference.inputs import Inputs
+from bayesfly.inference.rules.base import slot_names
+from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.stack import Stack
+
+if TYPE_CHECKING:
+    from bayesfly.inference.engines.fused.workspace import Workspace
+
+_NO_CELLS = np.zeros((0, 0), np.int32)
+_KEPT_WORKSPACES = 4
+
+
+class FusedEngine(Engine):
+    """Trains a stack of linear layers in place, on the tensors' own memory."""
+
+    name = "fused"
+
+    def __init__(self, binding: Binding, samples: int, seed: int) -> None:
+        super().__init__(binding, samples, seed)
+        assert isinstance(binding.stack, Stack)
+        self._stack = binding.stack
+        self._workspaces: dict[int, Workspace] = {}
+        self._encode = None
+        if self._stack.expansion is not None:
+            from bayesfly.inference.engines.fused.encoder import encoder_for
+
+            self._encode = encoder_for
+
+    @staticmethod
+    def obstacle(binding: Binding) -> str | None:
+        rule, stack = binding.rule, binding.stack
+        if not rule.fusable or len(slot_names(rule)) > MAX_SLOTS:
+            return f"the rule {rule.name!r} has no fused form with these options"
+        if isinstance(stack, str):
+            return stack
+        if binding.device.type != "cpu":
+            return f"it runs on the CPU, and the model is on {binding.device}"
+        for layer in stack.layers:
+            for weight in layer.weights:
+                if rule.bayesian and not isinstance(weight, GaussianParameter):
+                    return "the model mixes plain and Gaussian layers"
+                trained = binding.find(weight)
+                if trained is None or trained.frozen:
+                    return "some weights are frozen"
+                if any(
+                    t.dtype != torch.float32 or not t.is_contiguous() for t in trained.tensors()
+                ):
+                    return f"{trained.name} is not contiguous float32"
+        if rule.bayesian and not stack.local:
+            return "it draws pre-activations, and a layer has sampling='weights'"
+        return None
+
+    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+        assert isinstance(x, np.ndarray)
+        workspace = self._workspaces.get(batch) or self._new_workspace(batch)
+        cells = _NO_CELLS
+        if self._encode is not None:
+            cells, x = self._encode(self._stack.expansion).encode(x)
+        scores = np.empty((len(y) // batch, 2))
+        done = workspace.run(x, cells, y, scores)
+        self.binding.record.steps += done
+        self._latest = workspace
+        return scores[:done]
+
+    def outputs(self) -> np.ndarray:
+        return self._latest.outputs()
+
+    def _new_workspace(self, batch: int) -> "Workspace":
+        from bayesfly.inference.engines.fused.workspace import Workspace
+
+        if len(self._workspaces) == _KEPT_WORKSPACES:
+            del self._workspaces[next(iter(self._workspaces))]
+        workspace = Workspace(self.binding, self._stack, batch, self.samples, self.seed)
+        self._workspaces[batch] = workspace
+        return workspace

@@ -1,0 +1,112 @@
+"""The training loop: whole steps, one after another, without returning to Python."""
+
+import math
+
+import numpy as np
+
+from bayesfly.inference.engines.fused import dense, losses, sparse
+from bayesfly.inference.engines.fused.jit import call, flush_denormals, kernel
+from bayesfly.inference.engines.fused.layout import Field, Plan
+
+
+@kernel
+def run(
+    plan: np.ndarray,
+    table: np.ndarray,
+    total: np.ndarray,
+    places: np.ndarray,
+    columns: np.ndarray,
+    noise: np.ndarray,
+    clock: int,
+    x: np.ndarray,
+    cells: np.ndarray,
+    labels: np.ndarray,
+    targets: np.ndarray,
+    scores: np.ndarray,
+) -> int:
+    """Take ``len(scores)`` steps, or stop before one that overflows. Returns how many were taken.
+
+    Args:
+        plan: The settings, indexed by `Plan`.
+        table: A row a layer, then a row for the first layer at its full width.
+        total: Working memory, one padded output row.
+        places: Working memory for sparse input, (2, cells).
+        columns: Working memory for sparse input, (batch, k).
+        noise: The regression noise of the model's record.
+        clock: The number of the first step.
+        x: Input rows, or the activities of their codes.
+        cells: The codes' cells, or no columns at all for dense input.
+        labels: The classes, or empty for regression.
+        targets: The regression targets, or empty.
+        scores: Receives each step's summed loss and number of hits.
+    """
+    batch, samples, options = plan[Plan.BATCH], plan[Plan.SAMPLES], plan[Plan.OPTIONS]
+    depth, slots, period = len(table) - 1, plan[Plan.NARROW_SLOTS], plan[Plan.PERIOD]
+    first, last, whole, active = table[0], table[depth - 1], table[depth], places[1]
+    base, size = np.int64(table.ctypes.data), table.strides[0]
+    weight = 1.0 if first[Field.GAUSSIAN] else 1 / batch
+    pipelined = batch == 1 and slots == 0
+    errors = np.zeros(targets.shape[1])
+    flushing = flush_denormals(1)
+    projected, done = False, 0
+
+    while done < len(scores):
+        start, stop = done * batch, (done + 1) * batch
+        if slots:
+            first[Field.N_IN] = sparse.list_cells(cells[start:stop], places[0], active, columns)
+            sparse.copy_columns(whole, first, active, slots, False)
+            sparse.spread_rows(first, 0, x[start:stop], columns)
+        else:
+            _load(first, 0, x, cells, start, stop)
+        if first[Field.GAUSSIAN]:
+            dense.draw_noise(first[Field.NOISE], plan[Plan.DRAWS], plan[Plan.SEED], clock + done)
+
+        check = 0.0
+        for layer in range(depth):
+            if layer or not projected:
+                dense.project(base + layer * size)
+            check += dense.activate(base + layer * size)
+        if len(labels):
+            loss, hits = losses.categorical(last, labels[start:stop], samples, weight, total)
+        else:
+            loss = losses.gaussian(last, targets[start:stop], samples, weight, noise, errors)
+            hits = 0.0
+        for layer in range(depth - 1, -1, -1):
+            check += dense.gather_gradient(base + layer * size, batch)
+            if layer:
+                dense.propagate(base + layer * size, base + (layer - 1) * size)
+        if not math.isfinite(check + loss):
+            break
+
+        for layer in range(pipelined, depth):
+            call(plan[Plan.UPDATE], base + layer * size, options, batch)
+        if pipelined:
+            if stop < len(x):
+                _load(first, 1, x, cells, stop, stop + 1)
+            call(plan[Plan.UPDATE_AND_PROJECT], base, options, batch)
+        if slots:
+            sparse.copy_columns(whole, first, active, slots, True)
+        if not len(labels):
+            losses.track_noise(noise, errors, batch)
+        scores[done, 0], scores[done, 1] = loss, hits
+        projected = pipelined
+        done += 1
+
+        if period and (clock + done) % period == 0:
+            for layer in range(1, depth + 1):
+                call(plan[Plan.FORGET], base + layer * size, options, period)
+            projected = False
+
+    flush_denormals(flushing)
+    return done
+
+
+@kernel
+def _load(
+    layer: np.ndarray, at: int, x: np.ndarray, cells: np.ndarray, start: int, stop: int
+) -> None:
+    if cells.shape[1]:
+        sparse.spread_rows(layer, at, x[start:stop], cells[start:stop])
+    else:
+        for row in range(start, stop):
+            dense.load_row(layer.ctypes.data, at + row - start, x.ctypes.data + row * x.strides[0])

@@ -1,0 +1,95 @@
+"""Lay out a stack for the kernels at one batch size, and run them."""
+
+import math
+
+import numpy as np
+
+from bayesfly.inference.binding import Binding
+from bayesfly.inference.weights import Weights
+from bayesfly.inference.engines.fused import layout, steps, updates
+from bayesfly.inference.engines.fused.layout import Field, Plan, padded
+from bayesfly.inference.engines.fused.simd import LANES
+from bayesfly.inference.rules.base import forgetting_period, slot_names
+from bayesfly.models.stack import Stack
+
+_CACHE_LINE = 64
+_NO_LABELS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
+
+
+class Workspace:
+    """The table and buffers of one stack. It holds addresses, so it must not outlive the binding."""
+
+    def __init__(self, binding: Binding, stack: Stack, batch: int, samples: int, seed: int) -> None:
+        rule, expansion = binding.rule, stack.expansion
+        self._kernels = updates.kernels_for(rule)
+        self._options = np.array([*updates.options_of(rule).values(), 0.0])
+        self._record = binding.record
+        self._buffers: list[np.ndarray] = []
+
+        narrow = expansion is not None and rule.rests
+        k = expansion.active_cells if expansion else 0
+        width = stack.layers[0].module.in_features
+        self._places = np.zeros((2, width if narrow else 0), np.int32)
+        self._columns = np.zeros((batch, k), np.int32)
+        self._total = np.zeros(padded(stack.out_features), np.float32)
+        self._table = table = np.zeros((len(stack.layers) + 1, Field.SIZE), np.int64)
+
+        widths = [padded(layer.module.out_features) for layer in stack.layers]
+        draws = batch * samples * sum(widths)
+        noise = self._zeros(draws + 2 * LANES).ctypes.data
+        # The second row is where the next sample waits at batch 1.
+        held = (max(batch, 2), padded(min(width, batch * k) if narrow else width))
+        inputs = self._zeros(*held), self._zeros(*held)
+        for index, layer in enumerate(stack.layers):
+            row, rows = table[index], batch * samples if index else batch
+            row[: Field.X] = (
+                *(layer.module.in_features, layer.module.out_features),
+                *(rows, 1 if index else samples, layer.relu, rule.bayesian),
+            )
+            outputs = tuple(self._zeros(batch * samples, widths[index]) for _ in range(3))
+            small = tuple(self._zeros(rows, widths[index]) for _ in range(4))
+            fields = (Field.X, Field.X2, Field.OUT, Field.OUT2, Field.DELTA)
+            fields += (Field.MEAN, Field.VARIANCE, Field.A, Field.B)  # type: ignore[assignment]
+            row[list(fields)] = [buffer.ctypes.data for buffer in (*inputs, *outputs, *small)]
+            row[Field.UNITS] = self._zeros(2 * widths[index]).ctypes.data
+            row[Field.NOISE] = noise + 4 * batch * samples * sum(widths[:index])
+            for field, weight in zip((Field.WEIGHT, Field.BIAS), layer.weights, strict=False):
+                self._point(row[field:], binding.weights_of(weight))
+            inputs = outputs[0], outputs[1]
+        self._outputs = inputs[0].reshape(batch, samples, -1)[..., : stack.out_features]
+
+        table[-1] = table[0]
+        slots = len(slot_names(rule)) if narrow else 0
+        for slot in range(slots):
+            table[0, Field.WEIGHT + layout.MU_PRIOR_VARIES] = 0
+            table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1]).ctypes.data
+
+        self._plan = plan = np.zeros(len(Plan), np.int64)
+        plan[: Plan.OPTIONS] = batch, samples, seed, draws, forgetting_period(rule.window), slots
+        plan[Plan.OPTIONS :] = self._options.ctypes.data, *(f.address for f in self._kernels)
+
+    def run(self, x: np.ndarray, cells: np.ndarray, y: np.ndarray, scores: np.ndarray) -> int:
+        """Take one step for each row of ``scores``, and return how many succeeded."""
+        labels, targets = (y, _NO_TARGETS) if y.ndim == 1 else (_NO_LABELS, y)
+        memory = self._plan, self._table, self._total, self._places, self._columns
+        record = self._record
+        return steps.run(*memory, record.noise, record.steps, x, cells, labels, targets, scores)
+
+    def outputs(self) -> np.ndarray:
+        """The latest step's outputs, (samples, batch, out_features)."""
+        return self._outputs.swapaxes(0, 1).copy()
+
+    def _zeros(self, *shape: int) -> np.ndarray:
+        size = math.prod(shape)
+        raw = np.zeros(size + _CACHE_LINE // 4, np.float32)
+        start = -raw.ctypes.data % _CACHE_LINE // 4
+        self._buffers.append(raw)
+        return raw[start : start + size].reshape(shape)
+
+    def _point(self, entries: np.ndarray, weights: Weights) -> None:
+        entries[: len(weights.slots)] = [tensor.data_ptr() for tensor in weights.slots.values()]
+        if weights.prior:
+            mu_prior = weights.prior["mu_prior"]
+            entries[layout.SIGMA_PRIOR] = weights.prior["sigma_prior"].data_ptr()
+            entries[layout.MU_PRIOR] = mu_prior.data_ptr()
+            entries[layout.MU_PRIOR_VARIES] = mu_prior.ndim > 0

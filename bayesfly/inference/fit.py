@@ -1,0 +1,102 @@
+"""The main call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from bayesfly import _checks
+from bayesfly.inference.learner import Learner
+from bayesfly.inference.result import FitResult
+from bayesfly.inference.rules.base import Rule
+from bayesfly.models.record import record_of
+
+
+def fit_stream(
+    model: nn.Module,
+    stream: Any,
+    rule: str | Rule | None = None,
+    *,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    batched: bool | None = None,
+    task: int | str | None = None,
+    samples: int = 10,
+    likelihood: str | None = None,
+    noise: float | None = None,
+    seed: int | None = None,
+    engine: str = "auto",
+    progress: bool | None = None,
+    evaluate: int | str | None = None,
+    callback: Callable[[Learner], object] | None = None,
+    every: int | None = None,
+    on_bad: str = "raise",
+    **rule_options: Any,
+) -> FitResult:
+    """Train ``model`` in place on a stream, in order, on the model's device.
+
+    Args:
+        model: Any ``nn.Module`` that maps rows to (rows, outputs).
+        stream: A tuple ``(X, y)`` of arrays, an iterable of ``(x, y)`` samples or batches, or a
+            `Scenario`. An iterable's next item is pulled only after the last one is learned.
+        rule: A rule's name, or a `Rule`. None is the model's own.
+        batch_size: Samples a step. By default 1, or the size of each batch that is yielded.
+        epochs: Passes over the stream, or over each task of a scenario.
+        batched: Whether an iterable's items are batches, for when their shapes leave it open.
+        task: The head of a `MultiHead`. A scenario picks heads by itself.
+        samples: Draws from the posterior at each step, and in a scenario's tests.
+        likelihood: ``"categorical"`` or ``"gaussian"``. None keeps the model's.
+        noise: In regression, the targets' standard deviation. By default it is learned.
+        seed: Keys the noise. By default it is drawn from torch's generator.
+        engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
+        progress: Whether to show a bar. By default, in terminals and notebooks only.
+        evaluate: After each task, test the last so many, or ``"all"``. By default all in a scenario
+            of up to 20 tasks, else the last five.
+        callback: Called with the learner every ``every`` steps, or else at each task's end.
+        every: Steps between callbacks.
+        on_bad: ``"raise"`` keeps the steps before a bad batch and raises. ``"skip"`` counts the
+            batch and goes on. Either way that batch changes nothing.
+        **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
+
+    >>> from bayesfly import data, models
+    >>> mnist = data.load("mnist", sample=True)
+    >>> model = models.BayesianMLP([784, 50, 10], seed=0)
+    >>> result = fit_stream(model, mnist.train, rule="mesu", N=300000, seed=0)
+    >>> result.steps, result.engine
+    (4000, 'fused')
+    """
+    learner = Learner(
+        model,
+        rule,
+        batch_size=batch_size,
+        samples=samples,
+        likelihood=likelihood,
+        noise=noise,
+        seed=seed,
+        engine=engine,
+        on_bad=on_bad,
+        **rule_options,
+    )
+    record, chosen = record_of(model), learner.rule
+    if chosen.slots and record.stateful_rule == chosen.name:
+        _checks.warn(
+            f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "
+            "lost. To keep it, go on with result.learner.fit(stream)."
+        )
+    result = learner.fit(
+        stream,
+        epochs=epochs,
+        batched=batched,
+        task=task,
+        progress=progress,
+        evaluate=evaluate,
+        callback=callback,
+        every=every,
+    )
+    record.stateful_rule = chosen.name if chosen.slots else None
+    if chosen.needs_boundaries and not learner.tasks:
+        _checks.warn(
+            f"The rule {chosen.name!r} acts at task boundaries, and this stream had none. Pass a "
+            "data.Scenario, or call result.learner.end_task() and go on with that learner."
+        )
+    return result

@@ -1,0 +1,170 @@
+"""Turn data as users hold it into arrays, and name what is wrong with it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from bayesfly import _checks
+
+# Squares and their sums have to fit in float32.
+LARGEST_VALUE = 1e15
+
+
+class BadInputError(ValueError):
+    """Input that cannot be learned from. ``on_bad="skip"`` passes over it."""
+
+
+class BadRowError(BadInputError):
+    """A fault in one row of a block, whose place in the stream the caller knows."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
+
+    def located(self, origin: int) -> BadInputError:
+        index = origin + self.row
+        return BadInputError(f"sample {index + 1} (index {index}) {self.fault}")
+
+
+class Bundle:
+    """A dict or tuple of arrays with one row a sample, for models that take several inputs."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+        self.arrays: list[np.ndarray] = tree_leaves(tree)
+
+    def __len__(self) -> int:
+        lengths = {len(array) if array.ndim else None for array in self.arrays}
+        if len(lengths) != 1 or None in lengths:
+            shapes = [array.shape for array in self.arrays]
+            raise BadInputError(f"the parts of x must have one row a sample, got shapes {shapes}")
+        return len(self.arrays[0])
+
+    def __getitem__(self, rows: slice | None) -> "Bundle":
+        return self.map(lambda array: array[rows])
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Bundle":
+        return Bundle(tree_map(function, self.tree))
+
+
+Inputs = np.ndarray | Bundle
+
+
+def array(value: Any, what: str) -> np.ndarray:
+    """``value`` as an array of any type, without a copy where possible."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "toarray"):
+        raise BadInputError(f"{what} is a sparse matrix: pass {what}.toarray()")
+    try:
+        return _checks.as_array(value)
+    except (ValueError, TypeError) as error:
+        raise BadInputError(f"{what} is not a rectangular array: {error}") from error
+
+
+def is_bundle(x: Any) -> bool:
+    """Whether ``x`` is several inputs: a mapping, or a tuple or list that holds arrays."""
+    if isinstance(x, Mapping):
+        return True
+    return isinstance(x, tuple | list) and bool(x) and isinstance(x[0], np.ndarray | torch.Tensor)
+
+
+def bundle(x: Any) -> Bundle:
+    if isinstance(x, Mapping):
+        return Bundle({key: array(part, f"x[{key!r}]") for key, part in x.items()})
+    return Bundle(tuple(array(part, "x") for part in x))
+
+
+def column_names(x: Any) -> list[str] | None:
+    """The feature names of a table, or of one of its rows."""
+    names = getattr(x, "columns", None)
+    if names is None and hasattr(x, "iloc") and x.index.dtype.kind not in "iu":
+        names = x.index
+    return None if names is None else [str(name) for name in names]
+
+
+def column_order(names: list[str], expected: list[str]) -> list[int]:
+    """Where each expected column stands among ``names``."""
+    missing = [name for name in expected if name not in names]
+    unknown = [name for name in names if name not in expected]
+    if missing or unknown:
+        faults = [f"missing {missing}"] * bool(missing) + [f"unexpected {unknown}"] * bool(unknown)
+        raise BadInputError(f"the columns differ from those learned from: {', '.join(faults)}")
+    if repeated := sorted(
+        {
+            name
+            for name in names + expected
+            if names.count(name) != expected.count(name) or names.count(name) > 1
+        }
+    ):
+        raise BadInputError(f"the columns cannot be matched by name, since {repeated} repeat")
+    return [names.index(name) for name in expected]
+
+
+def clean_numbers(
+    block: np.ndarray, dtype: type, part: str = "feature", names: list[str] | None = None
+) -> np.ndarray:
+    """A contiguous, writable block of finite floats, or a `BadRowError` at the first other value."""
+    if block.dtype != dtype:
+        if block.dtype.kind not in "fiubOUS":
+            raise BadInputError(f"{part}s must be real numbers, got the type {block.dtype}")
+        try:
+            with np.errstate(over="ignore"):
+                block = block.astype(dtype, order="C")
+        except (TypeError, ValueError, OverflowError):
+            raise _first_fault(block, part, names) from None
+    elif not (block.flags.c_contiguous and block.flags.writeable and block.flags.aligned):
+        block = block.copy()
+    if block.size and not -LARGEST_VALUE <= block.min() <= block.max() <= LARGEST_VALUE:
+        raise _first_fault(block, part, names)
+    return block
+
+
+def _first_fault(block: np.ndarray, part: str, names: list[str] | None) -> BadRowError:
+    flat = block.reshape(len(block), -1)
+    if flat.dtype.kind == "f":
+        usable = np.abs(flat) <= LARGEST_VALUE
+    else:
+        usable = np.vectorize(_is_usable, otypes=[bool])(flat)
+    row, column = map(int, np.argwhere(~usable)[0])
+    value = flat[row, column : column + 1].tolist()[0]
+    where = f"{part} {column}" + (f" ({names[column]!r})" if names else "")
+    if not isinstance(value, float | int):
+        return BadRowError(row, f"has {value!r}, which is not a number, in {where}")
+    if value != value or abs(value) == np.inf:
+        return BadRowError(row, f"has {'NaN' if value != value else 'an infinity'} in {where}")
+    return BadRowError(row, f"has {value} in {where}, past the limit of {LARGEST_VALUE:g}")
+
+
+def _is_usable(value: Any) -> bool:
+    try:
+        return abs(float(value)) <= LARGEST_VALUE
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def clean_labels(block: np.ndarray, classes: int) -> np.ndarray:
+    """Class numbers as int64, or a `BadRowError` at the first label that is not one."""
+    if block.dtype.kind in "iub":
+        labels = block.astype(np.int64)
+        # As unsigned numbers, negative labels are huge.
+        if (0 <= labels[0] < classes) if len(labels) == 1 else labels.view("u8").max() < classes:
+            return labels
+    for row, label in enumerate(block.tolist()):
+        if not isinstance(label, int | float | np.number):
+            fault = "is not a class number. bayesfly.FlyClassifier takes labels of any type"
+        elif label != label:
+            fault = "is missing (NaN)"
+        elif label < 0:
+            fault = "is negative"
+        elif label >= classes:
+            fault = f"is out of range for a model with {classes} classes, 0 to {classes - 1}"
+        elif label != int(label):
+            fault = "is fractional. For regression, pass likelihood='gaussian'"
+        else:
+            continue
+        raise BadRowError(row, f"has the label {label!r}, which {fault}")
+    return block.astype(np.int64)

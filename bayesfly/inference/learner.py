@@ -1,0 +1,285 @@
+"""The learner: a model, its rule, and all that must last between calls."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from bayesfly import _checks
+from bayesfly.inference import calling, likelihoods, streams
+from bayesfly.inference.binding import Binding, State
+from bayesfly.inference.engines import choice
+from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.inputs import BadInputError, BadRowError, Inputs
+from bayesfly.inference.intake import Intake
+from bayesfly.inference.interrupts import Uninterrupted
+from bayesfly.inference.predictor import SAMPLES, noise_of, predict
+from bayesfly.inference.prediction import DeferredPrediction, Prediction
+from bayesfly.inference.result import FitResult
+from bayesfly.inference.rules import catalogue
+from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.run import Run
+from bayesfly.inference.scale import ScaleWatch
+from bayesfly.models.record import record_of
+
+_BLOCK_SECONDS = 0.1  # Ctrl-C waits for a block
+_BLOCK_ROWS = 4096
+_OVERFLOW = (
+    "makes the model's output or gradient overflow. Its scale may be too large, or the learning "
+    "rate so high that the weights have diverged"
+)
+
+
+class _Parts(NamedTuple):
+    """What is derived from the model, and rebuilt whenever the model changes."""
+
+    binding: Binding
+    intake: Intake
+    engines: choice.Engines
+
+
+class Learner:
+    """Trains a model in place, a stream or a step at a time.
+
+    A run repeats bit for bit on the same engine, device and thread count, however the stream is
+    cut into calls.
+
+    Args:
+        model: Any ``nn.Module`` that maps rows to (rows, outputs).
+        rule: A rule's name, or a `Rule`. None is the model's own: ``"mesu"`` for Gaussian layers,
+            ``"exact"`` for conjugate heads, else ``"sgd"``.
+        batch_size: The default of `fit`.
+        samples: Draws from the posterior at each step.
+        likelihood: ``"categorical"`` or ``"gaussian"``. None keeps the model's.
+        noise: In regression, the targets' standard deviation. By default it is learned.
+        seed: Keys the noise. By default it is drawn from torch's generator.
+        engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
+        on_bad: The default of `fit`.
+        **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
+
+    Attributes:
+        position: Samples of the latest stream that lie behind. After an interruption,
+            ``learner.fit(stream, start=learner.position)`` goes on from there.
+        tasks: Task boundaries passed.
+
+    >>> from bayesfly.models import BayesianMLP
+    >>> learner = Learner(BayesianMLP([2, 16, 2], seed=0), "mesu", N=1000, seed=0)
+    >>> for _ in range(50):
+    ...     before = learner.step([[1.0, 0.0], [0.0, 1.0]], [0, 1])
+    >>> learner.steps, learner.predict([0.0, 1.0]).labels.tolist()
+    (50, [1])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rule: str | Rule | None = None,
+        *,
+        batch_size: int | None = None,
+        samples: int = 10,
+        likelihood: str | None = None,
+        noise: float | None = None,
+        seed: int | None = None,
+        engine: str = "auto",
+        on_bad: str = "raise",
+        **rule_options: Any,
+    ) -> None:
+        calling.placement(model)
+        self._model = model
+        self._rule = catalogue.resolve(rule, rule_options, model)
+        self._samples = _checks.count("samples", samples)
+        self._engine = _checks.one_of("engine", engine, choice.NAMES)
+        self._on_bad = _checks.one_of("on_bad", on_bad, ("raise", "skip"))
+        self._batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
+        self._seed = _checks.draw_seed(seed)
+        self._state: State = {}
+        self._task_samples: Counter[str] = Counter()  # since the last boundary, by head
+        self._scale = ScaleWatch(model)
+        self._parts: _Parts | None = None
+        self._block_steps = 1
+        self.position = 0
+        self.tasks = 0
+        self._current()
+        likelihoods.configure(record_of(model), likelihood, noise)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model that is being trained."""
+        return self._model
+
+    @property
+    def rule(self) -> Rule:
+        """The rule, with all its hyper-parameters."""
+        return self._rule
+
+    @property
+    def seed(self) -> int:
+        """With the step's number, this decides all noise."""
+        return self._seed
+
+    @property
+    def steps(self) -> int:
+        """Steps that the model has taken, under this learner or earlier ones."""
+        return record_of(self._model).steps
+
+    @property
+    def state(self) -> State:
+        """The rule's state: for each weight's name, its slots."""
+        return self._current().binding.state
+
+    def fit(
+        self,
+        stream: Any,
+        start: int = 0,
+        *,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        batched: bool | None = None,
+        task: Task = None,
+        progress: bool | None = None,
+        evaluate: int | str | None = None,
+        callback: Callable[["Learner"], object] | None = None,
+        every: int | None = None,
+        on_bad: str | None = None,
+    ) -> FitResult:
+        """Learn from a stream, passing over its first ``start`` samples.
+
+        The other arguments are those of `fit_stream`.
+        """
+        size = self._batch_size if batch_size is None else batch_size
+        on_bad = self._on_bad if on_bad is None else on_bad
+        run = Run(
+            self, start, size, epochs, batched, task, progress, evaluate, callback, every, on_bad
+        )
+        return run.fit(stream)
+
+    def step(self, x: Any, y: Any, *, task: Task = None, batched: bool | None = None) -> Prediction:
+        """Learn from one sample or one batch, and return the prediction made before learning.
+
+        That prediction comes from the training pass itself, and has one row a sample. Bad input
+        raises and changes nothing.
+        """
+        parts = self._current()
+        x, y = parts.intake.pair(x, y, batched, task)
+        engine = parts.engines.for_batch(len(y))
+        noise = noise_of(self._model)
+        try:
+            if not self._run(parts, engine, *parts.intake.clean(x, y), len(y), task, None):
+                raise BadRowError(0, _OVERFLOW)
+        except BadRowError as error:
+            raise error.located(0) from None
+        return DeferredPrediction(engine.outputs(), noise, self._rule.bayesian)
+
+    def end_task(self) -> None:
+        """Mark a task boundary, for the rules that use one. A scenario does this by itself."""
+        binding = self._current().binding
+        with Uninterrupted():
+            for weights in binding.weights:
+                if samples := self._task_samples[binding.part_name(weights.clock)]:
+                    weights.end_task(samples=samples)
+            self._task_samples.clear()
+            self.tasks += 1
+
+    def predict(
+        self, x: Any, samples: int = SAMPLES, seed: int | None = None, *, task: Task = None
+    ) -> Prediction:
+        """`bayesfly.predict` on the model, by default with the learner's seed."""
+        return predict(self._model, x, samples, self._seed if seed is None else seed, task=task)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parts": None}
+
+    def __repr__(self) -> str:
+        return f"Learner({type(self._model).__name__}, {self._rule.name!r}, steps={self.steps})"
+
+    @property
+    def _in_task(self) -> bool:
+        return bool(self._task_samples)
+
+    def _current(self) -> _Parts:
+        if self._parts is None or not self._parts.binding.is_current():
+            binding = Binding(self._model, self._rule, self._state)
+            engines = choice.Engines(binding, self._engine, self._samples, self._seed)
+            self._parts = _Parts(binding, Intake(self._model), engines)
+            self._state = self._state | binding.state  # a weight frozen for now keeps its state
+        return self._parts
+
+    def _learn(self, x: Inputs, y: np.ndarray, size: int, task: Task, run: Run) -> None:
+        """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
+        at, parts = 0, self._parts
+        while at < len(y):
+            if at or parts is None:  # a callback may have changed the model
+                parts = self._current()
+                parts.intake.pair(x, y, True, task)
+            batch = min(size, len(y) - at)
+            steps = int(min((len(y) - at) // batch, self._block_steps, run.steps_to_callback()))
+            block, fault = None, None
+            while steps and block is None:
+                rows = slice(at, at + steps * batch)
+                try:
+                    block = parts.intake.clean(x[rows], y[rows])
+                except BadRowError as error:
+                    fault, steps = error, error.row // batch
+            origin, done, began = self.position, 0, time.perf_counter()
+            if block is not None:
+                done = self._run(parts, parts.engines.for_batch(batch), *block, batch, task, run)
+            if done < steps:
+                fault = BadRowError(done * batch, _OVERFLOW)
+            if fault or steps == self._block_steps < len(y) - at:
+                pace = _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-6)
+                wanted = done * (1 if fault else min(pace, 4))
+                self._block_steps = max(1, int(min(wanted, _BLOCK_ROWS / batch)))
+            at += done * batch
+            if done:
+                run.after_block()
+            if fault:
+                run.refuse(fault.located(origin), batch)
+                at += batch
+
+    def _run(
+        self,
+        parts: _Parts,
+        engine: Engine,
+        x: Inputs,
+        y: np.ndarray,
+        batch: int,
+        task: Task,
+        run: Run | None,
+    ) -> int:
+        """Learn from a clean block, and return the number of steps that succeeded."""
+        if self._scale.watching:
+            self._scale.look(x, y)
+        binding = parts.binding
+        with Uninterrupted():
+            binding.mark_sampling()
+            scores = engine.run(x, y, batch, task)
+            if len(scores):
+                parts.intake.remember_columns()
+                for clock in binding.clocks(task):
+                    self._task_samples[binding.part_name(clock)] += len(scores) * batch
+                if run is not None:
+                    run.learned(scores, batch, engine.name)
+        return len(scores)
+
+    def _test(self, test: Any, task: Task) -> float:
+        """Accuracy, or R^2 in regression, on a test set in any form of stream."""
+        intake, found, wanted = self._current().intake, [], []
+        for chunk in streams.chunks(test, lambda *pair: intake.pair(*pair, task), 256, None):
+            if isinstance(chunk, streams.Fault):
+                raise BadInputError(f"in a test set, {chunk.error}")
+            prediction = self.predict(chunk.x, self._samples, task=task)
+            found.append(prediction.labels if chunk.y.ndim == 1 else prediction.mean)
+            try:
+                wanted.append(intake.clean_targets(chunk.y))
+            except BadRowError as error:
+                raise BadInputError(f"in a test set, {error.located(0)}") from None
+        if not wanted:
+            return math.nan
+        y, answers = np.concatenate(wanted), np.concatenate(found)
+        if y.ndim == 1:
+            return float(np.mean(answers == y))
+        return float(1 - np.mean((answers.reshape(y.shape) - y) ** 2) / y.var(axis=0).mean())

@@ -1,0 +1,116 @@
+"""What a fit returns."""
+
+import html
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bayesfly.inference.history import History
+
+if TYPE_CHECKING:
+    from bayesfly.inference.learner import Learner
+
+
+@dataclass(repr=False, eq=False)
+class FitResult:
+    """The outcome of one call of ``fit`` or ``fit_stream``.
+
+    Attributes:
+        learner: The learner, with which training can go on.
+        engine: ``"fused"`` or ``"autograd"``: the one that ran, or that ran most of the samples.
+        steps: Updates made in this call.
+        samples: Samples learned from in this call.
+        skipped: Batches passed over under ``on_bad="skip"``.
+        seconds: Time taken, evaluation and callbacks included.
+        history: Predict-then-learn loss and accuracy, in at most 1,024 bins.
+        task_names: The names of a scenario's tasks, as far as it has run.
+        online_accuracy: The mean predict-then-learn accuracy on each of those tasks.
+    """
+
+    learner: "Learner"
+    engine: str = "none"
+    steps: int = 0
+    samples: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    history: History = field(default_factory=History)
+    task_names: list[str] = field(default_factory=list)
+    online_accuracy: list[float] = field(default_factory=list)
+    _tested: dict[tuple[int, int], float] = field(default_factory=dict)
+
+    @property
+    def accuracy_matrix(self) -> np.ndarray | None:
+        """Entry [t, i] is the test accuracy on task i after task t, or NaN if it was not tested.
+
+        In regression it is R^2. None unless the stream was a scenario.
+        """
+        if not self.task_names:
+            return None
+        matrix = np.full((len(self.task_names),) * 2, np.nan)
+        for place, accuracy in self._tested.items():
+            matrix[place] = accuracy
+        return matrix
+
+    @property
+    def accuracy(self) -> float:
+        """Predict-then-learn accuracy over the whole call."""
+        return self._mean(self.history.accuracy)
+
+    @property
+    def loss(self) -> float:
+        """Predict-then-learn negative log-likelihood over the whole call, in nats a sample."""
+        return self._mean(self.history.loss)
+
+    @property
+    def window_samples(self) -> float:
+        """The memory window in samples. ``N`` counts steps, so this grows with the batch size."""
+        return self.learner.rule.window * (self.samples / self.steps if self.steps else 1)
+
+    def records(self) -> list[dict[str, float]]:
+        """The history as one dict a bin, for ``pandas.DataFrame(result.records())``."""
+        names = ("step", "samples", "loss", "accuracy")
+        columns = [getattr(self.history, name).tolist() for name in names]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _mean(self, values: np.ndarray, last: int = 0) -> float:
+        weights = self.history.samples[-last:]
+        return float(np.average(values[-last:], weights=weights)) if len(weights) else math.nan
+
+    def _lines(self) -> dict[str, str]:
+        rule, recent = self.learner.rule, max(1, len(self.history) // 10)
+        lines = {"rule": f"{rule.name}, on the {self.engine} engine"}
+        lines["learned"] = f"{self.samples:,} samples in {self.steps:,} steps, {self.seconds:.1f} s"
+        if self.skipped:
+            lines["skipped"] = f"{self.skipped:,} bad batches"
+        if math.isfinite(rule.window):
+            lines["window"] = f"{rule.window:,.0f} steps, or {self.window_samples:,.0f} samples"
+        for name, style in (("loss", ".3f"), ("accuracy", ".1%")):
+            overall, latest = getattr(self, name), self._mean(getattr(self.history, name), recent)
+            if not math.isnan(overall):
+                lines[f"online {name}"] = (
+                    f"{overall:{style}}, and {latest:{style}} in the last tenth"
+                )
+        last = len(self.task_names) - 1
+        final = [accuracy for (after, _), accuracy in self._tested.items() if after == last]
+        if final:
+            lines["tasks"] = f"{last + 1}, ending with {self.task_names[-1]}"
+            lines["test score"] = f"{np.mean(final):.1%} on the last {len(final)}"
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n".join(["FitResult", *(f"  {k:<16}{v}" for k, v in self._lines().items())])
+
+    def _repr_html_(self) -> str:
+        left = ' style="text-align: left"'
+        rows = (
+            f"<tr><th{left}>{name}</th><td{left}>{_as_text(value)}</td></tr>"
+            for name, value in self._lines().items()
+        )
+        return f"<table><caption>FitResult</caption>{''.join(rows)}</table>"
+
+
+def _as_text(value: str) -> str:
+    """Escape HTML, and isolate each dollar sign so that notebooks find no formula between two."""
+    return html.escape(value).replace("$", "<span>$</span>")

@@ -1,0 +1,108 @@
+"""The base class of all learning rules."""
+
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import ClassVar
+
+from bayesfly.inference.rules.primitives import Elements
+
+Changes = dict[str, Elements]
+
+
+class Synapses(SimpleNamespace):
+    """What a rule sees of one weight tensor. Entries are tensors of its shape, or numbers.
+
+    Always there: the rule's own slots, and either ``weight`` or, for a Bayesian rule, ``mu``,
+    ``sigma``, ``mu_prior`` and ``sigma_prior``.
+
+    In ``update`` also: ``batch_size``, and ``grad`` (of the batch's mean loss) or, for a Bayesian
+    rule, ``grad_mu`` and ``grad_sigma`` (of its summed loss). A rule that sets ``needs_fisher``
+    gets ``grad_squared``, the mean of the squared gradients of single samples.
+    """
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A frozen set of hyper-parameters and a pure elementwise update.
+
+    Subclass it as a frozen dataclass and write `update`. Every hook reads a `Synapses` and returns
+    the entries that change, without writing to its argument.
+
+    Attributes:
+        name: What results and messages call the rule. By default, the class's name.
+        bayesian: Whether it trains ``mu`` and ``sigma``, or plain weights.
+        slots: Names of the state that it keeps for each weight. They start at zero.
+        needs_boundaries: Whether it relies on `end_task`.
+        needs_fisher: Whether it reads ``grad_squared``.
+        fusable: Whether the fused engine may compile `update` and `forget`. They must then use
+            only arithmetic, comparisons, ``clip``, ``limit``, ``sqrt``, ``exp`` and ``where``, and
+            never branch on a float option, which is a run-time argument.
+        rests: Whether a zero gradient changes nothing, so that idle units can be skipped.
+
+    >>> @dataclass(frozen=True)
+    ... class Momentum(Rule):
+    ...     lr: float = 0.01
+    ...     slots = ("velocity",)
+    ...
+    ...     def update(self, p):
+    ...         velocity = 0.9 * p.velocity + p.grad
+    ...         return {"weight": p.weight - self.lr * velocity, "velocity": velocity}
+    >>> Momentum(lr=0.5).update(Synapses(weight=1.0, grad=1.0, velocity=0.0))
+    {'weight': 0.5, 'velocity': 1.0}
+    """
+
+    name: ClassVar[str] = "rule"
+    bayesian: ClassVar[bool] = False
+    slots: ClassVar[tuple[str, ...]] = ()
+    needs_boundaries: ClassVar[bool] = False
+    needs_fisher: ClassVar[bool] = False
+    fusable: ClassVar[bool] = False
+    rests: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        if "name" not in own:
+            cls.name = cls.__name__
+        # These are promises about one formula, so a new formula has to make them again.
+        if "update" in own or "forget" in own:
+            cls.fusable = own.get("fusable", False)
+            cls.rests = own.get("rests", False)
+
+    def __post_init__(self) -> None:
+        """Check the hyper-parameters."""
+
+    @property
+    def window(self) -> float:
+        """The memory window in steps. If finite, `forget` runs every max(1, window // 1024)."""
+        return math.inf
+
+    def start(self, p: Synapses) -> Changes:
+        """Set what does not start at zero, before the first step."""
+        return {}
+
+    def update(self, p: Synapses) -> Changes:
+        """Learn from one batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(self, p)")
+
+    def forget(self, p: Synapses, steps: Elements) -> Changes:
+        """Apply ``steps`` steps' worth of forgetting at once. Entries are float64 here."""
+        return {}
+
+    def end_task(self, p: Synapses) -> Changes:
+        """React to a task boundary."""
+        return {}
+
+
+def forgetting_period(window: float) -> int:
+    """Steps between two applications of forgetting, or 0 for never.
+
+    One step's pull towards the prior is below float32's resolution in a long window. A thousandth
+    of the window is large enough to register and small enough to look continuous.
+    """
+    return 0 if window >= 2.0**62 else max(1, int(window) // 1024)
+
+
+def slot_names(rule: Rule) -> tuple[str, ...]:
+    """Everything that the rule may change: the weights, then its own state."""
+    return (*(("mu", "sigma") if rule.bayesian else ("weight",)), *rule.slots)

@@ -1,0 +1,68 @@
+"""Metaplasticity from Synaptic Uncertainty (Bonnet, Cottart et al., 2025)."""
+
+from dataclasses import dataclass
+
+from bayesfly import _checks
+from bayesfly.inference.rules.base import Changes, Synapses
+from bayesfly.inference.rules.bayesian import BayesianRule
+from bayesfly.inference.rules.primitives import Elements, exp, limit, sqrt, where
+
+
+@dataclass(frozen=True, kw_only=True)
+class MESU(BayesianRule):
+    """Online variational learning that forgets what lies more than ``N`` steps back.
+
+    ::
+
+        d_mu    = -sigma^2 g_mu        + sigma^2 (mu_p - mu) / (N sigma_p^2)
+        d_sigma = -sigma^2 g_sigma / 2 + sigma (sigma_p^2 - sigma^2) / (2 N sigma_p^2)
+
+    The first terms are applied at each step. The second are integrated exactly and applied every
+    max(1, N // 1024) steps in float64, because float32 rounds a single step's share away. The
+    authors' PyTorch code has no 1/2, so its ``c_sigma`` is half of ``lr_sigma``.
+
+    Args:
+        N: The memory window, in steps. ``math.inf`` never forgets.
+        mu_prior: The prior's mean, in place of each parameter's own.
+        sigma_prior: The prior's deviation, in place of each parameter's own.
+
+    It also takes ``lr_mu``, ``lr_sigma``, ``max_step``, ``sigma_min``, ``sigma_max`` and
+    ``lr_plain``.
+    """
+
+    name = "mesu"
+    fusable = True
+    rests = True
+
+    N: float = 300_000
+    mu_prior: float | None = None
+    sigma_prior: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.positive("N", self.N, infinite=True)
+        if self.mu_prior is not None:
+            _checks.real("mu_prior", self.mu_prior)
+        if self.sigma_prior is not None:
+            _checks.positive("sigma_prior", self.sigma_prior)
+
+    @property
+    def window(self) -> float:
+        return self.N
+
+    def update(self, p: Synapses) -> Changes:
+        shrink = limit(0.5 * self.lr_sigma * p.grad_sigma * p.sigma, self._cap(p))
+        return {"mu": self._next_mu(p), "sigma": self._bounded(p.sigma - p.sigma * shrink)}
+
+    def forget(self, p: Synapses, steps: Elements) -> Changes:
+        mu_prior = p.mu_prior if self.mu_prior is None else self.mu_prior
+        sigma_prior = p.sigma_prior if self.sigma_prior is None else self.sigma_prior
+        # The floor keeps the limit lr_sigma -> 0, in which the means still decay.
+        rate = where(self.lr_sigma > 1e-6, self.lr_sigma, 1e-6)
+        kept = exp(-rate * steps / self.N)
+        # The old precision over the new one, which is kept / sigma^2 + (1 - kept) / sigma_p^2.
+        growth = 1 / (kept + (1 - kept) / (sigma_prior * sigma_prior) * p.sigma * p.sigma)
+        return {
+            "mu": mu_prior + (p.mu - mu_prior) * (kept * growth) ** (self.lr_mu / rate),
+            "sigma": self._bounded(p.sigma * sqrt(growth)),
+        }

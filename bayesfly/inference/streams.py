@@ -1,0 +1,108 @@
+"""Read every form of stream as a sequence of chunks, pulling nothing ahead of time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, IterableDataset
+
+from bayesfly.data.scenario import Dataset
+from bayesfly.inference.inputs import BadInputError, Bundle, Inputs
+
+# Makes (x, y) with one row a sample out of a raw pair, given whether that is a batch.
+Shape = Callable[[Any, Any, bool | None], tuple[Inputs, np.ndarray]]
+
+
+class Chunk(NamedTuple):
+    """Rows to be learned ``batch`` at a time."""
+
+    x: Inputs
+    y: np.ndarray
+    batch: int
+
+
+class Fault(NamedTuple):
+    """An item of the stream that could not be read. It counts as ``rows`` samples."""
+
+    error: BadInputError
+    rows: int
+
+
+def is_arrays(stream: Any) -> bool:
+    """A tuple of two is (X, y), unless it is itself two (x, y) pairs."""
+    if not isinstance(stream, tuple) or len(stream) != 2:
+        return False
+    pairs = all(isinstance(item, tuple) and len(item) == 2 for item in stream)
+    return not (pairs and np.ndim(stream[1][0]) > 0)
+
+
+def check(stream: Any, epochs: int) -> None:
+    if isinstance(stream, Dataset):
+        raise TypeError("this is a whole data set: pass its .train as the stream")
+    iterable = hasattr(stream, "__iter__") or hasattr(stream, "__getitem__")
+    if not iterable or hasattr(stream, "shape") or isinstance(stream, str | Mapping):
+        raise TypeError(
+            "the stream must be a tuple (X, y), an iterable of (x, y) or a Scenario, "
+            f"got {type(stream).__name__}"
+        )
+    if epochs > 1 and isinstance(stream, Iterator):
+        raise ValueError(f"epochs={epochs} needs a stream that can be read again, not an iterator")
+
+
+def length(stream: Any) -> int | None:
+    """The number of samples, where that is known without reading the stream."""
+    source = stream[1] if is_arrays(stream) else None
+    if isinstance(stream, DataLoader) and not isinstance(stream.dataset, IterableDataset):
+        source = stream.sampler
+    return len(source) if isinstance(source, Sized) and getattr(source, "ndim", 1) else None
+
+
+def chunks(
+    stream: Any, shape: Shape, batch_size: int | None, batched: bool | None
+) -> Iterator[Chunk | Fault]:
+    """Arrays are one chunk. An iterable's batches are one each, and its samples are grouped."""
+    if is_arrays(stream):
+        yield Chunk(*shape(*stream, True), batch_size or 1)
+        return
+    if batched is None and isinstance(stream, DataLoader):
+        batched = stream.batch_sampler is not None or None
+    waiting: list[Chunk] = []
+    for number, item in enumerate(stream):
+        try:
+            x, y = shape(*_pair(item), batched)
+        except BadInputError as error:
+            yield Fault(BadInputError(f"item {number + 1} (index {number}): {error}"), 1)
+            continue
+        if len(y) > 1 or (batch_size or 1) == 1:
+            if waiting:
+                yield _joined(waiting)
+            yield Chunk(x, y, batch_size or len(y))
+            continue
+        # Copied, since a live source may fill the same buffer again.
+        waiting.append(Chunk(x.map(np.copy) if isinstance(x, Bundle) else x.copy(), y.copy(), 1))
+        if len(waiting) == batch_size:
+            yield _joined(waiting)
+    if waiting:
+        yield _joined(waiting)
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return item[0], item[1]
+    if isinstance(item, Mapping) and "labels" in item:
+        return {key: part for key, part in item.items() if key != "labels"}, item["labels"]
+    size = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
+    raise BadInputError(
+        f"expected a pair (x, y), got {type(item).__name__}{size}. "
+        "Two whole arrays go in a tuple, (X, y)"
+    )
+
+
+def _joined(waiting: list[Chunk]) -> Chunk:
+    """Make one batch of the waiting samples, and empty the list."""
+    trees = [chunk.x.tree if isinstance(chunk.x, Bundle) else chunk.x for chunk in waiting]
+    x = tree_map(lambda *parts: np.concatenate(parts), *trees)
+    y = np.concatenate([chunk.y for chunk in waiting])
+    waiting.clear()
+    return Chunk(x if isinstance(x, np.ndarray) else Bundle(x), y, len(y))

@@ -1,0 +1,122 @@
+"""One trainable tensor under its rule: the single place where rules are applied to tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from bayesfly.inference.rules.base import Changes, Rule, Synapses
+from bayesfly.inference.rules.primitives import Elements
+from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.record import Record
+
+_GRADIENTS = {"weight": "grad", "mu": "grad_mu", "sigma": "grad_sigma"}
+
+
+@dataclass(eq=False)
+class Weights:
+    """A plain tensor or a Gaussian parameter, with the rule's state for it.
+
+    Attributes:
+        slots: The model's own tensors, then the rule's state, in the order of ``slot_names``.
+        prior: ``mu_prior`` and ``sigma_prior`` under a Bayesian rule, else nothing.
+        clock: The record whose steps time its forgetting.
+        summed: Whether its gradients come from a summed loss although its rule expects a mean.
+    """
+
+    name: str
+    rule: Rule
+    slots: dict[str, Tensor]
+    prior: dict[str, Tensor]
+    clock: Record
+    summed: bool = False
+    leaves: list[Tensor] = field(init=False)
+    frozen: set[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.leaves = [tensor for tensor in self.slots.values() if tensor.requires_grad]
+        self.frozen = {name for name, tensor in self.slots.items() if not tensor.requires_grad}
+
+    @classmethod
+    def of(
+        cls, name: str, source: GaussianParameter | Tensor, rule: Rule, clock: Record
+    ) -> "Weights":
+        if not isinstance(source, GaussianParameter):
+            return cls(name, rule, {"weight": source}, {}, clock)
+        if not rule.bayesian:
+            return cls(name, rule, {"weight": source.mu}, {}, clock)
+        prior = {"mu_prior": source.mu_prior, "sigma_prior": source.sigma_prior}
+        return cls(name, rule, {"mu": source.mu, "sigma": source.sigma}, prior, clock)
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.slots.values(), *self.prior.values()]
+
+    @torch.no_grad()
+    def start(self, earlier: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Create the rule's state and return it. A tensor that has grown keeps its earlier part."""
+        main = next(iter(self.slots.values()))
+        state = {
+            slot: torch.zeros_like(main, memory_format=torch.contiguous_format)
+            for slot in self.rule.slots
+        }
+        self.slots |= state
+        changes = self.rule.start(self._view())
+        for slot in self.rule.slots:
+            if isinstance(value := changes.get(slot), Tensor) and not self.rule.fusable:
+                state[slot] = self.slots[slot] = torch.empty_like(value)
+        self._write(changes, None)
+        for slot, new in state.items():
+            old = earlier.get(slot)
+            if old is not None and old.ndim == new.ndim:
+                shared = tuple(map(slice, map(min, old.shape, new.shape)))
+                new[shared] = old[shared].to(new)
+        return state
+
+    def update(
+        self,
+        grads: Mapping[Tensor, Tensor],
+        squares: Mapping[Tensor, Tensor],
+        batch: int,
+        mask: Tensor | None = None,
+    ) -> None:
+        """One step of the rule. Where ``mask`` is given and false, nothing changes."""
+        given: Changes = {"batch_size": batch}
+        for slot, label in _GRADIENTS.items():
+            if (tensor := self.slots.get(slot)) is not None and slot not in self.rule.slots:
+                grad = grads[tensor] if tensor in grads else torch.zeros_like(tensor)
+                given[label] = grad / batch if self.summed else grad
+                if tensor in squares:
+                    given["grad_squared"] = squares[tensor]
+        self._write(self.rule.update(self._view(**given)), mask)
+
+    def forget(self, steps: int, mask: Tensor | None = None) -> None:
+        wide = {name: tensor.double() for name, tensor in vars(self._view()).items()}
+        self._write(self.rule.forget(Synapses(**wide), steps), mask)
+
+    @torch.no_grad()
+    def end_task(self, **given: Elements) -> None:
+        self._write(self.rule.end_task(self._view(**given)), None)
+
+    def _view(self, **given: Elements) -> Synapses:
+        return Synapses(**self.slots, **self.prior, **given)
+
+    def _write(self, changes: Changes, mask: Tensor | None) -> None:
+        if not isinstance(changes, Mapping) or not changes.keys() <= self.slots.keys():
+            raise TypeError(
+                f"the rule {self.rule.name!r} must return a dict whose keys are among "
+                f"{list(self.slots)}. Is a name missing from its slots?"
+            )
+        # A rule may return one slot as another's new value, which the first copy would overwrite.
+        held = set(map(id, self.slots.values()))
+        values = {name: v.clone() if id(v) in held else v for name, v in changes.items()}
+        for name, value in values.items():
+            target = self.slots[name]
+            if name in self.frozen:
+                continue
+            if mask is not None:
+                value = torch.where(mask, value, target)
+            if isinstance(value, Tensor):
+                target.copy_(value)
+            else:
+                target.fill_(value)

@@ -1,0 +1,18 @@
+"""What holds weights: Gaussian parameters, layers, networks, the fly expansion and its heads."""
+
+from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.mlp import BayesianMLP
+from bayesfly.models.multihead import MultiHead
+from bayesfly.models.passes import sampling
+
+__all__ = [
+    "BayesianLinear",
+    "BayesianMLP",
+    "FlyExpansion",
+    "GaussianParameter",
+    "MultiHead",
+    "gaussians",
+    "sampling",
+]

@@ -1,0 +1,102 @@
+"""A tensor of independent Gaussian weights, and how to find all of them in a model."""
+
+import torch
+from torch import Tensor, nn
+
+from bayesfly import _checks
+
+
+class GaussianParameter(nn.Module):
+    """Independent weights ``w ~ N(mu, sigma^2)`` and the prior that forgetting returns them to.
+
+    Args:
+        mu: The means, of any shape. They are copied.
+        sigma: The standard deviations: a number, or a tensor that broadcasts to ``mu``.
+        mu_prior: The prior's mean: a number, or a tensor of ``mu``'s shape.
+        sigma_prior: The prior's standard deviation.
+
+    Attributes:
+        stochastic: False once a deterministic rule has trained the means. Draws are then the means.
+
+    >>> weight = GaussianParameter(torch.zeros(2, 3), sigma=0.5)
+    >>> weight.sample().shape
+    torch.Size([2, 3])
+    """
+
+    mu_prior: Tensor
+    sigma_prior: Tensor
+
+    def __init__(
+        self,
+        mu: Tensor,
+        sigma: Tensor | float,
+        *,
+        mu_prior: Tensor | float = 0.0,
+        sigma_prior: float = 1.0,
+    ) -> None:
+        super().__init__()
+        mu = torch.as_tensor(mu).detach()
+        if not mu.is_floating_point():
+            mu = mu.float()
+
+        def like_mu(value: Tensor | float) -> Tensor:
+            return torch.as_tensor(value, dtype=mu.dtype, device=mu.device).detach()
+
+        def own(value: Tensor) -> Tensor:
+            return value.clone(memory_format=torch.contiguous_format)
+
+        spread, centre = like_mu(sigma), like_mu(mu_prior)
+        if not bool(((spread > 0) & spread.isfinite()).all()):
+            raise ValueError("sigma must be positive and finite everywhere")
+        if not bool(mu.isfinite().all() & centre.isfinite().all()):
+            raise ValueError("mu and mu_prior must be finite everywhere")
+        self.mu = nn.Parameter(own(mu))
+        self.sigma = nn.Parameter(own(spread.expand_as(mu)))
+        self.register_buffer("mu_prior", own(centre.expand_as(mu) if centre.ndim else centre))
+        self.register_buffer("sigma_prior", like_mu(_checks.positive("sigma_prior", sigma_prior)))
+        self.stochastic = True
+
+    def sample(self, seed: int | None = None) -> Tensor:
+        """One draw of the weights, differentiable in ``mu`` and ``sigma``."""
+        if not self.stochastic:
+            return self.mu
+        mu = self.mu
+        source = None if seed is None else torch.Generator(mu.device).manual_seed(seed)
+        noise = torch.randn(mu.shape, generator=source, dtype=mu.dtype, device=mu.device)
+        return torch.addcmul(mu, self.sigma, noise)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(float(self.stochastic))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.stochastic = bool(state)
+
+    def extra_repr(self) -> str:
+        return f"shape={tuple(self.mu.shape)}"
+
+
+class Posterior(nn.Module):
+    """Where a layer keeps its Gaussians, so that its own ``weight`` and ``bias`` can be tensors."""
+
+    def __init__(self, weight: GaussianParameter, bias: GaussianParameter | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+
+def gaussians(model: nn.Module) -> dict[str, GaussianParameter]:
+    """Every Gaussian parameter of ``model`` by name. Tied ones appear once.
+
+    >>> from bayesfly.models import BayesianMLP
+    >>> list(gaussians(BayesianMLP([4, 8, 2])))
+    ['0.weight', '2.weight']
+    """
+    modules = dict(model.named_modules())
+    found = {}
+    for path, module in modules.items():
+        if isinstance(module, GaussianParameter):
+            parts = path.split(".")
+            if len(parts) > 1 and isinstance(modules[".".join(parts[:-1])], Posterior):
+                del parts[-2]
+            found[".".join(parts)] = module
+    return found

@@ -1,0 +1,77 @@
+"""What Gaussian layers share: their initialisation and the two ways to sample them."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from bayesfly import _checks
+from bayesfly.models import passes
+from bayesfly.models.gaussian import GaussianParameter, Posterior
+
+# Added to each pre-activation's variance: the root has no gradient at an all-zero input.
+VARIANCE_FLOOR = 1e-16
+
+# name: (bound of the uniform means, sigma), both in units of 1 / sqrt(fan_in).
+INITS = {"paper": (4.0, 2.0), "deep": (math.sqrt(6), 0.5)}
+
+
+def initial_posterior(
+    shape: tuple[int, ...], bias: bool, init: str, sigma: float | None, seed: int | None
+) -> Posterior:
+    """Fresh Gaussians for a weight of shape (outputs, ...) and, optionally, its bias."""
+    root_fan_in = math.sqrt(math.prod(shape[1:]))
+    bound, spread = (value / root_fan_in for value in INITS[_checks.one_of("init", init, INITS)])
+    if sigma is not None:
+        spread = _checks.positive("sigma", sigma)
+    source = torch.Generator().manual_seed(_checks.draw_seed(seed))
+    mu = torch.empty(shape).uniform_(-bound, bound, generator=source)
+    return Posterior(
+        GaussianParameter(mu, spread),
+        GaussianParameter(torch.zeros(shape[0]), spread) if bias else None,
+    )
+
+
+class GaussianLayer(nn.Module, ABC):
+    """A map that is linear in its Gaussian weight and bias."""
+
+    def __init__(self, posterior: Posterior, sampling: str) -> None:
+        super().__init__()
+        self.posterior = posterior
+        self.sampling = _checks.one_of("sampling", sampling, ("local", "weights"))
+
+    @abstractmethod
+    def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer's output for plain weights."""
+
+    @property
+    def weight(self) -> Tensor:
+        """A draw during a sampling pass, else the means."""
+        return _read(self.posterior.weight)
+
+    @property
+    def bias(self) -> Tensor | None:
+        """A draw during a sampling pass, else the means. None without a bias."""
+        return None if self.posterior.bias is None else _read(self.posterior.bias)
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and standard deviation of each output under the posterior."""
+        weight, bias = self.posterior.weight, self.posterior.bias
+        mean = self._map(x, weight.mu, None if bias is None else bias.mu)
+        variance = self._map(x * x, weight.sigma**2, None if bias is None else bias.sigma**2)
+        # Fast convolution algorithms can round a sum of squares to just below zero.
+        return mean, (variance.clamp_min(0) + VARIANCE_FLOOR).sqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        this = passes.current.get() or passes.Pass(self.training)
+        weight, bias = self.posterior.weight, self.posterior.bias
+        if this.sample and this.local and self.sampling == "local" and weight.stochastic:
+            mean, deviation = self._moments(x)
+            return torch.addcmul(mean, deviation, torch.randn_like(mean))
+        return self._map(x, this.read(weight), None if bias is None else this.read(bias))
+
+
+def _read(parameter: GaussianParameter) -> Tensor:
+    this = passes.current.get()
+    return parameter.mu if this is None else this.read(parameter)

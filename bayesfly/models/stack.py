@@ -1,0 +1,141 @@
+"""Recognise models that are a plain chain of linear layers and ReLU, which have fast paths."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bayesfly.models.expansion import Code, FlyExpansion
+from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.layer import VARIANCE_FLOOR
+from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.mlp import BayesianMLP
+
+# Standard normal noise that broadcasts to (samples, rows, width), given a layer's mean output.
+Noise = Callable[[Tensor], Tensor]
+
+
+class Tap(NamedTuple):
+    """What went into a linear layer, and what came out of it before any ReLU."""
+
+    x: Tensor | Code
+    output: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A linear layer, Gaussian or plain, and whether ReLU follows it."""
+
+    module: BayesianLinear | nn.Linear
+    relu: bool = False
+
+    @property
+    def weights(self) -> list[GaussianParameter | Tensor]:
+        """The weight, and the bias if there is one."""
+        owner = self.module.posterior if isinstance(self.module, BayesianLinear) else self.module
+        return [weight for weight in (owner.weight, owner.bias) if weight is not None]
+
+    def __call__(self, x: Tensor | Code, noise: Noise, taps: list[Tap] | None) -> Tensor:
+        found = self.weights
+        means = [w.mu if isinstance(w, GaussianParameter) else w for w in found]
+        mean = _affine(x, *means)
+        if taps is not None and mean.requires_grad:
+            taps.append(Tap(x, mean, *means))
+        spreads = [w.sigma**2 for w in found if isinstance(w, GaussianParameter) and w.stochastic]
+        if spreads:
+            squares = Code(x.cells, x.values**2) if isinstance(x, Code) else x * x
+            deviation = (_affine(squares, *spreads) + VARIANCE_FLOOR).sqrt()
+            mean = torch.addcmul(mean, deviation, noise(mean))
+        return mean.relu() if self.relu else mean
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An optional fly expansion, then linear layers."""
+
+    expansion: FlyExpansion | None
+    layers: tuple[Dense, ...]
+
+    @property
+    def in_features(self) -> int:
+        return (self.expansion or self.layers[0].module).in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.layers[-1].module.out_features
+
+    @property
+    def local(self) -> bool:
+        """Whether every Gaussian layer trains by local reparameterisation."""
+        return all(getattr(layer.module, "sampling", "local") == "local" for layer in self.layers)
+
+    def sample(self, x: Tensor | Code, noise: Noise, taps: list[Tap] | None = None) -> Tensor:
+        """Outputs (samples, rows, out_features), all samples at once, from rows or their codes."""
+        if self.expansion is not None and not isinstance(x, Code):
+            x = Code(*self.expansion.encode(x))
+        out = self.layers[0](x, noise, taps)
+        for layer in self.layers[1:]:
+            out = layer(out, noise, taps)
+        return out if out.ndim == 3 else out[None]
+
+
+def as_stack(model: nn.Module) -> Stack | str:
+    """The model as a `Stack`, or the reason why it is not one."""
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return "the model has forward hooks"
+    expansion = None
+    layers: list[Dense] = []
+    for module in _chain(model):
+        forward = type(module).forward
+        if isinstance(module, BayesianLinear) and forward is BayesianLinear.forward:
+            layers.append(Dense(module))
+        elif type(module) is nn.Linear:
+            layers.append(Dense(module))
+        elif type(module) is nn.ReLU and layers:
+            layers[-1] = replace(layers[-1], relu=True)
+        elif type(module) is FlyExpansion and not layers and expansion is None:
+            expansion = module
+        elif type(module) is nn.Flatten and not layers and expansion is None:
+            continue
+        elif type(module) is not nn.Identity:
+            return f"{type(module).__name__} is not a linear layer, a ReLU or a leading expansion"
+    if not layers:
+        return "the model has no linear layer"
+    weights = [id(weight) for layer in layers for weight in layer.weights]
+    if len(set(weights)) < len(weights):
+        return "some layers share their weights"
+    width = expansion.kenyon_cells if expansion else layers[0].module.in_features
+    for layer in layers:
+        if layer.module.in_features != width:
+            return f"a layer of {layer.module.in_features} inputs follows one of {width} outputs"
+        width = layer.module.out_features
+    return Stack(expansion, tuple(layers))
+
+
+def _chain(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module).forward in (nn.Sequential.forward, BayesianMLP.forward):
+        assert isinstance(module, nn.Sequential)
+        for child in module:
+            yield from _chain(child)
+    else:
+        yield module
+
+
+def _affine(x: Tensor | Code, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(x, Code):
+        return functional.linear(x, weight, bias)
+    out = functional.embedding_bag(
+        x.cells, weight.T.contiguous(), per_sample_weights=x.values, mode="sum"
+    )
+    return out if bias is None else out + bias
+
+
+def dense_widths(model: nn.Module) -> tuple[int, int] | None:
+    """Input and output widths of a model that reads each sample as one flat vector, else None."""
+    stack = as_stack(model)
+    return (stack.in_features, stack.out_features) if isinstance(stack, Stack) else None
