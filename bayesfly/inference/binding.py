@@ -1,19 +1,18 @@
 """Tie a rule to a model's tensors, and notice when those tensors are replaced."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 from torch import Tensor, nn
 
 from bayesfly.inference import calling
+from bayesfly.inference.recycling import Recycler
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.cbp import ContinualBackprop
+from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.sgd import SGD
-from bayesfly.inference.weights import Weights
+from bayesfly.inference.weights import State, Weights
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
 from bayesfly.models.stack import as_stack
-
-State = dict[str, dict[str, Tensor]]
 
 
 class Binding:
@@ -31,9 +30,13 @@ class Binding:
         self._gaussians = gaussians(model)
         self._by_source = self._collect()
         self.weights = list(self._by_source.values())
-        if not self.weights:
+        if not self.weights and not isinstance(rule, Exact):
             raise ValueError("the model has no trainable weights: are they all frozen?")
         self.state: State = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
+        self.recycler = None
+        if isinstance(rule, ContinualBackprop):
+            self.recycler = Recycler(model, rule, earlier)
+            self.state |= self.recycler.state
         self._trained = [g for g in self._gaussians.values() if id(g) in self._by_source]
         if not rule.bayesian:
             self._trained = list(self._gaussians.values())
@@ -79,12 +82,6 @@ class Binding:
             return ""
         assert isinstance(self.model, MultiHead)
         return next(name for name, h in self.model.heads.named_children() if record_of(h) is clock)
-
-    def watching(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def after_step(self, seed: int) -> None:
-        pass
 
     def _read_layout(self) -> list[tuple[int, int, bool]]:
         return [(t.data_ptr(), t.numel(), t.requires_grad) for t in self._tensors]

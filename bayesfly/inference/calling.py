@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
-from bayesfly.inference.inputs import Bundle, Inputs
+from bayesfly._inputs import Bundle, Inputs
 from bayesfly.models.multihead import MultiHead
 
 # A tensor, or a dict or tuple of them.

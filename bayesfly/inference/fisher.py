@@ -1,15 +1,18 @@
 """The empirical Fisher: the mean of each sample's squared gradient, never a batch's squared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, likelihoods
+from bayesfly.inference.binding import Binding
 from bayesfly.models.expansion import Code
 from bayesfly.models.passes import sampling
-from bayesfly.models.stack import Tap
+from bayesfly.models.stack import Stack, Tap
 
 
 def from_taps(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> dict[Tensor, Tensor]:
@@ -54,3 +57,27 @@ def row_by_row(
                     dense = grad.to_dense()
                     squares[leaf].addcmul_(dense, dense, value=1 / len(y))
     return squares
+
+
+def second_pass(
+    binding: Binding, blocks: Iterable[tuple[Inputs, np.ndarray]], task: int | str | None
+) -> dict[Tensor, Tensor]:
+    """The Fisher of a whole data set at the present weights. The model is left as it was."""
+    binding.mark_sampling()
+    leaves = [leaf for weights in binding.weights for leaf in weights.leaves]
+    likelihood = likelihoods.on_device(binding.record, binding.device)
+    totals: dict[Tensor, Tensor] = {}
+    rows = 0
+    for block in blocks:
+        x, y = (calling.to_device(part, binding.device, binding.dtype) for part in block)
+        if isinstance(binding.stack, Stack):
+            taps: list[Tap] = []
+            with torch.enable_grad():
+                loss = likelihood.nll(binding.stack.sample(x, torch.zeros_like, taps), y).mean()
+                squares = from_taps(taps, torch.autograd.grad(loss, [tap.output for tap in taps]))
+        else:
+            squares = row_by_row(binding.model, leaves, x, y, likelihood, task)
+        for leaf, square in squares.items():
+            totals[leaf] = totals.get(leaf, 0) + square * len(y)
+        rows += len(y)
+    return {leaf: total / rows for leaf, total in totals.items()}

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from bayesfly.inference import calling, inputs, likelihoods
-from bayesfly.inference.inputs import BadInputError, BadRowError, Bundle, Inputs
+from bayesfly import _inputs as inputs
+from bayesfly._inputs import BadInputError, BadRowError, Bundle, Inputs
+from bayesfly.inference import calling, likelihoods
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
 from bayesfly.models.record import record_of

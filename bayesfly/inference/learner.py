@@ -1,29 +1,30 @@
 """The learner: a model, its rule, and all that must last between calls."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from bayesfly import _checks
-from bayesfly.inference import calling, likelihoods, streams
-from bayesfly.inference.binding import Binding, State
+from bayesfly._inputs import BadInputError, BadRowError, Inputs
+from bayesfly.inference import calling, fisher, likelihoods, streams
+from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines import choice
 from bayesfly.inference.engines.base import Engine, Task
-from bayesfly.inference.inputs import BadInputError, BadRowError, Inputs
 from bayesfly.inference.intake import Intake
 from bayesfly.inference.interrupts import Uninterrupted
-from bayesfly.inference.predictor import SAMPLES, noise_of, predict
 from bayesfly.inference.prediction import DeferredPrediction, Prediction
+from bayesfly.inference.predictor import SAMPLES, noise_of, predict
 from bayesfly.inference.result import FitResult
 from bayesfly.inference.rules import catalogue
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.run import Run
 from bayesfly.inference.scale import ScaleWatch
+from bayesfly.inference.weights import State
 from bayesfly.models.record import record_of
 
 _BLOCK_SECONDS = 0.1  # Ctrl-C waits for a block
@@ -103,6 +104,10 @@ class Learner:
         self._block_steps = 1
         self.position = 0
         self.tasks = 0
+        if isinstance(self._rule, Exact) and likelihood == "gaussian":
+            raise ValueError(
+                "the conjugate heads only classify: for regression use head='mean-field'"
+            )
         self._current()
         likelihoods.configure(record_of(model), likelihood, noise)
 
@@ -168,19 +173,32 @@ class Learner:
         engine = parts.engines.for_batch(len(y))
         noise = noise_of(self._model)
         try:
-            if not self._run(parts, engine, *parts.intake.clean(x, y), len(y), task, None):
+            x, y = parts.intake.clean(x, y)
+            engine.prepare_outputs(x)
+            if not self._run(parts, engine, x, y, len(y), task, None):
                 raise BadRowError(0, _OVERFLOW)
         except BadRowError as error:
             raise error.located(0) from None
-        return DeferredPrediction(engine.outputs(), noise, self._rule.bayesian)
+        outputs, novelty = engine.outputs()
+        return DeferredPrediction(outputs, noise, self._rule.bayesian, novelty)
 
-    def end_task(self) -> None:
-        """Mark a task boundary, for the rules that use one. A scenario does this by itself."""
-        binding = self._current().binding
+    def end_task(self, data: Any = None, *, task: Task = None) -> None:
+        """Mark a task boundary, for the rules that use one. A scenario does this by itself.
+
+        Args:
+            data: The task's samples, in any form of stream. EWC then takes its Fisher from a second
+                pass over them, in place of the one that it gathered on the way.
+            task: The head that ``data`` belongs to, in a `MultiHead`.
+        """
+        binding, squares = self._current().binding, {}
+        if data is not None and self._rule.needs_fisher:
+            squares = fisher.second_pass(binding, self._clean_blocks(data, task), task)
         with Uninterrupted():
             for weights in binding.weights:
-                if samples := self._task_samples[binding.part_name(weights.clock)]:
-                    weights.end_task(samples=samples)
+                samples = self._task_samples[binding.part_name(weights.clock)]
+                given = squares.get(weights.leaves[0])
+                if samples or given is not None:
+                    weights.end_task(samples=samples, grad_squared=given)
             self._task_samples.clear()
             self.tasks += 1
 
@@ -265,20 +283,33 @@ class Learner:
                     run.learned(scores, batch, engine.name)
         return len(scores)
 
-    def _test(self, test: Any, task: Task) -> float:
-        """Accuracy, or R^2 in regression, on a test set in any form of stream."""
-        intake, found, wanted = self._current().intake, [], []
-        for chunk in streams.chunks(test, lambda *pair: intake.pair(*pair, task), 256, None):
+    def _clean_blocks(self, stream: Any, task: Task) -> Iterator[tuple[Inputs, np.ndarray]]:
+        """Data that is read but not learned from, in any form of stream."""
+        streams.check(stream, 1)
+        intake, origin = self._current().intake, 0
+        for chunk in streams.chunks(stream, lambda *pair: intake.pair(*pair, task), 256, None):
             if isinstance(chunk, streams.Fault):
-                raise BadInputError(f"in a test set, {chunk.error}")
-            prediction = self.predict(chunk.x, self._samples, task=task)
-            found.append(prediction.labels if chunk.y.ndim == 1 else prediction.mean)
-            try:
-                wanted.append(intake.clean_targets(chunk.y))
-            except BadRowError as error:
-                raise BadInputError(f"in a test set, {error.located(0)}") from None
-        if not wanted:
-            return math.nan
+                raise chunk.error
+            for start in range(0, len(chunk.y), _BLOCK_ROWS):
+                rows = slice(start, start + _BLOCK_ROWS)
+                try:
+                    yield intake.clean(chunk.x[rows], chunk.y[rows])
+                except BadRowError as error:
+                    raise error.located(origin + start) from None
+            origin += len(chunk.y)
+        if not origin:
+            raise BadInputError("the data is empty. Was it an iterator that had been used up?")
+
+    def _test(self, test: Any, task: Task) -> float:
+        """Accuracy, or R^2 in regression."""
+        found, wanted = [], []
+        try:
+            for x, y in self._clean_blocks(test, task):
+                prediction = self.predict(x, self._samples, task=task)
+                found.append(prediction.labels if y.ndim == 1 else prediction.mean)
+                wanted.append(y)
+        except BadInputError as error:
+            raise BadInputError(f"in a task's test set: {error}") from None
         y, answers = np.concatenate(wanted), np.concatenate(found)
         if y.ndim == 1:
             return float(np.mean(answers == y))

@@ -11,14 +11,21 @@ from bayesfly.evaluation.uncertainty import decompose
 Fields = dict[str, np.ndarray]
 
 
-def summarise(outputs: np.ndarray, noise: np.ndarray | None, stochastic: bool) -> Fields:
+def summarise(
+    outputs: np.ndarray,
+    noise: np.ndarray | None,
+    stochastic: bool,
+    novelty: np.ndarray | None = None,
+) -> Fields:
     """The fields of a prediction from sampled outputs (samples, rows, width).
 
-    ``noise`` is each output's noise variance in regression, else None.
+    ``noise`` is each output's noise variance in regression, else None. ``novelty`` is the model's
+    own score, if it has one.
     """
     if noise is None:
         probs, parts = decompose(outputs)
-        novelty = parts.epistemic if stochastic else parts.total
+        if novelty is None:
+            novelty = parts.epistemic if stochastic else parts.total
         return {"probs": probs, "labels": probs.argmax(1), **parts._asdict(), "novelty": novelty}
     wide = outputs.astype(np.float64)
     epistemic = (wide - wide[0]).var(0, ddof=min(1, len(wide) - 1))
@@ -101,8 +108,14 @@ class Prediction:
 class DeferredPrediction(Prediction):
     """Summarised when first read: many callers of ``step`` never look, and it would double its cost."""
 
-    def __init__(self, outputs: np.ndarray, noise: np.ndarray | None, stochastic: bool) -> None:
-        self._arguments = (outputs, noise, stochastic)
+    def __init__(
+        self,
+        outputs: np.ndarray,
+        noise: np.ndarray | None,
+        stochastic: bool,
+        novelty: np.ndarray | None,
+    ) -> None:
+        self._arguments = (outputs, noise, stochastic, novelty)
 
     @cached_property
     def _fields(self) -> Fields:  # type: ignore[override]

@@ -1,6 +1,5 @@
 """Prediction with uncertainty, for any model."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly import _checks
+from bayesfly._inputs import BadRowError, Inputs
 from bayesfly.inference import calling
 from bayesfly.inference.engines.codes import encode
-from bayesfly.inference.inputs import BadRowError, Inputs
 from bayesfly.inference.intake import Intake
+from bayesfly.inference.noise import draw_logits, stratified_noise
 from bayesfly.inference.prediction import Fields, Prediction, summarise
+from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.heads.conjugate import ConjugateHead
 from bayesfly.models.passes import sampling
 from bayesfly.models.record import record_of
 from bayesfly.models.stack import Stack, as_stack
@@ -75,6 +77,14 @@ def _predictor(
     model: nn.Module, samples: int, seed: int, task: int | str | None
 ) -> tuple[int, Callable[[Inputs], Fields]]:
     """How many rows to take at once, and the function that predicts them."""
+    if isinstance(model, FlyModel) and isinstance(head := model.head, ConjugateHead):
+
+        def through_head(x: Inputs) -> Fields:
+            belief = head.belief(*encode(model.expansion, x).on_host())
+            return summarise(draw_logits(belief, samples, seed), None, True, belief.novelty)
+
+        return min(max(4 * _VALUES_AT_ONCE // (samples * model.n_classes), 16), 1024), through_head
+
     device, dtype = calling.placement(model)
     stack = as_stack(model)
     stochastic = any(isinstance(m, GaussianParameter) and m.stochastic for m in model.modules())
@@ -111,17 +121,3 @@ def _predictor(
         return 256, predict_chunk
     widest = max(layer.module.out_features for layer in stack.layers)
     return min(max(_VALUES_AT_ONCE // (samples * widest), 16), 2048), predict_chunk
-
-
-@functools.lru_cache(maxsize=32)
-def stratified_noise(samples: int, width: int, seed: int, layer: int) -> Tensor:
-    """Standard normal noise (samples, 1, width), with one draw from each quantile band of a unit.
-
-    All rows share these draws, so a lopsided set would bias them all in the same direction.
-    """
-    rng = np.random.default_rng([seed, layer])
-    bands = rng.permuted(np.broadcast_to(np.arange(samples)[:, None], (samples, width)), axis=0)
-    half = rng.uniform(1e-6, 1 - 1e-6, ((samples + 1) // 2, width))
-    within = np.concatenate([half, 1 - half[: samples // 2][::-1]])  # mirrored about the median
-    levels = (bands + np.take_along_axis(within, bands, axis=0)) / samples
-    return torch.special.ndtri(torch.from_numpy(levels))[:, None]

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesfly import _checks
+from bayesfly._inputs import BadInputError
 from bayesfly.data.scenario import Scenario
 from bayesfly.inference import streams
-from bayesfly.inference.inputs import BadInputError
 from bayesfly.inference.progress import progress_bar
 from bayesfly.inference.result import FitResult
 from bayesfly.models.multihead import MultiHead

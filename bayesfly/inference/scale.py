@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from bayesfly import _checks
-from bayesfly.inference.inputs import Inputs
+from bayesfly._inputs import Inputs
 
 _ROWS = 256  # watched at the start of a learner's life
 _ENOUGH = 8  # rows before anything but a gross excess is judged

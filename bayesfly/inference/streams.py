@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
+from bayesfly._inputs import BadInputError, Bundle, Inputs
 from bayesfly.data.scenario import Dataset
-from bayesfly.inference.inputs import BadInputError, Bundle, Inputs
 
 # Makes (x, y) with one row a sample out of a raw pair, given whether that is a batch.
 Shape = Callable[[Any, Any, bool | None], tuple[Inputs, np.ndarray]]

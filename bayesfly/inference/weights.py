@@ -11,6 +11,8 @@ from bayesfly.inference.rules.primitives import Elements
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.record import Record
 
+State = dict[str, dict[str, Tensor]]  # for each weight's name, the rule's slots
+
 _GRADIENTS = {"weight": "grad", "mu": "grad_mu", "sigma": "grad_sigma"}
 
 
@@ -61,11 +63,7 @@ class Weights:
             for slot in self.rule.slots
         }
         self.slots |= state
-        changes = self.rule.start(self._view())
-        for slot in self.rule.slots:
-            if isinstance(value := changes.get(slot), Tensor) and not self.rule.fusable:
-                state[slot] = self.slots[slot] = torch.empty_like(value)
-        self._write(changes, None)
+        self._write(self.rule.start(self._view()), None)
         for slot, new in state.items():
             old = earlier.get(slot)
             if old is not None and old.ndim == new.ndim:

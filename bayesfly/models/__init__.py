@@ -1,7 +1,9 @@
 """What holds weights: Gaussian parameters, layers, networks, the fly expansion and its heads."""
 
 from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.heads.mean_field import MBONHead
 from bayesfly.models.linear import BayesianLinear
 from bayesfly.models.mlp import BayesianMLP
 from bayesfly.models.multihead import MultiHead
@@ -11,7 +13,9 @@ __all__ = [
     "BayesianLinear",
     "BayesianMLP",
     "FlyExpansion",
+    "FlyModel",
     "GaussianParameter",
+    "MBONHead",
     "MultiHead",
     "gaussians",
     "sampling",

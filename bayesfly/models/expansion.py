@@ -19,6 +19,9 @@ class Code(NamedTuple):
     cells: Tensor
     values: Tensor
 
+    def on_host(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.cells.int().numpy(force=True), self.values.float().numpy(force=True)
+
     def dense(self, width: int) -> Tensor:
         zeros = self.values.new_zeros(len(self.values), width)
         return zeros.scatter(1, self.cells.long(), self.values)
@@ -105,7 +108,9 @@ class FlyExpansion(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = self._rows(x)
         dense = self._code(rows).dense(self.kenyon_cells)
-        return dense if x[0].numel() == self.in_features else dense.view(*x.shape[:-1], -1)
+        return (
+            dense if math.prod(x.shape[1:]) == self.in_features else dense.view(*x.shape[:-1], -1)
+        )
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The code without its zeros: active cells (n, k) in rising order, and activities (n, k)."""

@@ -1,19 +1,18 @@
 """A multilayer perceptron of Gaussian layers."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from bayesfly import _checks
+from bayesfly.models.chain import Chain
 from bayesfly.models.layer import INITS
 from bayesfly.models.linear import BayesianLinear
-from bayesfly.models.record import Recorded
 
 
-class BayesianMLP(Recorded, nn.Sequential):
+class BayesianMLP(Chain):
     """Gaussian linear layers with ReLU between them: (n, ...) to (n, sizes[-1]).
 
     Images are flattened. With one hidden layer, the defaults give the MESU paper's network.
@@ -51,13 +50,3 @@ class BayesianMLP(Recorded, nn.Sequential):
             layer = BayesianLinear(n_in, n_out, bias, sampling=sampling, init=init, seed=own)
             layers += [layer, nn.ReLU()]
         super().__init__(*layers[:-1])
-
-    def __getitem__(self, index: int | slice) -> nn.Module:  # type: ignore[override]
-        if isinstance(index, slice):
-            return nn.Sequential(OrderedDict(list(self.named_children())[index]))
-        return super().__getitem__(index)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.ndim > 2 and input[0].numel() == self[0].in_features:
-            input = input.flatten(1)
-        return super().forward(input)

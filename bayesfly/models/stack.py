@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import Code, FlyExpansion
+from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.layer import VARIANCE_FLOOR
 from bayesfly.models.linear import BayesianLinear
-from bayesfly.models.mlp import BayesianMLP
 
 # Standard normal noise that broadcasts to (samples, rows, width), given a layer's mean output.
 Noise = Callable[[Tensor], Tensor]
@@ -92,9 +93,9 @@ def as_stack(model: nn.Module) -> Stack | str:
     layers: list[Dense] = []
     for module in _chain(model):
         forward = type(module).forward
-        if isinstance(module, BayesianLinear) and forward is BayesianLinear.forward:
-            layers.append(Dense(module))
-        elif type(module) is nn.Linear:
+        if (isinstance(module, BayesianLinear) and forward is BayesianLinear.forward) or type(
+            module
+        ) is nn.Linear:
             layers.append(Dense(module))
         elif type(module) is nn.ReLU and layers:
             layers[-1] = replace(layers[-1], relu=True)
@@ -118,7 +119,7 @@ def as_stack(model: nn.Module) -> Stack | str:
 
 
 def _chain(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module).forward in (nn.Sequential.forward, BayesianMLP.forward):
+    if type(module).forward in (nn.Sequential.forward, Chain.forward):
         assert isinstance(module, nn.Sequential)
         for child in module:
             yield from _chain(child)
@@ -137,5 +138,7 @@ def _affine(x: Tensor | Code, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 def dense_widths(model: nn.Module) -> tuple[int, int] | None:
     """Input and output widths of a model that reads each sample as one flat vector, else None."""
+    if isinstance(model, FlyModel):
+        return model.expansion.in_features, model.n_classes
     stack = as_stack(model)
     return (stack.in_features, stack.out_features) if isinstance(stack, Stack) else None

@@ -1,17 +1,18 @@
 """The autograd engine: any module, rule, batch size and device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, fisher, likelihoods
-from bayesfly.inference.weights import Weights
 from bayesfly.inference.engines.base import Engine, Task
-from bayesfly.inference.inputs import Inputs
 from bayesfly.inference.rules.base import forgetting_period
+from bayesfly.inference.weights import Weights
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
 
@@ -40,7 +41,7 @@ class AutogradEngine(Engine):
                 reseed(self.seed, binding.record.steps)
                 statistics = [buffer.clone() for buffer in changing]
                 part = tree_map(lambda tensor, rows=rows: tensor[rows], inputs)
-                with binding.watching():
+                with binding.recycler.watching() if binding.recycler else nullcontext():
                     outputs, grads, squares = self._gradients(part, targets[rows], likelihood, task)
                 with torch.no_grad():
                     score = likelihood.score(outputs, targets[rows])
@@ -56,7 +57,8 @@ class AutogradEngine(Engine):
                         clock.steps += 1
                     for weights in binding.weights:
                         self._learn(weights, grads, squares, batch, mask, weights.clock in clocks)
-                    binding.after_step(self.seed)
+                    if binding.recycler:
+                        binding.recycler.recycle(healthy)
                     likelihood.observe(outputs, targets[rows], healthy)
                     scores[attempted] = torch.where(healthy, score, torch.nan)
                 attempted += 1
@@ -68,8 +70,8 @@ class AutogradEngine(Engine):
         likelihood.store(binding.record)
         return found[:done]
 
-    def outputs(self) -> np.ndarray:
-        return self._latest.numpy(force=True)
+    def outputs(self) -> tuple[np.ndarray, None]:
+        return self._latest.numpy(force=True), None
 
     def _gradients(
         self, x: calling.Tensors, y: Tensor, likelihood: likelihoods.OnDevice, task: Task
@@ -105,7 +107,8 @@ class AutogradEngine(Engine):
     def _passes(self, x: calling.Tensors, task: Task, taps: list[Tap] | None) -> Iterator[Tensor]:
         """Outputs of shape (samples, rows, width): all samples at once in a stack, else singly."""
         binding, stack = self.binding, self.binding.stack
-        if isinstance(stack, Stack) and (stack.local or not binding.rule.bayesian):
+        local = isinstance(stack, Stack) and (stack.local or not binding.rule.bayesian)
+        if isinstance(stack, Stack) and local and not binding.recycler:
             yield stack.sample(x, self._noise, taps)
             return
         for _ in range(self.samples):

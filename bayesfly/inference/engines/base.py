@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from bayesfly._inputs import Inputs
 from bayesfly.inference.binding import Binding
-from bayesfly.inference.inputs import Inputs
 
 Task = int | str | None
 
@@ -34,6 +34,12 @@ class Engine(ABC):
         step overflows, it changes nothing, and only the steps before it are returned.
         """
 
+    def prepare_outputs(self, x: Inputs) -> None:  # noqa: B027
+        """Called before a step whose `outputs` are wanted, for engines that learn without them."""
+
     @abstractmethod
-    def outputs(self) -> np.ndarray:
-        """The latest step's outputs from before it learned, (samples, batch, out_features)."""
+    def outputs(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The latest step's outputs from before it learned, (samples, batch, out_features).
+
+        With them comes the model's own novelty score, if it has one.
+        """

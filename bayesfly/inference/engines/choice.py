@@ -3,7 +3,9 @@
 from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines.autograd import AutogradEngine
 from bayesfly.inference.engines.base import Engine
+from bayesfly.inference.engines.conjugate import ConjugateEngine, TorchConjugateEngine
 from bayesfly.inference.engines.fused.engine import FusedEngine
+from bayesfly.inference.rules.exact import Exact
 from bayesfly.models.stack import Stack
 
 NAMES = ("auto", "fused", "autograd")
@@ -17,7 +19,8 @@ class Engines:
         self._wanted = wanted
         self._built: dict[type[Engine], Engine] = {}
         self._chosen: dict[int, Engine] = {}
-        self._obstacle = FusedEngine.obstacle(binding)
+        self._exact = isinstance(binding.rule, Exact)
+        self._obstacle = (ConjugateEngine if self._exact else FusedEngine).obstacle(binding)
         if wanted == "fused" and self._obstacle:
             raise ValueError(
                 f"the fused engine cannot run this model: {self._obstacle}. Use engine='autograd'"
@@ -35,6 +38,8 @@ class Engines:
     def _kind(self, batch: int) -> type[Engine]:
         binding, samples, _ = self._arguments
         if self._obstacle or self._wanted == "autograd":
-            return AutogradEngine
+            return TorchConjugateEngine if self._exact else AutogradEngine
+        if self._exact:
+            return ConjugateEngine
         assert isinstance(binding.stack, Stack)
         return FusedEngine

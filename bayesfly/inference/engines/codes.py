@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from bayesfly._inputs import Inputs
 from bayesfly.inference import calling
-from bayesfly.inference.inputs import Inputs
 from bayesfly.models.expansion import Code, FlyExpansion
 
 

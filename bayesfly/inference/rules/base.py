@@ -19,6 +19,9 @@ class Synapses(SimpleNamespace):
     In ``update`` also: ``batch_size``, and ``grad`` (of the batch's mean loss) or, for a Bayesian
     rule, ``grad_mu`` and ``grad_sigma`` (of its summed loss). A rule that sets ``needs_fisher``
     gets ``grad_squared``, the mean of the squared gradients of single samples.
+
+    In ``end_task`` also: ``samples``, the number learned from since the last boundary, and
+    ``grad_squared`` over the data given to ``Learner.end_task``, or None.
     """
 
 

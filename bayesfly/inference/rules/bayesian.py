@@ -15,8 +15,8 @@ class BayesianRule(Rule):
         lr_mu: Scales the step on the means.
         lr_sigma: Scales the step on sigma.
         max_step: The largest step, as a fraction of sigma. None follows the batch size, as
-            max(0.05, 0.5 / sqrt(batch)): batches diverge without a cap, and a tight one harms long
-            streams of single samples. ``math.inf`` turns it off.
+            1 / sqrt(batch) within [0.05, 0.5]: batches diverge without a cap, and a tight one harms
+            long streams of single samples. ``math.inf`` turns it off.
         sigma_min: The lower bound of sigma.
         sigma_max: The upper bound of sigma.
         lr_plain: The SGD rate, on the mean loss, of plain parameters such as BatchNorm's.
@@ -44,7 +44,7 @@ class BayesianRule(Rule):
         return {"sigma": self._bounded(p.sigma)}
 
     def _cap(self, p: Synapses) -> Elements:
-        return clip(0.5 / sqrt(p.batch_size), 0.05, 0.5) if self.max_step is None else self.max_step
+        return clip(1 / sqrt(p.batch_size), 0.05, 0.5) if self.max_step is None else self.max_step
 
     def _next_mu(self, p: Synapses) -> Elements:
         return p.mu - p.sigma * limit(self.lr_mu * p.grad_mu * p.sigma, self._cap(p))

@@ -7,13 +7,43 @@ from typing import Any
 from torch import nn
 
 from bayesfly import _checks
+from bayesfly.inference.rules.adam import Adam
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.cbp import ContinualBackprop
+from bayesfly.inference.rules.ewc import EWC
+from bayesfly.inference.rules.ewc_stream import StreamingEWC
+from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.foo_vb import FOOVB
+from bayesfly.inference.rules.l2_init import L2Init
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.sgd import SGD
+from bayesfly.inference.rules.shrink_perturb import ShrinkPerturb
+from bayesfly.inference.rules.si import SI
+from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import gaussians
+from bayesfly.models.heads.conjugate import ConjugateHead
 
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (MESU, FOOVB, SGD)}
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule
+    for rule in (
+        MESU,
+        FOOVB,
+        Exact,
+        SGD,
+        Adam,
+        EWC,
+        StreamingEWC,
+        SI,
+        L2Init,
+        ShrinkPerturb,
+        ContinualBackprop,
+    )
+}
+
+_FLY_DEFAULTS: dict[type[Rule], dict[str, Any]] = {
+    rule: {"lr": 1.0}
+    for rule in (SGD, EWC, StreamingEWC, SI, L2Init, ShrinkPerturb, ContinualBackprop)
+} | {Adam: {"lr": 0.01}}
 
 
 def option_names(rule: Rule | type[Rule]) -> list[str]:
@@ -22,9 +52,10 @@ def option_names(rule: Rule | type[Rule]) -> list[str]:
 
 def suitable(model: nn.Module) -> list[str]:
     """The names of the rules that can train this model, its own first."""
-    if any(g.mu.requires_grad or g.sigma.requires_grad for g in gaussians(model).values()):
-        return list(RULES)
-    return [name for name, rule in RULES.items() if not rule.bayesian]
+    if isinstance(getattr(model, "head", None), ConjugateHead):
+        return [Exact.name]
+    gaussian = any(g.mu.requires_grad or g.sigma.requires_grad for g in gaussians(model).values())
+    return [n for n, rule in RULES.items() if rule is not Exact and (gaussian or not rule.bayesian)]
 
 
 def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Module) -> Rule:
@@ -36,13 +67,23 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
         chosen = dataclasses.replace(rule, **own) if (own := _own(rule, options)) else rule
     else:
         kind = RULES[_checks.one_of("rule", names[0] if rule is None else rule, RULES)]
-        chosen = kind(**_own(kind, options))
-    if chosen.bayesian and MESU.name not in names:
+        chosen = kind(**_defaults(kind, model) | _own(kind, options))
+    if isinstance(chosen, Exact) != (names == [Exact.name]):
+        raise ValueError(
+            f"the rule {chosen.name!r} cannot train this model: 'exact' is the rule of a FlyModel's "
+            f"'full' and 'dirichlet' heads, and of nothing else. Use one of {_listed(names)}"
+        )
+    if chosen.bayesian and not RULES[names[0]].bayesian:
         raise ValueError(
             f"the rule {chosen.name!r} needs trainable Gaussian layers, and this model has none. "
             f"Convert it with models.bayesianize, or use one of {_listed(names)}"
         )
     return chosen
+
+
+def _defaults(rule: type[Rule], model: nn.Module) -> dict[str, Any]:
+    """Settings in which a fly model differs: its codes have length 1, an MNIST image 28."""
+    return _FLY_DEFAULTS.get(rule, {}) if isinstance(model, FlyModel) else {}
 
 
 def _own(rule: Rule | type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from bayesfly._inputs import Inputs
 from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.engines.codes import encode
 from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.inputs import Inputs
 from bayesfly.inference.rules.base import slot_names
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Stack
@@ -30,11 +31,6 @@ class FusedEngine(Engine):
         assert isinstance(binding.stack, Stack)
         self._stack = binding.stack
         self._workspaces: dict[int, Workspace] = {}
-        self._encode = None
-        if self._stack.expansion is not None:
-            from bayesfly.inference.engines.fused.encoder import encoder_for
-
-            self._encode = encoder_for
 
     @staticmethod
     def obstacle(binding: Binding) -> str | None:
@@ -64,16 +60,16 @@ class FusedEngine(Engine):
         assert isinstance(x, np.ndarray)
         workspace = self._workspaces.get(batch) or self._new_workspace(batch)
         cells = _NO_CELLS
-        if self._encode is not None:
-            cells, x = self._encode(self._stack.expansion).encode(x)
+        if self._stack.expansion is not None:
+            cells, x = encode(self._stack.expansion, x).on_host()
         scores = np.empty((len(y) // batch, 2))
         done = workspace.run(x, cells, y, scores)
         self.binding.record.steps += done
         self._latest = workspace
         return scores[:done]
 
-    def outputs(self) -> np.ndarray:
-        return self._latest.outputs()
+    def outputs(self) -> tuple[np.ndarray, None]:
+        return self._latest.outputs(), None
 
     def _new_workspace(self, batch: int) -> "Workspace":
         from bayesfly.inference.engines.fused.workspace import Workspace

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from bayesfly._jit import kernel
 from bayesfly.inference import likelihoods
 from bayesfly.inference.engines.fused import dense
-from bayesfly.inference.engines.fused.jit import kernel
 from bayesfly.inference.engines.fused.layout import Field
 from bayesfly.inference.engines.fused.simd import LANES, floats
 

@@ -6,7 +6,7 @@ trained by the ordinary kernels and copied back. Other rules move every weight a
 
 import numpy as np
 
-from bayesfly.inference.engines.fused.jit import kernel
+from bayesfly._jit import kernel
 from bayesfly.inference.engines.fused.layout import Field
 from bayesfly.inference.engines.fused.simd import LANES, floats
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from bayesfly.inference.engines.fused import jit, layout
+from bayesfly import _jit
+from bayesfly.inference.engines.fused import layout
 from bayesfly.inference.engines.fused.dense import dot_tile
 from bayesfly.inference.engines.fused.layout import Field, Layer
 from bayesfly.inference.engines.fused.simd import F64, I64, Code, Span, Value, inner
@@ -68,7 +69,7 @@ def _compile(body: Callable[..., None], rule: Rule, label: str, cache: bool) -> 
     # numba cannot cache a closure over compiled code, so the template gets its body as a global.
     function = type(_template)(_template.__code__, {"body": traced, "__name__": __name__})  # type: ignore[call-arg]
     function.__qualname__ = f"{body.__name__}_{label}"
-    return jit.c_function(function, 3, cache=cache)
+    return _jit.c_function(function, 3, cache=cache)
 
 
 class _Tensor:

@@ -1,0 +1,43 @@
+"""What EWC and SI share: a spring that ties each weight to an anchor, over SGD or Adam."""
+
+from dataclasses import dataclass
+
+from bayesfly import _checks
+from bayesfly.inference.rules import adam
+from bayesfly.inference.rules.base import Changes, Synapses
+from bayesfly.inference.rules.descent import Descent
+from bayesfly.inference.rules.primitives import Elements, limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anchored(Descent):
+    """Options of the rules that penalise the distance from earlier weights.
+
+    Under SGD a spring's stiffness is held to 1 / lr, at which one step lands on the anchor. A
+    stiffer one would overshoot, and from 2 / lr on diverge.
+
+    Args:
+        optimizer: ``"sgd"`` or ``"adam"``. Adam runs on the autograd engine only.
+    """
+
+    optimizer: str = "sgd"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if _checks.one_of("optimizer", self.optimizer, ("sgd", "adam")) == "adam":
+            object.__setattr__(self, "slots", (*type(self).slots, *adam.SLOTS))
+            object.__setattr__(self, "fusable", False)
+        _checks.positive("lr", self.lr)
+
+    def start(self, p: Synapses) -> Changes:
+        return {"anchor": p.weight}
+
+    def _descend(self, p: Synapses, stiffness: Elements) -> tuple[Elements, Changes]:
+        """The step on each weight, and the new weight with the optimizer's slots."""
+        if self.optimizer == "sgd":
+            stiffness = limit(stiffness, 1 / self.lr)
+        direction = self._clipped(p.grad + stiffness * (p.weight - p.anchor))
+        slots: Changes = {}
+        if self.optimizer == "adam":
+            direction, slots = adam.adam_direction(p, direction)
+        return -self.lr * direction, {"weight": p.weight - self.lr * direction, **slots}

@@ -1,0 +1,169 @@
+"""The fly circuit: a sparse expansion under a Bayesian head."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from bayesfly import _checks, _inputs
+from bayesfly.models.chain import Chain
+from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.heads import full
+from bayesfly.models.heads.conjugate import ConjugateHead
+from bayesfly.models.heads.dirichlet import DirichletHead
+from bayesfly.models.heads.mean_field import MBONHead
+from bayesfly.models.record import record_of
+from bayesfly.models.standardise import centre_and_gain
+
+WIDE = 128  # inputs, from which on they are wired as an image or an embedding, not as a table
+
+
+class _Defaults(NamedTuple):
+    cells: int
+    coding_level: float
+    prior: float
+
+
+# For each head: narrow inputs, then wide ones.
+_DEFAULTS = {
+    "mean-field": (_Defaults(2000, 0.05, 3.0), _Defaults(30_000, 0.01, 2.0)),
+    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(10_000, 0.1, 0.1)),
+    "dirichlet": (_Defaults(2000, 0.02, 0.1), _Defaults(30_000, 0.001, 0.1)),
+}
+
+
+class FlyModel(Chain):
+    """A frozen `FlyExpansion` and a Bayesian head: (n, ...) to logits (n, n_classes).
+
+    Args:
+        in_features: Width of the input. Images are flattened.
+        n_classes: Number of classes. `add_classes` adds more later.
+        head: ``"mean-field"`` for inputs that drift under fixed classes, ``"full"`` for the best
+            accuracy as new classes arrive, or ``"dirichlet"`` for new classes at the least cost.
+        kenyon_cells: Width of the code.
+        synaptic_degree: Inputs a cell.
+        coding_level: The fraction of cells that fire.
+        weights: The wiring's weights, as in `FlyExpansion`.
+        offset: Whether each cell has a random offset, as in `FlyExpansion`.
+        prior: The mean-field head's prior deviation, the full head's ridge penalty, or a
+            Dirichlet cell's total pseudo-count.
+        balanced: Make a conjugate head weight each class by the inverse of its count.
+        seed: Fixes the wiring. Shards that are to be merged need the same one.
+
+    Whatever is None gets a value that suits the head and the width of the input.
+
+    >>> model = FlyModel(4, 3, head="full", seed=0)
+    >>> model.expansion.kenyon_cells, model.expansion.active_cells
+    (2000, 200)
+    """
+
+    expansion: FlyExpansion
+    head: MBONHead | ConjugateHead
+
+    def __init__(
+        self,
+        in_features: int,
+        n_classes: int,
+        *,
+        head: str = "mean-field",
+        kenyon_cells: int | None = None,
+        synaptic_degree: int | None = None,
+        coding_level: float | None = None,
+        weights: str | None = None,
+        offset: bool | None = None,
+        prior: float | None = None,
+        balanced: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        wide = _checks.count("in_features", in_features) >= WIDE
+        default = _DEFAULTS[_checks.one_of("head", head, _DEFAULTS)][wide]
+        cells = (
+            default.cells if kenyon_cells is None else _checks.count("kenyon_cells", kenyon_cells)
+        )
+        prior = default.prior if prior is None else _checks.positive("prior", prior)
+        if head == "full":
+            full.check_size(cells)
+        if balanced and head == "mean-field":
+            raise ValueError("balanced=True needs head='full' or head='dirichlet'")
+        expansion = FlyExpansion(
+            in_features,
+            cells,
+            min(40 if wide else 6, in_features) if synaptic_degree is None else synaptic_degree,
+            min(max(default.coding_level, 10 / cells), 1) if coding_level is None else coding_level,
+            weights=weights or ("signed" if wide else "normal"),
+            offset=not wide if offset is None else offset,
+            subtract_kth=True,
+            unit_length=True,
+            seed=seed,
+        )
+        readout: MBONHead | ConjugateHead
+        if head == "mean-field":
+            readout = MBONHead(cells, n_classes, sigma=prior)
+        else:
+            kind = full.FullHead if head == "full" else DirichletHead
+            readout = kind(cells, n_classes, prior, balanced)
+        super().__init__(OrderedDict(expansion=expansion, head=readout))
+
+    @property
+    def n_classes(self) -> int:
+        """The number of classes at present."""
+        return self.head.out_features
+
+    def add_classes(self, n: int) -> None:
+        """Append ``n`` classes. What the model and its learner know of the others is kept."""
+        self.head.add_classes(n)
+
+    def adapt(self, x: Any) -> "FlyModel":
+        """Fix the inputs' centre and scale from a sample of rows, and return the model.
+
+        This is refused once learning has begun, since it would move every code. The sample must
+        not hold future or test data.
+        """
+        record, expansion = record_of(self), self.expansion
+        learned = self.head.totals if isinstance(self.head, ConjugateHead) else self.head.weight
+        if record.steps or learned.any():
+            raise ValueError(
+                "adapt is refused once learning has begun: it would move the old codes"
+            )
+        names, rows = _inputs.column_names(x), _inputs.array(x, "x")
+        if rows.ndim < 2 or not len(rows) or rows[0].size != expansion.in_features:
+            raise ValueError(
+                f"adapt needs rows of {expansion.in_features} features, got the shape {rows.shape}"
+            )
+        try:
+            rows = _inputs.clean_numbers(rows.reshape(len(rows), -1), np.float64, names=names)
+        except _inputs.BadRowError as error:
+            raise error.located(0) from None
+        centre, gain = centre_and_gain(rows, may_share=expansion.in_features >= WIDE)
+        expansion.centre.copy_(torch.from_numpy(centre))
+        expansion.gain.copy_(torch.from_numpy(gain))
+        record.columns = names
+        return self
+
+    def merge(self, other: "FlyModel") -> "FlyModel":
+        """Add what another shard has learned to this conjugate head, and return the model.
+
+        With an infinite window, the result is the posterior of one pass over both shards' data.
+        """
+        if not isinstance(self.head, ConjugateHead):
+            raise ValueError("only the conjugate heads, 'full' and 'dirichlet', can be merged")
+        if not isinstance(other, FlyModel) or type(other.head) is not type(self.head):
+            raise ValueError("shards must be FlyModels with the same kind of head")
+        mine, theirs = self.expansion.state_dict(), other.expansion.state_dict()
+        same = mine.keys() == theirs.keys() and all(
+            torch.equal(mine[name].cpu(), theirs[name].cpu()) for name in mine
+        )
+        if not same or self.expansion.active_cells != other.expansion.active_cells:
+            raise ValueError(
+                "the shards' codes differ: give them the same seed, sizes and adapt, "
+                "or copy one model before training"
+            )
+        record, added = record_of(self), record_of(other)
+        if record.columns and added.columns and record.columns != added.columns:
+            raise ValueError(f"the shards' columns differ: {record.columns} and {added.columns}")
+        assert isinstance(other.head, ConjugateHead)
+        self.head.merge(other.head)
+        record.steps += added.steps
+        record.columns = record.columns or added.columns
+        return self

@@ -1,0 +1,1 @@
+"""Bayesian readouts of the Kenyon-cell code."""

@@ -1,0 +1,1 @@
+"""The papers' experiments. Run each from a checkout, as ``python -m evaluation.<name>``."""

@@ -1,0 +1,1 @@
+"""Measurements of rules and engines. Run each as ``python -m inference.<name>``."""

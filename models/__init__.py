@@ -1,0 +1,1 @@
+"""The papers' networks and settings, assembled from the package's parts."""
