@@ -1,18 +1,34 @@
 """Models that learn from a never-ending stream and know what they don't know."""
 
+from typing import TYPE_CHECKING, Any
+
 from bayesfly import data, evaluation, inference, models
+from bayesfly._load import load
 from bayesfly.inference import FitResult, Learner, Prediction, fit_stream, predict
+
+if TYPE_CHECKING:
+    from bayesfly.estimator import FlyClassifier
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FitResult",
+    "FlyClassifier",
     "Learner",
     "Prediction",
     "data",
     "evaluation",
     "fit_stream",
     "inference",
+    "load",
     "models",
     "predict",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "FlyClassifier":  # imported on demand, since it loads scikit-learn
+        from bayesfly.estimator import FlyClassifier
+
+        return FlyClassifier
+    raise AttributeError(f"module 'bayesfly' has no attribute {name!r}")

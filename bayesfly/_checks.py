@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """Return ``value`` as an int, or raise if it is not a whole number of at least ``minimum``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(f"{name} is {value:,}, past the limit of {maximum:,}")
     return int(value)
 
 

@@ -1,7 +1,18 @@
 """Data sets, and the scenarios that turn them into streams of tasks."""
 
 from bayesfly.data.images import load
+from bayesfly.data.incremental import class_incremental, imbalanced, odours
 from bayesfly.data.permutations import label_permuted, permuted
 from bayesfly.data.scenario import Dataset, Scenario, Task
 
-__all__ = ["Dataset", "Scenario", "Task", "label_permuted", "load", "permuted"]
+__all__ = [
+    "Dataset",
+    "Scenario",
+    "Task",
+    "class_incremental",
+    "imbalanced",
+    "label_permuted",
+    "load",
+    "odours",
+    "permuted",
+]

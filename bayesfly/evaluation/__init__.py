@@ -1,5 +1,6 @@
 """What measures: uncertainty, OOD detection, calibration and continual learning."""
 
+from bayesfly.evaluation.abstention import Abstainer, accuracy_coverage
 from bayesfly.evaluation.calibration import accuracy, brier_score, expected_calibration_error, nll
 from bayesfly.evaluation.continual import (
     accumulated_accuracy,
@@ -8,21 +9,55 @@ from bayesfly.evaluation.continual import (
     forward_transfer,
     memory_rigidity,
 )
+from bayesfly.evaluation.diagnostics import (
+    SigmaTracker,
+    average_online_accuracy,
+    dormant_units,
+    stable_rank,
+    weight_magnitude,
+)
 from bayesfly.evaluation.ood import fpr_at_tpr, ood_auroc
+from bayesfly.evaluation.plots import (
+    plot_accuracy_coverage,
+    plot_accuracy_matrix,
+    plot_extremes,
+    plot_kenyon_activity,
+    plot_learning_curve,
+    plot_reliability,
+    plot_roc,
+    plot_sigma,
+    plot_uncertainty,
+)
 from bayesfly.evaluation.uncertainty import Uncertainty, uncertainties
 
 __all__ = [
+    "Abstainer",
+    "SigmaTracker",
     "Uncertainty",
     "accumulated_accuracy",
     "accuracy",
+    "accuracy_coverage",
     "average_accuracy",
+    "average_online_accuracy",
     "backward_transfer",
     "brier_score",
+    "dormant_units",
     "expected_calibration_error",
     "forward_transfer",
     "fpr_at_tpr",
     "memory_rigidity",
     "nll",
     "ood_auroc",
+    "plot_accuracy_coverage",
+    "plot_accuracy_matrix",
+    "plot_extremes",
+    "plot_kenyon_activity",
+    "plot_learning_curve",
+    "plot_reliability",
+    "plot_roc",
+    "plot_sigma",
+    "plot_uncertainty",
+    "stable_rank",
     "uncertainties",
+    "weight_magnitude",
 ]

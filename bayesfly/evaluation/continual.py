@@ -18,7 +18,7 @@ def average_accuracy(matrix: Any, last: int | None = None) -> np.ndarray:
     >>> average_accuracy([[0.9, np.nan], [0.5, 1.0]])
     array([0.9 , 0.75])
     """
-    a = _square(matrix)
+    a = square(matrix)
     span = len(a) if last is None else _checks.count("last", last)
     return np.array([_tested(a[t, max(0, t + 1 - span) : t + 1]).mean() for t in range(len(a))])
 
@@ -41,7 +41,7 @@ def backward_transfer(matrix: Any) -> np.ndarray:
     >>> backward_transfer([[0.9, np.nan], [0.5, 1.0]])
     array([ nan, -0.4])
     """
-    a = _square(matrix)
+    a = square(matrix)
     changes = [_tested(a[t, :t] - a.diagonal()[:t]).mean() for t in range(1, len(a))]
     return np.array([np.nan, *changes])
 
@@ -55,7 +55,7 @@ def forward_transfer(matrix: Any, from_scratch: Any) -> np.ndarray:
     >>> forward_transfer([[0.9, np.nan], [0.5, 0.75]], from_scratch=[0.9, 1.0])
     array([  nan, -0.25])
     """
-    a, alone = _square(matrix), joined(from_scratch, "from_scratch")
+    a, alone = square(matrix), joined(from_scratch, "from_scratch")
     if len(alone) != len(a):
         raise ValueError(f"from_scratch has {len(alone)} accuracies for {len(a)} tasks")
     gains = _tested(a.diagonal() - alone)[1:]
@@ -71,12 +71,12 @@ def memory_rigidity(matrix: Any) -> np.ndarray:
     >>> memory_rigidity([[1.0, np.nan], [0.5, 0.75]])
     array([inf,  4.])
     """
-    own = _tested(_square(matrix).diagonal())
+    own = _tested(square(matrix).diagonal())
     with np.errstate(divide="ignore"):
         return 1 / np.abs(own[0] - own)
 
 
-def _square(matrix: Any) -> np.ndarray:
+def square(matrix: Any) -> np.ndarray:
     matrix = getattr(matrix, "accuracy_matrix", matrix)
     if matrix is None:
         raise ValueError("there is no accuracy matrix: only a data.Scenario gives one")

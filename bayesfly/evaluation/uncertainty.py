@@ -34,17 +34,22 @@ def uncertainties(logits: Any) -> Uncertainty:
     return decompose(logits)[1]
 
 
-def decompose(logits: np.ndarray) -> tuple[np.ndarray, Uncertainty]:
-    """The mean probabilities (rows, classes), and their uncertainties."""
+def decompose(
+    logits: np.ndarray, shares: np.ndarray | None = None
+) -> tuple[np.ndarray, Uncertainty]:
+    """The mean probabilities (rows, classes), and their uncertainties.
+
+    ``shares`` weights the samples, which otherwise count equally.
+    """
     # Classes go first: NumPy reduces a short last axis slowly.
     wide = np.ascontiguousarray(np.moveaxis(logits, 2, 0), dtype=np.float64)
     probs = np.exp(wide - wide.max(axis=0))
     probs /= probs.sum(axis=0)
     # Averaging the differences from one sample makes the mean of identical samples exact.
-    mean = (probs[:, :1] + (probs - probs[:, :1]).mean(axis=1, keepdims=True)).clip(0, 1)
+    mean = (probs[:, :1] + np.average(probs - probs[:, :1], 1, shares, keepdims=True)).clip(0, 1)
     entropies = _entropy(np.concatenate([mean, probs], axis=1))
     total = entropies[0]
-    epistemic = (total - entropies[1:]).mean(axis=0).clip(0, total)
+    epistemic = np.average(total - entropies[1:], 0, shares).clip(0, total)
     aleatoric = total - epistemic
     return mean[:, 0].T.copy(), Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from bayesfly.inference import calling
 from bayesfly.inference.recycling import Recycler
-from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.base import Rule, forgetting_period
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.sgd import SGD
@@ -22,7 +22,10 @@ class Binding:
     if the user has moved, grown, frozen or replaced anything.
     """
 
-    def __init__(self, model: nn.Module, rule: Rule, earlier: State) -> None:
+    def __init__(
+        self, model: nn.Module, rule: Rule, earlier: State, period: int | None = None
+    ) -> None:
+        self.period = forgetting_period(rule.window) if period is None else period
         self.model, self.rule = model, rule
         self.device, self.dtype = calling.placement(model)
         self.record = record_of(model)
@@ -76,7 +79,7 @@ class Binding:
             return [self.record, record_of(self.model.head(task))]
         return [self.record]
 
-    def part_name(self, clock: Record) -> str:
+    def part_name(self, clock: Record | None) -> str:
         """A lasting name for the head that a clock belongs to, or "" for the whole model."""
         if clock is self.record:
             return ""

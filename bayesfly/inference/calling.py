@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
 from bayesfly._inputs import Bundle, Inputs
+from bayesfly.models.modes import in_eval_mode
 from bayesfly.models.multihead import MultiHead
 
 # A tensor, or a dict or tuple of them.
@@ -81,23 +82,6 @@ def _unpacks(forward: Callable[..., Any], keys: tuple[str, ...] | int) -> bool:
 
 
 @contextmanager
-def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    changed = [module for module in modules if module.training]
-    try:
-        for module in changed:
-            module.training = False
-        yield
-    finally:
-        for module in changed:
-            module.training = True
-
-
-def evaluating(model: nn.Module) -> AbstractContextManager[None]:
-    """Evaluation mode throughout, after which each submodule has its own mode back."""
-    return _in_eval_mode(list(model.modules()))
-
-
-@contextmanager
 def training(model: nn.Module, batch: int) -> Iterator[None]:
     """Keep the user's modes, but let BatchNorm use its running statistics where it has to.
 
@@ -109,7 +93,7 @@ def training(model: nn.Module, batch: int) -> Iterator[None]:
         if isinstance(module, _BatchNorm)
         and (batch == 1 or (module.affine and not module.weight.requires_grad))
     ]
-    with _in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
+    with in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
         yield
 
 
@@ -141,5 +125,9 @@ def own_randomness(device: torch.device) -> Iterator[Callable[[int, int], None]]
 
 
 def step_seed(seed: int, step: int) -> int:
-    """torch's CPU generator reads 32 bits of its seed. Those repeat only after 2^32 steps here."""
+    """What the autograd engine gives to ``torch.manual_seed`` before a step, counted from 0.
+
+    With it, your own loop meets the same noise as a `Learner` that takes one sample a step.
+    """
+    # torch's CPU generator reads 32 bits of a seed. These repeat only after 2^32 steps.
     return ((seed + 1) * 0x9E3779B97F4A7C15 % 2**64 >> 1) + step

@@ -11,6 +11,7 @@ from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, likelihoods
 from bayesfly.inference.binding import Binding
 from bayesfly.models.expansion import Code
+from bayesfly.models.modes import evaluating
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
 
@@ -43,7 +44,7 @@ def row_by_row(
     """For any module, by one pass a sample. Evaluation mode keeps the samples independent."""
     squares: dict[Tensor, Tensor] = {}
     # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
-    with calling.evaluating(model), torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+    with evaluating(model), torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
         for index in range(len(y)):
             rows = slice(index, index + 1)
             with sampling(False):

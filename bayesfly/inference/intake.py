@@ -11,6 +11,7 @@ from torch import nn
 from bayesfly import _inputs as inputs
 from bayesfly._inputs import BadInputError, BadRowError, Bundle, Inputs
 from bayesfly.inference import calling, likelihoods
+from bayesfly.models.modes import evaluating
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
 from bayesfly.models.record import record_of
@@ -175,7 +176,7 @@ class Intake:
 
             trial = x.map(blank) if isinstance(x, Bundle) else blank(x)
             try:
-                with calling.evaluating(self._model), torch.no_grad(), sampling(False):
+                with evaluating(self._model), torch.no_grad(), sampling(False):
                     tensors = calling.to_device(trial, self._device, self._dtype)
                     with calling.own_randomness(self._device):
                         outputs = calling.call(self._model, tensors, task)

@@ -12,19 +12,22 @@ from bayesfly import _checks
 from bayesfly._inputs import BadInputError, BadRowError, Inputs
 from bayesfly.inference import calling, fisher, likelihoods, streams
 from bayesfly.inference.binding import Binding
+from bayesfly.inference.checkpoint import container, snapshot
 from bayesfly.inference.engines import choice
 from bayesfly.inference.engines.base import Engine, Task
 from bayesfly.inference.intake import Intake
 from bayesfly.inference.interrupts import Uninterrupted
 from bayesfly.inference.prediction import DeferredPrediction, Prediction
-from bayesfly.inference.predictor import SAMPLES, noise_of, predict
+from bayesfly.inference.predictor import MAX_SAMPLES, SAMPLES, noise_of, predict
 from bayesfly.inference.result import FitResult
 from bayesfly.inference.rules import catalogue
 from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.run import Run
 from bayesfly.inference.scale import ScaleWatch
 from bayesfly.inference.weights import State
+from bayesfly.models.fly import FlyModel
+from bayesfly.models.heads.compartments import CompartmentHead
+from bayesfly.models.heads.conjugate import ConjugateHead
 from bayesfly.models.record import record_of
 
 _BLOCK_SECONDS = 0.1  # Ctrl-C waits for a block
@@ -66,6 +69,7 @@ class Learner:
         position: Samples of the latest stream that lie behind. After an interruption,
             ``learner.fit(stream, start=learner.position)`` goes on from there.
         tasks: Task boundaries passed.
+        extra: The user's own data from a checkpoint.
 
     >>> from bayesfly.models import BayesianMLP
     >>> learner = Learner(BayesianMLP([2, 16, 2], seed=0), "mesu", N=1000, seed=0)
@@ -92,7 +96,7 @@ class Learner:
         calling.placement(model)
         self._model = model
         self._rule = catalogue.resolve(rule, rule_options, model)
-        self._samples = _checks.count("samples", samples)
+        self._samples = _checks.count("samples", samples, maximum=MAX_SAMPLES)
         self._engine = _checks.one_of("engine", engine, choice.NAMES)
         self._on_bad = _checks.one_of("on_bad", on_bad, ("raise", "skip"))
         self._batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
@@ -104,9 +108,14 @@ class Learner:
         self._block_steps = 1
         self.position = 0
         self.tasks = 0
-        if isinstance(self._rule, Exact) and likelihood == "gaussian":
+        self.extra: Any = None
+        if (
+            likelihood == "gaussian"
+            and isinstance(model, FlyModel)
+            and isinstance(model.head, ConjugateHead | CompartmentHead)
+        ):
             raise ValueError(
-                "the conjugate heads only classify: for regression use head='mean-field'"
+                "this head only classifies: use head='mean-field' with one compartment"
             )
         self._current()
         likelihoods.configure(record_of(model), likelihood, noise)
@@ -175,12 +184,11 @@ class Learner:
         try:
             x, y = parts.intake.clean(x, y)
             engine.prepare_outputs(x)
-            if not self._run(parts, engine, x, y, len(y), task, None):
+            if not len(self._run(parts, engine, x, y, len(y), task, None)):
                 raise BadRowError(0, _OVERFLOW)
         except BadRowError as error:
             raise error.located(0) from None
-        outputs, novelty = engine.outputs()
-        return DeferredPrediction(outputs, noise, self._rule.bayesian, novelty)
+        return DeferredPrediction(engine.outputs(), noise, self._rule.bayesian)
 
     def end_task(self, data: Any = None, *, task: Task = None) -> None:
         """Mark a task boundary, for the rules that use one. A scenario does this by itself.
@@ -208,11 +216,27 @@ class Learner:
         """`bayesfly.predict` on the model, by default with the learner's seed."""
         return predict(self._model, x, samples, self._seed if seed is None else seed, task=task)
 
+    def save(self, path: container.FilePath, extra: Any = None) -> None:
+        """Write the model and all of the learner's state to one file, for `bayesfly.load`.
+
+        An existing file is replaced in one step, so a crash or a full disk cannot damage it.
+
+        Args:
+            path: The file. It is in the safetensors format.
+            extra: Any JSON data of your own, such as a place in the stream.
+        """
+        container.write(path, *snapshot.take(self, self.extra if extra is None else extra))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parts": None}
 
     def __repr__(self) -> str:
         return f"Learner({type(self._model).__name__}, {self._rule.name!r}, steps={self.steps})"
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        names = ("batch_size", "samples", "seed", "engine", "on_bad")
+        return {name: getattr(self, f"_{name}") for name in names}
 
     @property
     def _in_task(self) -> bool:
@@ -244,7 +268,8 @@ class Learner:
                     fault, steps = error, error.row // batch
             origin, done, began = self.position, 0, time.perf_counter()
             if block is not None:
-                done = self._run(parts, parts.engines.for_batch(batch), *block, batch, task, run)
+                engine = parts.engines.for_batch(batch)
+                done = len(self._run(parts, engine, *block, batch, task, run))
             if done < steps:
                 fault = BadRowError(done * batch, _OVERFLOW)
             if fault or steps == self._block_steps < len(y) - at:
@@ -267,8 +292,8 @@ class Learner:
         batch: int,
         task: Task,
         run: Run | None,
-    ) -> int:
-        """Learn from a clean block, and return the number of steps that succeeded."""
+    ) -> np.ndarray:
+        """Learn from a clean block, and return the scores of the steps that succeeded."""
         if self._scale.watching:
             self._scale.look(x, y)
         binding = parts.binding
@@ -281,7 +306,12 @@ class Learner:
                     self._task_samples[binding.part_name(clock)] += len(scores) * batch
                 if run is not None:
                     run.learned(scores, batch, engine.name)
-        return len(scores)
+        return scores
+
+    def _absorb(self, x: np.ndarray, y: np.ndarray) -> float:
+        """Learn row by row from a block that the estimator has cleaned. Returns the hits."""
+        parts = self._current()
+        return float(self._run(parts, parts.engines.for_batch(1), x, y, 1, None, None)[:, 1].sum())
 
     def _clean_blocks(self, stream: Any, task: Task) -> Iterator[tuple[Inputs, np.ndarray]]:
         """Data that is read but not learned from, in any form of stream."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesfly.inference.prediction import Outputs
 from bayesfly.models.heads.conjugate import Belief
 
 
@@ -23,7 +24,7 @@ def stratified_noise(samples: int, width: int, seed: int, layer: int) -> Tensor:
     return torch.special.ndtri(torch.from_numpy(levels))[:, None]
 
 
-def draw_logits(belief: Belief, samples: int, seed: int) -> np.ndarray:
+def draw_logits(belief: Belief, samples: int, seed: int) -> Outputs:
     """Logits (samples, rows, classes) from a conjugate head's posterior."""
     noise = stratified_noise(samples, belief.logits.shape[1], seed, 0).numpy()
-    return belief.logits + belief.deviation * noise
+    return Outputs(belief.logits + belief.deviation * noise, belief.novelty)

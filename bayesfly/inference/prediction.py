@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +12,26 @@ from bayesfly.evaluation.uncertainty import decompose
 Fields = dict[str, np.ndarray]
 
 
-def summarise(
-    outputs: np.ndarray,
-    noise: np.ndarray | None,
-    stochastic: bool,
-    novelty: np.ndarray | None = None,
-) -> Fields:
-    """The fields of a prediction from sampled outputs (samples, rows, width).
+class Outputs(NamedTuple):
+    """What a model puts out under draws from its posterior.
 
-    ``noise`` is each output's noise variance in regression, else None. ``novelty`` is the model's
-    own score, if it has one.
+    Attributes:
+        draws: (samples, rows, width).
+        novelty: The model's own score for unfamiliar rows, if it has one.
+        weights: For a mixture, the share of each part. The parts' draws follow one another.
     """
+
+    draws: np.ndarray
+    novelty: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+
+def summarise(found: Outputs, noise: np.ndarray | None, stochastic: bool) -> Fields:
+    """The fields of a prediction. ``noise`` is each output's variance in regression, else None."""
+    outputs, novelty, weights = found
     if noise is None:
-        probs, parts = decompose(outputs)
+        shares = None if weights is None else np.repeat(weights, len(outputs) // len(weights))
+        probs, parts = decompose(outputs, shares)
         if novelty is None:
             novelty = parts.epistemic if stochastic else parts.total
         return {"probs": probs, "labels": probs.argmax(1), **parts._asdict(), "novelty": novelty}
@@ -108,14 +116,8 @@ class Prediction:
 class DeferredPrediction(Prediction):
     """Summarised when first read: many callers of ``step`` never look, and it would double its cost."""
 
-    def __init__(
-        self,
-        outputs: np.ndarray,
-        noise: np.ndarray | None,
-        stochastic: bool,
-        novelty: np.ndarray | None,
-    ) -> None:
-        self._arguments = (outputs, noise, stochastic, novelty)
+    def __init__(self, outputs: Outputs, noise: np.ndarray | None, stochastic: bool) -> None:
+        self._arguments = (outputs, noise, stochastic)
 
     @cached_property
     def _fields(self) -> Fields:  # type: ignore[override]

@@ -1,5 +1,7 @@
 """Prediction with uncertainty, for any model."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +15,19 @@ from bayesfly.inference import calling
 from bayesfly.inference.engines.codes import encode
 from bayesfly.inference.intake import Intake
 from bayesfly.inference.noise import draw_logits, stratified_noise
-from bayesfly.inference.prediction import Fields, Prediction, summarise
+from bayesfly.inference.prediction import Outputs, Prediction, summarise
+from bayesfly.models.expansion import Code
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.heads.conjugate import ConjugateHead
+from bayesfly.models.modes import evaluating
 from bayesfly.models.passes import sampling
 from bayesfly.models.record import record_of
-from bayesfly.models.stack import Stack, as_stack
+from bayesfly.models.stack import Dense, Stack, as_stack
 
 SAMPLES = 32
+MAX_SAMPLES = 10**6
 _VALUES_AT_ONCE = 2**20
 
 
@@ -50,20 +56,27 @@ def predict(
     >>> result.probs.shape, result.epistemic.shape
     ((5, 3), (5,))
     """
-    samples = _checks.count("samples", samples)
+    samples = _checks.count("samples", samples, maximum=MAX_SAMPLES)
     seed = _checks.draw_seed(torch.initial_seed() if seed is None else seed)
     intake = Intake(model)
     rows, width = intake.rows(x, task)
-    chunk, summarise_chunk = _predictor(model, samples, seed, task)
-    parts = []
-    with calling.evaluating(model), torch.no_grad():
+    stochastic = any(
+        isinstance(m, ConjugateHead) or (isinstance(m, GaussianParameter) and m.stochastic)
+        for m in model.modules()
+    )
+    chunk, draw = _sampler(model, samples if stochastic else 1, seed, task)
+    noise, parts = noise_of(model), []
+    with evaluating(model), torch.no_grad():
         for start in range(0, len(rows), chunk):
             try:
-                parts.append(summarise_chunk(intake.clean_rows(rows[start : start + chunk])))
+                outputs = draw(intake.clean_rows(rows[start : start + chunk]))
+                if not np.isfinite(outputs.draws).all():
+                    row = int(np.isfinite(outputs.draws).all(axis=(0, 2)).argmin())
+                    raise BadRowError(row, "overflows the model's output: is its scale too large?")
             except BadRowError as error:
                 raise error.located(start) from None
-    if not parts:
-        parts.append(summarise(np.zeros((1, 0, width)), noise_of(model), True))
+            parts.append(summarise(outputs, noise, stochastic))
+    parts = parts or [summarise(Outputs(np.zeros((1, 0, width))), noise, stochastic)]
     return Prediction({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
@@ -73,51 +86,50 @@ def noise_of(model: nn.Module) -> np.ndarray | None:
     return record.noise[1:].copy() if record.likelihood == "gaussian" else None
 
 
-def _predictor(
+def _sampler(
     model: nn.Module, samples: int, seed: int, task: int | str | None
-) -> tuple[int, Callable[[Inputs], Fields]]:
-    """How many rows to take at once, and the function that predicts them."""
-    if isinstance(model, FlyModel) and isinstance(head := model.head, ConjugateHead):
-
-        def through_head(x: Inputs) -> Fields:
-            belief = head.belief(*encode(model.expansion, x).on_host())
-            return summarise(draw_logits(belief, samples, seed), None, True, belief.novelty)
-
-        return min(max(4 * _VALUES_AT_ONCE // (samples * model.n_classes), 16), 1024), through_head
-
+) -> tuple[int, Callable[[Inputs], Outputs]]:
+    """How many rows to take at once, and the function that draws their outputs."""
     device, dtype = calling.placement(model)
-    stack = as_stack(model)
-    stochastic = any(isinstance(m, GaussianParameter) and m.stochastic for m in model.modules())
-    samples = samples if stochastic else 1
 
-    def through_stack(stack: Stack, x: Inputs) -> Tensor:
-        layers = iter(range(len(stack.layers)))
+    def through_layers(stack: Stack, rows: Tensor | Code) -> np.ndarray:
+        layers = itertools.count()
+
+        def noise(mean: Tensor) -> Tensor:
+            return stratified_noise(samples, mean.shape[-1], seed, next(layers)).to(mean)
+
+        return stack.sample(rows, noise).numpy(force=True)
+
+    def through_head(model: FlyModel, x: Inputs) -> Outputs:
+        code, head = encode(model.expansion, x), model.head
+        if isinstance(head, ConjugateHead):
+            return draw_logits(head.belief(*code.on_host()), samples, seed)
+        if not isinstance(head, CompartmentHead):
+            return Outputs(through_layers(Stack(None, (Dense(head),)), code))
+        parts = [through_layers(Stack(None, (Dense(part),)), code) for part in head.readouts]
+        return Outputs(np.concatenate(parts), weights=head.weights)
+
+    def through_stack(stack: Stack, x: Inputs) -> Outputs:
         rows = (
             encode(stack.expansion, x) if stack.expansion else calling.to_device(x, device, dtype)
         )
-        return stack.sample(
-            rows,
-            lambda mean: stratified_noise(samples, mean.shape[-1], seed, next(layers)).to(mean),
-        )
+        return Outputs(through_layers(stack, rows))
 
-    def through_module(x: Inputs) -> Tensor:
+    def through_module(x: Inputs) -> Outputs:
         outputs = []
         with calling.own_randomness(device) as reseed:
             for sample in range(samples):
                 reseed(seed, -1 - sample)
-                with sampling(stochastic, local=False):
+                with sampling(local=False):
                     outputs.append(calling.call(model, calling.to_device(x, device, dtype), task))
-        return torch.stack(outputs)
+        return Outputs(torch.stack(outputs).numpy(force=True))
 
-    def predict_chunk(x: Inputs) -> Fields:
-        found = through_stack(stack, x) if isinstance(stack, Stack) else through_module(x)
-        outputs = found.numpy(force=True)
-        if not np.isfinite(outputs).all():
-            row = int(np.isfinite(outputs).all(axis=(0, 2)).argmin())
-            raise BadRowError(row, "gives an output that is not finite: is its scale too large?")
-        return summarise(outputs, noise_of(model), stochastic)
+    def rows_for(width: int) -> int:
+        return min(max(_VALUES_AT_ONCE // (samples * width), 16), 1024)
 
-    if isinstance(stack, str):
-        return 256, predict_chunk
-    widest = max(layer.module.out_features for layer in stack.layers)
-    return min(max(_VALUES_AT_ONCE // (samples * widest), 16), 2048), predict_chunk
+    if isinstance(model, FlyModel):
+        return rows_for(model.n_classes), functools.partial(through_head, model)
+    if isinstance(stack := as_stack(model), Stack):
+        widest = max(layer.module.out_features for layer in stack.layers)
+        return rows_for(widest), functools.partial(through_stack, stack)
+    return 256, through_module

@@ -31,7 +31,7 @@ class Weights:
     rule: Rule
     slots: dict[str, Tensor]
     prior: dict[str, Tensor]
-    clock: Record
+    clock: Record | None = None
     summed: bool = False
     leaves: list[Tensor] = field(init=False)
     frozen: set[str] = field(init=False)
@@ -42,7 +42,7 @@ class Weights:
 
     @classmethod
     def of(
-        cls, name: str, source: GaussianParameter | Tensor, rule: Rule, clock: Record
+        cls, name: str, source: GaussianParameter | Tensor, rule: Rule, clock: Record | None = None
     ) -> "Weights":
         if not isinstance(source, GaussianParameter):
             return cls(name, rule, {"weight": source}, {}, clock)

@@ -1,5 +1,7 @@
 """What holds weights: Gaussian parameters, layers, networks, the fly expansion and its heads."""
 
+from bayesfly.models.conv import BayesianConv2d
+from bayesfly.models.convert import bayesianize, to_deterministic
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter, gaussians
@@ -10,6 +12,7 @@ from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
 
 __all__ = [
+    "BayesianConv2d",
     "BayesianLinear",
     "BayesianMLP",
     "FlyExpansion",
@@ -17,6 +20,8 @@ __all__ = [
     "GaussianParameter",
     "MBONHead",
     "MultiHead",
+    "bayesianize",
     "gaussians",
     "sampling",
+    "to_deterministic",
 ]

@@ -9,7 +9,9 @@ import torch
 from bayesfly import _checks, _inputs
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.gaussian import gaussians
 from bayesfly.models.heads import full
+from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.heads.conjugate import ConjugateHead
 from bayesfly.models.heads.dirichlet import DirichletHead
 from bayesfly.models.heads.mean_field import MBONHead
@@ -28,8 +30,8 @@ class _Defaults(NamedTuple):
 # For each head: narrow inputs, then wide ones.
 _DEFAULTS = {
     "mean-field": (_Defaults(2000, 0.05, 3.0), _Defaults(30_000, 0.01, 2.0)),
-    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(10_000, 0.1, 0.1)),
-    "dirichlet": (_Defaults(2000, 0.02, 0.1), _Defaults(30_000, 0.001, 0.1)),
+    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(5000, 0.2, 0.2)),
+    "dirichlet": (_Defaults(2000, 0.02, 0.1), _Defaults(30_000, 0.003, 0.1)),
 }
 
 
@@ -44,6 +46,8 @@ class FlyModel(Chain):
         kenyon_cells: Width of the code.
         synaptic_degree: Inputs a cell.
         coding_level: The fraction of cells that fire.
+        compartments: Readouts of the mean-field head, with windows from N down to 30 steps,
+            weighted by their recent hits. ``model.head.weights`` shows the weights.
         weights: The wiring's weights, as in `FlyExpansion`.
         offset: Whether each cell has a random offset, as in `FlyExpansion`.
         prior: The mean-field head's prior deviation, the full head's ridge penalty, or a
@@ -59,7 +63,7 @@ class FlyModel(Chain):
     """
 
     expansion: FlyExpansion
-    head: MBONHead | ConjugateHead
+    head: MBONHead | CompartmentHead | ConjugateHead
 
     def __init__(
         self,
@@ -70,6 +74,7 @@ class FlyModel(Chain):
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
+        compartments: int = 1,
         weights: str | None = None,
         offset: bool | None = None,
         prior: float | None = None,
@@ -86,6 +91,8 @@ class FlyModel(Chain):
             full.check_size(cells)
         if balanced and head == "mean-field":
             raise ValueError("balanced=True needs head='full' or head='dirichlet'")
+        if _checks.count("compartments", compartments) > 1 and head != "mean-field":
+            raise ValueError("compartments need head='mean-field'")
         expansion = FlyExpansion(
             in_features,
             cells,
@@ -97,13 +104,21 @@ class FlyModel(Chain):
             unit_length=True,
             seed=seed,
         )
-        readout: MBONHead | ConjugateHead
-        if head == "mean-field":
+        readout: MBONHead | CompartmentHead | ConjugateHead
+        if compartments > 1:
+            readout = CompartmentHead(cells, n_classes, compartments, prior)
+        elif head == "mean-field":
             readout = MBONHead(cells, n_classes, sigma=prior)
         else:
             kind = full.FullHead if head == "full" else DirichletHead
             readout = kind(cells, n_classes, prior, balanced)
         super().__init__(OrderedDict(expansion=expansion, head=readout))
+        self._head_options = {
+            "head": head,
+            "prior": prior,
+            "balanced": bool(balanced),
+            "compartments": compartments,
+        }
 
     @property
     def n_classes(self) -> int:
@@ -121,8 +136,8 @@ class FlyModel(Chain):
         not hold future or test data.
         """
         record, expansion = record_of(self), self.expansion
-        learned = self.head.totals if isinstance(self.head, ConjugateHead) else self.head.weight
-        if record.steps or learned.any():
+        # An optimizer leaves no steps on the record, but it does move the means off zero.
+        if record.steps or any(g.mu.any() for g in gaussians(self).values()):
             raise ValueError(
                 "adapt is refused once learning has begun: it would move the old codes"
             )

@@ -1,9 +1,15 @@
 """A tensor of independent Gaussian weights, and how to find all of them in a model."""
 
+import weakref
+from collections.abc import Iterable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
 from bayesfly import _checks
+
+_alive: "weakref.WeakSet[GaussianParameter]" = weakref.WeakSet()
 
 
 class GaussianParameter(nn.Module):
@@ -25,6 +31,11 @@ class GaussianParameter(nn.Module):
 
     mu_prior: Tensor
     sigma_prior: Tensor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        new = super().__new__(cls)  # copies and unpickled ones pass through here too
+        _alive.add(new)
+        return new
 
     def __init__(
         self,
@@ -71,6 +82,16 @@ class GaussianParameter(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.stochastic = bool(state)
 
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        prior = state.get(f"{prefix}mu_prior")  # one number, or one a weight
+        if (
+            prior is not None
+            and prior.shape != self.mu_prior.shape
+            and prior.shape in ((), self.mu.shape)
+        ):
+            self.mu_prior = self.mu_prior.new_zeros(prior.shape)
+        super()._load_from_state_dict(state, prefix, *args)
+
     def extra_repr(self) -> str:
         return f"shape={tuple(self.mu.shape)}"
 
@@ -100,3 +121,14 @@ def gaussians(model: nn.Module) -> dict[str, GaussianParameter]:
                 del parts[-2]
             found[".".join(parts)] = module
     return found
+
+
+def owners(tensors: Iterable[Tensor]) -> dict[int, GaussianParameter]:
+    """By id, the Gaussian parameter behind each of these tensors that is a ``mu`` or a ``sigma``."""
+    wanted = set(map(id, tensors))
+    return {
+        id(t): g
+        for g in list(_alive)
+        for t in vars(g).get("_parameters", {}).values()
+        if id(t) in wanted
+    }

@@ -1,11 +1,11 @@
 """Forward passes in which Gaussian layers draw their weights, or use their means."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesfly.models.gaussian import GaussianParameter
 
@@ -17,6 +17,7 @@ class Pass:
     sample: bool
     local: bool = True
     draws: dict[GaussianParameter, Tensor] = field(default_factory=dict)
+    owner: nn.Module | None = None  # the network whose hook began the pass
 
     def read(self, parameter: GaussianParameter) -> Tensor:
         if not self.sample:
@@ -30,7 +31,15 @@ current: ContextVar[Pass | None] = ContextVar("bayesfly_pass", default=None)
 
 
 @contextmanager
-def sampling(enabled: bool = True, *, local: bool = True) -> Iterator[None]:
+def running(this: Pass) -> Iterator[None]:
+    token = current.set(this)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def sampling(enabled: bool = True, *, local: bool = True) -> AbstractContextManager[None]:
     """Run one forward pass on a draw from the posterior, whatever the model's mode.
 
     Outside this context a layer samples in training mode and uses its means in evaluation mode.
@@ -46,8 +55,26 @@ def sampling(enabled: bool = True, *, local: bool = True) -> Iterator[None]:
     ...     torch.equal(layer.weight, layer.posterior.weight.mu)
     False
     """
-    token = current.set(Pass(enabled, local))
-    try:
-        yield
-    finally:
-        current.reset(token)
+    return running(Pass(enabled, local))
+
+
+def enter(module: nn.Module, inputs: object) -> None:
+    """A forward pre-hook that makes each call of a network one pass.
+
+    Layers such as attention read their children's ``weight`` without calling them, and tied layers
+    must share a draw. Neither works layer by layer.
+    """
+    if current.get() is None:
+        current.set(Pass(module.training, owner=module))
+
+
+def leave(module: nn.Module, inputs: object, output: object) -> None:
+    this = current.get()
+    if this is not None and this.owner is module:
+        current.set(None)
+
+
+def hook(module: nn.Module) -> None:
+    if enter not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave, always_call=True)

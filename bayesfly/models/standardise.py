@@ -10,7 +10,7 @@ def centre_and_gain(x: np.ndarray, may_share: bool) -> tuple[np.ndarray, np.ndar
     and embeddings do, they get one scale. Scaling them apart would blow up those that rarely vary.
     """
     centre, extent = x.mean(axis=0), np.ptp(x, axis=0)
-    varies = extent > 1e-7 * np.abs(centre)  # more than float32's rounding
+    varies = extent > 1e-12 * np.abs(centre)  # by more than rounding
     if not varies.any():
         return centre, 1 / np.where(np.abs(centre) > 1e-12, np.abs(centre), 1)
     deviation = x.std(axis=0)

@@ -10,9 +10,7 @@ from torch.utils._pytree import tree_map
 
 from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, fisher, likelihoods
-from bayesfly.inference.engines.base import Engine, Task
-from bayesfly.inference.rules.base import forgetting_period
-from bayesfly.inference.weights import Weights
+from bayesfly.inference.engines.base import Engine, Outputs, Task
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
 
@@ -24,7 +22,9 @@ class AutogradEngine(Engine):
 
     name = "autograd"
 
-    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+    def run(
+        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
+    ) -> np.ndarray:
         binding = self.binding
         model, device = binding.model, binding.device
         inputs = calling.to_device(x, device, binding.dtype)
@@ -34,7 +34,7 @@ class AutogradEngine(Engine):
         clocks = binding.clocks(task)
         changing = calling.running_statistics(model)
         healthy = torch.ones((), dtype=torch.bool, device=device)
-        attempted = 0
+        attempted, kept = 0, []
         with calling.training(model, batch), calling.own_randomness(device) as reseed:
             for start in range(0, len(y), batch):
                 rows = slice(start, start + batch)
@@ -55,23 +55,31 @@ class AutogradEngine(Engine):
                         break
                     for clock in clocks:
                         clock.steps += 1
+                    due = [c for c in clocks if binding.period and c.steps % binding.period == 0]
                     for weights in binding.weights:
-                        self._learn(weights, grads, squares, batch, mask, weights.clock in clocks)
+                        if any(leaf in grads for leaf in weights.leaves):
+                            weights.update(grads, squares, batch, mask)
+                        if weights.clock in due and weights.rule is binding.rule:
+                            weights.forget(binding.period, mask)
                     if binding.recycler:
                         binding.recycler.recycle(healthy)
                     likelihood.observe(outputs, targets[rows], healthy)
                     scores[attempted] = torch.where(healthy, score, torch.nan)
                 attempted += 1
                 self._latest = outputs
+                if probs is not None:
+                    kept.append(outputs.softmax(2).mean(0))
         found = scores.numpy(force=True)
         done = int(np.isfinite(found[:, 0]).sum())
         for clock in clocks:
             clock.steps -= attempted - done
+        if probs is not None and kept:
+            probs[: attempted * batch] = torch.cat(kept).numpy(force=True)
         likelihood.store(binding.record)
         return found[:done]
 
-    def outputs(self) -> tuple[np.ndarray, None]:
-        return self._latest.numpy(force=True), None
+    def outputs(self) -> Outputs:
+        return Outputs(self._latest.numpy(force=True))
 
     def _gradients(
         self, x: calling.Tensors, y: Tensor, likelihood: likelihoods.OnDevice, task: Task
@@ -118,18 +126,3 @@ class AutogradEngine(Engine):
 
     def _noise(self, mean: Tensor) -> Tensor:
         return torch.randn(self.samples, *mean.shape[-2:], dtype=mean.dtype, device=mean.device)
-
-    @staticmethod
-    def _learn(
-        weights: Weights,
-        grads: Gradients,
-        squares: Gradients,
-        batch: int,
-        mask: Tensor | None,
-        active: bool,
-    ) -> None:
-        if any(leaf in grads for leaf in weights.leaves):
-            weights.update(grads, squares, batch, mask)
-        period = forgetting_period(weights.rule.window)
-        if active and period and weights.clock.steps % period == 0:
-            weights.forget(period, mask)

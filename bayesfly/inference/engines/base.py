@@ -1,12 +1,12 @@
 """What the learner asks of an engine."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 import numpy as np
 
 from bayesfly._inputs import Inputs
 from bayesfly.inference.binding import Binding
+from bayesfly.inference.prediction import Outputs
 
 Task = int | str | None
 
@@ -14,7 +14,7 @@ Task = int | str | None
 class Engine(ABC):
     """Runs blocks of clean steps on one binding, with noise keyed on (seed, step)."""
 
-    name: ClassVar[str]
+    name: str
 
     def __init__(self, binding: Binding, samples: int, seed: int) -> None:
         self.binding = binding
@@ -27,19 +27,19 @@ class Engine(ABC):
         return None
 
     @abstractmethod
-    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+    def run(
+        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
+    ) -> np.ndarray:
         """Learn from consecutive batches of ``batch`` rows, advancing the model's clock.
 
         Returns the summed loss and the number of hits of each step's prediction, (steps, 2). If a
-        step overflows, it changes nothing, and only the steps before it are returned.
+        step overflows, it changes nothing, and only the steps before it are returned. An engine
+        that learns by gradients also writes each row's predicted probabilities to ``probs``.
         """
 
     def prepare_outputs(self, x: Inputs) -> None:  # noqa: B027
         """Called before a step whose `outputs` are wanted, for engines that learn without them."""
 
     @abstractmethod
-    def outputs(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The latest step's outputs from before it learned, (samples, batch, out_features).
-
-        With them comes the model's own novelty score, if it has one.
-        """
+    def outputs(self) -> Outputs:
+        """The latest step's outputs from before it learned."""

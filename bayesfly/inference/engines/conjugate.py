@@ -4,7 +4,7 @@ import numpy as np
 
 from bayesfly._inputs import Inputs
 from bayesfly.inference.binding import Binding
-from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.engines.base import Engine, Outputs, Task
 from bayesfly.inference.engines.codes import encode, has_fused_encoder
 from bayesfly.inference.noise import draw_logits
 from bayesfly.models.fly import FlyModel
@@ -21,7 +21,9 @@ class ConjugateEngine(Engine):
         assert isinstance(binding.model, FlyModel)
         return None if has_fused_encoder(binding.model.expansion) else "it needs float32 on the CPU"
 
-    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+    def run(
+        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
+    ) -> np.ndarray:
         scores = self._head.absorb(*self._encode(x), y, batch, self.binding.rule.window)
         self.binding.record.steps += len(scores)
         return scores
@@ -29,8 +31,8 @@ class ConjugateEngine(Engine):
     def prepare_outputs(self, x: Inputs) -> None:
         self._belief = self._head.belief(*self._encode(x))
 
-    def outputs(self) -> tuple[np.ndarray, np.ndarray | None]:
-        return draw_logits(self._belief, self.samples, self.seed), self._belief.novelty
+    def outputs(self) -> Outputs:
+        return draw_logits(self._belief, self.samples, self.seed)
 
     @property
     def _head(self) -> ConjugateHead:

@@ -213,3 +213,27 @@ def mirror(matrix: np.ndarray) -> None:
         for other in range(len(matrix)):
             for cell in range(max(start, other + 1), min(start + 32, len(matrix))):
                 matrix[other, cell] = matrix[cell, other]
+
+
+@kernel
+def mix_compartments(
+    probs: np.ndarray,
+    y: np.ndarray,
+    hits: np.ndarray,
+    sharpness: float,
+    discount: float,
+    scores: np.ndarray,
+) -> None:
+    """Score the mixture of ``probs`` (compartments, rows, classes) step by step, and count hits."""
+    batch, mixed = len(y) // len(scores), np.empty(probs.shape[2])
+    for step in range(len(scores)):
+        weights = np.exp(sharpness * (hits - hits.max()))
+        weights /= weights.sum()
+        for row in range(step * batch, (step + 1) * batch):
+            mixed[:] = 0
+            for part in range(len(hits)):
+                for label in range(len(mixed)):
+                    mixed[label] += weights[part] * probs[part, row, label]
+                hits[part] = discount * hits[part] + (np.argmax(probs[part, row]) == y[row])
+            scores[step, 0] -= math.log(max(mixed[y[row]], 1e-30))
+            scores[step, 1] += np.argmax(mixed) == y[row]

@@ -35,9 +35,11 @@ class MBONHead(BayesianLinear):
     @torch.no_grad()
     def add_classes(self, n: int) -> None:
         """Append ``n`` outputs at the prior. The others keep what they have learned."""
+        if not _checks.count("n", n, minimum=0):
+            return
         weight = self.posterior.weight
         for name, fill in (("mu", 0.0), ("sigma", float(weight.sigma_prior))):
             old = getattr(weight, name)
-            new = old.new_full((_checks.count("n", n, minimum=0), self.in_features), fill)
+            new = old.new_full((n, self.in_features), fill)
             setattr(weight, name, nn.Parameter(torch.cat([old, new]), old.requires_grad))
         self.out_features = len(weight.mu)

@@ -7,7 +7,7 @@ import torch
 
 from bayesfly._inputs import Inputs
 from bayesfly.inference.binding import Binding
-from bayesfly.inference.engines.base import Engine, Task
+from bayesfly.inference.engines.base import Engine, Outputs, Task
 from bayesfly.inference.engines.codes import encode
 from bayesfly.inference.engines.fused import MAX_SLOTS
 from bayesfly.inference.rules.base import slot_names
@@ -56,20 +56,31 @@ class FusedEngine(Engine):
             return "it draws pre-activations, and a layer has sampling='weights'"
         return None
 
-    def run(self, x: Inputs, y: np.ndarray, batch: int, task: Task) -> np.ndarray:
+    def run(
+        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
+    ) -> np.ndarray:
         assert isinstance(x, np.ndarray)
-        workspace = self._workspaces.get(batch) or self._new_workspace(batch)
-        cells = _NO_CELLS
-        if self._stack.expansion is not None:
-            cells, x = encode(self._stack.expansion, x).on_host()
+        expansion = self._stack.expansion
+        cells, values = (_NO_CELLS, x) if expansion is None else encode(expansion, x).on_host()
+        return self.run_codes(cells, values, y, batch, probs)
+
+    def run_codes(
+        self,
+        cells: np.ndarray,
+        values: np.ndarray,
+        y: np.ndarray,
+        batch: int,
+        probs: np.ndarray | None,
+    ) -> np.ndarray:
+        """`run` on rows that are already encoded."""
+        self._latest = self._workspaces.get(batch) or self._new_workspace(batch)
         scores = np.empty((len(y) // batch, 2))
-        done = workspace.run(x, cells, y, scores)
+        done = self._latest.run(values, cells, y, scores, probs)
         self.binding.record.steps += done
-        self._latest = workspace
         return scores[:done]
 
-    def outputs(self) -> tuple[np.ndarray, None]:
-        return self._latest.outputs(), None
+    def outputs(self) -> Outputs:
+        return Outputs(self._latest.outputs())
 
     def _new_workspace(self, batch: int) -> "Workspace":
         from bayesfly.inference.engines.fused.workspace import Workspace

@@ -15,7 +15,12 @@ _next_noise = kernel(likelihoods.next_noise)
 
 @kernel
 def categorical(
-    last: np.ndarray, labels: np.ndarray, samples: int, weight: float, total: np.ndarray
+    last: np.ndarray,
+    labels: np.ndarray,
+    samples: int,
+    weight: float,
+    total: np.ndarray,
+    probs: np.ndarray,
 ) -> tuple[float, float]:
     """Fill DELTA, each row counting ``weight``. Returns the summed loss and the number of hits."""
     delta, classes = floats(last[Field.DELTA]), last[Field.N_OUT]
@@ -28,6 +33,8 @@ def categorical(
         best = 0
         for label in range(1, classes):
             best = label if total[label] > total[best] else best
+        for label in range(probs.shape[1]):
+            probs[row, label] = total[label] / weight
         hits += best == labels[row]
         loss -= math.log(max(total[labels[row]] / weight, likelihoods.LEAST_PROBABILITY))
     return loss, hits

@@ -24,6 +24,7 @@ def run(
     labels: np.ndarray,
     targets: np.ndarray,
     scores: np.ndarray,
+    probs: np.ndarray,
 ) -> int:
     """Take ``len(scores)`` steps, or stop before one that overflows. Returns how many were taken.
 
@@ -40,6 +41,7 @@ def run(
         labels: The classes, or empty for regression.
         targets: The regression targets, or empty.
         scores: Receives each step's summed loss and number of hits.
+        probs: Receives each row's predicted probabilities, unless it is empty.
     """
     batch, samples, options = plan[Plan.BATCH], plan[Plan.SAMPLES], plan[Plan.OPTIONS]
     depth, slots, period = len(table) - 1, plan[Plan.NARROW_SLOTS], plan[Plan.PERIOD]
@@ -68,7 +70,9 @@ def run(
                 dense.project(base + layer * size)
             check += dense.activate(base + layer * size)
         if len(labels):
-            loss, hits = losses.categorical(last, labels[start:stop], samples, weight, total)
+            loss, hits = losses.categorical(
+                last, labels[start:stop], samples, weight, total, probs[start:stop]
+            )
         else:
             loss = losses.gaussian(last, targets[start:stop], samples, weight, noise, errors)
             hits = 0.0

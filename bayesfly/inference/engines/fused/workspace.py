@@ -8,7 +8,7 @@ from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines.fused import layout, steps, updates
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.inference.engines.fused.simd import LANES
-from bayesfly.inference.rules.base import forgetting_period, slot_names
+from bayesfly.inference.rules.base import slot_names
 from bayesfly.inference.weights import Weights
 from bayesfly.models.stack import Stack
 
@@ -65,15 +65,22 @@ class Workspace:
             table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1]).ctypes.data
 
         self._plan = plan = np.zeros(len(Plan), np.int64)
-        plan[: Plan.OPTIONS] = batch, samples, seed, draws, forgetting_period(rule.window), slots
+        plan[: Plan.OPTIONS] = batch, samples, seed, draws, binding.period, slots
         plan[Plan.OPTIONS :] = self._options.ctypes.data, *(f.address for f in self._kernels)
 
-    def run(self, x: np.ndarray, cells: np.ndarray, y: np.ndarray, scores: np.ndarray) -> int:
+    def run(
+        self,
+        x: np.ndarray,
+        cells: np.ndarray,
+        y: np.ndarray,
+        scores: np.ndarray,
+        probs: np.ndarray | None,
+    ) -> int:
         """Take one step for each row of ``scores``, and return how many succeeded."""
         labels, targets = (y, _NO_TARGETS) if y.ndim == 1 else (_NO_LABELS, y)
         memory = self._plan, self._table, self._total, self._places, self._columns
-        record = self._record
-        return steps.run(*memory, record.noise, record.steps, x, cells, labels, targets, scores)
+        record, results = self._record, (scores, _NO_TARGETS if probs is None else probs)
+        return steps.run(*memory, record.noise, record.steps, x, cells, labels, targets, *results)
 
     def outputs(self) -> np.ndarray:
         """The latest step's outputs, (samples, batch, out_features)."""

@@ -1,0 +1,72 @@
+"""Train each compartment of a head as a model of its own, and score their mixture."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from bayesfly._inputs import Inputs
+from bayesfly.inference.binding import Binding
+from bayesfly.inference.engines.base import Engine, Outputs, Task
+from bayesfly.inference.engines.codes import encode
+from bayesfly.inference.engines.fused.engine import FusedEngine
+from bayesfly.inference.rules.mesu import MESU
+from bayesfly.models.heads import compartments
+from bayesfly.models.heads.compartments import CompartmentHead
+
+
+def split(binding: Binding) -> list[Binding]:
+    """A binding for each compartment, under the same rule with that compartment's window."""
+    model, rule = binding.model, binding.rule
+    assert isinstance(model.head, CompartmentHead)
+    parts = []
+    for index, (readout, window) in enumerate(
+        zip(model.head.readouts, model.head.windows(rule.window), strict=True)
+    ):
+        # A short window would otherwise sweep the whole readout at every step.
+        period = max(1, int(window) // 8) if index and isinstance(rule, MESU) else None
+        own = dataclasses.replace(rule, N=window) if isinstance(rule, MESU) else rule
+        part = Binding(torch.nn.Sequential(model.expansion, readout), own, {}, period)
+        # The state stays the whole model's, which is what is saved and carried over.
+        part.weights[0].slots |= binding.weights_of(readout.posterior.weight).slots
+        parts.append(part)
+    return parts
+
+
+class CompartmentEngine(Engine):
+    """Runs one engine a compartment. Fused ones share the codes."""
+
+    def __init__(self, binding: Binding, parts: list[Engine]) -> None:
+        super().__init__(binding, parts[0].samples, parts[0].seed)
+        self.name, self._parts = parts[0].name, parts
+        assert isinstance(binding.model.head, CompartmentHead)
+        self._head = binding.model.head
+
+    def run(
+        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
+    ) -> np.ndarray:
+        from bayesfly.models.heads import kernels
+
+        head, record, steps = self._head, self.binding.record, len(y) // batch
+        found = np.empty((len(self._parts), len(y), head.out_features), np.float32)
+        code = encode(self.binding.model.expansion, x).on_host() if self.name == "fused" else None
+        for part, own in zip(self._parts, found, strict=True):
+            part.binding.record.steps = record.steps
+            if code is not None and isinstance(part, FusedEngine):
+                steps = min(steps, len(part.run_codes(*code, y, batch, own)))
+            else:
+                steps = min(steps, len(part.run(x, y, batch, task, own)))
+        scores, hits = np.zeros((steps, 2)), head.hits.numpy(force=True)
+        if steps:
+            settings = compartments.SHARPNESS, compartments.DISCOUNT
+            kernels.mix_compartments(found, y[: steps * batch], hits, *settings, scores)
+            head.hits.copy_(torch.from_numpy(hits))
+        record.steps += steps
+        return scores
+
+    def prepare_outputs(self, x: Inputs) -> None:
+        self._weights = self._head.weights
+
+    def outputs(self) -> Outputs:
+        draws = np.concatenate([part.outputs().draws for part in self._parts])
+        return Outputs(draws, weights=self._weights)

@@ -1,0 +1,75 @@
+"""The Gaussian counterpart of ``nn.Conv2d``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bayesfly.models.layer import GaussianLayer, initial_posterior
+
+GEOMETRY = (
+    *("in_channels", "out_channels", "kernel_size", "stride"),
+    *("padding", "dilation", "groups", "padding_mode"),
+)
+
+
+class BayesianConv2d(GaussianLayer):
+    """A convolution with mean-field Gaussian weights: (n, in_channels, h, w) to (n, out, h', w').
+
+    The arguments before ``sampling`` are those of ``nn.Conv2d``.
+
+    Args:
+        sampling: ``"weights"`` draws one kernel a pass, which is exact and costs one convolution.
+            ``"local"`` draws each output on its own: it costs two, has less gradient noise, and
+            ignores that all positions share their weights.
+        init: As in `BayesianLinear`.
+        sigma: The initial standard deviation, in place of ``init``'s.
+        seed: Fixes the initial means.
+
+    >>> BayesianConv2d(3, 8, 3, padding="same")(torch.ones(2, 3, 5, 5)).shape
+    torch.Size([2, 8, 5, 5])
+    """
+
+    stride: tuple[int, int]
+    padding: str | tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+    padding_mode: str
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = 0,
+        dilation: int | tuple[int, int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sampling: str = "weights",
+        init: str = "deep",
+        sigma: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        # torch checks the geometry and works out the padding, on a layer that holds no memory.
+        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        plain = nn.Conv2d(*sizes, bias, padding_mode, device="meta")
+        super().__init__(initial_posterior(plain.weight.shape, bias, init, sigma, seed), sampling)
+        for name in GEOMETRY:
+            setattr(self, name, getattr(plain, name))
+        self._edges = plain._reversed_padding_repeated_twice
+        self.to(device=device, dtype=dtype)
+
+    def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            x, padding = functional.pad(x, self._edges, self.padding_mode), (0, 0)
+        return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*GEOMETRY, "sampling"))

@@ -1,0 +1,61 @@
+"""Several mean-field readouts of one code, each with its own memory window."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bayesfly import _checks
+from bayesfly.models.heads.mean_field import MBONHead
+
+MAX_COMPARTMENTS = 64
+SHORTEST_WINDOW = 30
+# Later compartments start with this many times the first one's deviation. A step grows with
+# sigma^2, so they follow a change within a few samples, and the first supplies the steady view.
+BOLDNESS = 8
+DISCOUNT = 0.997  # what a compartment's count of hits keeps at each sample
+SHARPNESS = 0.3  # the log-odds of weight that one hit is worth
+
+
+class CompartmentHead(nn.Module):
+    """Readouts with windows from N down to 30 steps, mixed by how often each was right lately.
+
+    Each learns alone, so the mixture does about as well as the window that suits the stream.
+
+    Attributes:
+        readouts: The `MBONHead` of each compartment, the longest window first.
+    """
+
+    hits: Tensor
+
+    def __init__(self, kenyon_cells: int, n_classes: int, compartments: int, sigma: float) -> None:
+        super().__init__()
+        count = _checks.count("compartments", compartments, 2, MAX_COMPARTMENTS)
+        sigmas = [sigma] + [BOLDNESS * sigma] * (count - 1)
+        self.readouts: list[MBONHead] = nn.ModuleList(  # type: ignore[assignment]
+            MBONHead(kenyon_cells, n_classes, sigma=own) for own in sigmas
+        )
+        self.register_buffer("hits", torch.zeros(count))
+
+    @property
+    def out_features(self) -> int:
+        return self.readouts[0].out_features
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each compartment's present share of the prediction."""
+        return (SHARPNESS * self.hits.double()).softmax(0).numpy(force=True)
+
+    def windows(self, longest: float) -> list[float]:
+        """Each compartment's window, in equal ratios. Below an endless one they start from 1e6."""
+        top = longest if np.isfinite(longest) else 1e6
+        ladder = np.geomspace(top, min(SHORTEST_WINDOW, top / 2), len(self.readouts))
+        return [longest, *ladder[1:].tolist()]
+
+    def add_classes(self, n: int) -> None:
+        for readout in self.readouts:
+            readout.add_classes(n)
+
+    def forward(self, code: Tensor) -> Tensor:
+        """The mixture's log-probabilities, (n, classes)."""
+        parts = torch.stack([readout(code).log_softmax(-1) for readout in self.readouts], dim=-1)
+        return (parts + (SHARPNESS * self.hits).log_softmax(0)).logsumexp(-1)
