@@ -41,15 +41,17 @@ def decompose(
 
     ``shares`` weights the samples, which otherwise count equally.
     """
+    shares = np.ones(len(logits)) if shares is None else shares
+    shares = shares / shares.sum()
     # Classes go first: NumPy reduces a short last axis slowly.
     wide = np.ascontiguousarray(np.moveaxis(logits, 2, 0), dtype=np.float64)
     probs = np.exp(wide - wide.max(axis=0))
     probs /= probs.sum(axis=0)
     # Averaging the differences from one sample makes the mean of identical samples exact.
-    mean = (probs[:, :1] + np.average(probs - probs[:, :1], 1, shares, keepdims=True)).clip(0, 1)
+    mean = (probs[:, :1] + np.einsum("s,csn->cn", shares, probs - probs[:, :1])[:, None]).clip(0, 1)
     entropies = _entropy(np.concatenate([mean, probs], axis=1))
     total = entropies[0]
-    epistemic = np.average(total - entropies[1:], 0, shares).clip(0, total)
+    epistemic = np.einsum("s,sn->n", shares, total - entropies[1:]).clip(0, total)
     aleatoric = total - epistemic
     return mean[:, 0].T.copy(), Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 

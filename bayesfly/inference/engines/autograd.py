@@ -40,7 +40,8 @@ class AutogradEngine(Engine):
                 rows = slice(start, start + batch)
                 reseed(self.seed, binding.record.steps)
                 statistics = [buffer.clone() for buffer in changing]
-                part = tree_map(lambda tensor, rows=rows: tensor[rows], inputs)
+                # Copied, since BLAS rounds differently at different alignments in memory.
+                part = tree_map(lambda tensor, rows=rows: tensor[rows].clone(), inputs)
                 with binding.recycler.watching() if binding.recycler else nullcontext():
                     outputs, grads, squares = self._gradients(part, targets[rows], likelihood, task)
                 with torch.no_grad():

@@ -40,10 +40,15 @@ RULES: dict[str, type[Rule]] = {
     )
 }
 
+# SGD's rate and EWC's strength were tuned on held-out Permuted MNIST.
 _FLY_DEFAULTS: dict[type[Rule], dict[str, Any]] = {
-    rule: {"lr": 1.0}
-    for rule in (SGD, EWC, StreamingEWC, SI, L2Init, ShrinkPerturb, ContinualBackprop)
-} | {Adam: {"lr": 0.01}}
+    **{
+        rule: {"lr": 2.0}
+        for rule in (SGD, StreamingEWC, SI, L2Init, ShrinkPerturb, ContinualBackprop)
+    },
+    EWC: {"lr": 2.0, "lam": 30.0},
+    Adam: {"lr": 0.01},
+}
 
 
 def option_names(rule: Rule | type[Rule]) -> list[str]:

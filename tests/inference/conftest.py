@@ -1,0 +1,44 @@
+import numba
+import numpy as np
+import pytest
+import torch
+
+from bayesfly.inference.engines.autograd import AutogradEngine
+from bayesfly.inference.engines.fused import dense
+from bayesfly.inference.engines.fused.layout import padded
+
+
+@pytest.fixture(scope="session")
+def fused_noise():
+    @numba.njit
+    def fill(out, count, seed, step):
+        dense.draw_noise(out.ctypes.data, count, seed, step)
+
+    def draw(count, seed, step):
+        out = np.zeros(count + 16, np.float32)
+        fill(out, count, seed, step)
+        return out[:count]
+
+    return draw
+
+
+@pytest.fixture
+def shared_noise(monkeypatch, fused_noise):
+    """Make the autograd engine draw the fused engine's noise. Returns that noise, by layer."""
+
+    def by_layer(seed, step, batch, samples, widths):
+        sizes = [batch * samples * padded(width) for width in widths]
+        parts = np.split(fused_noise(sum(sizes), seed, step), np.cumsum(sizes)[:-1])
+        shaped = (part.reshape(batch, samples, -1).swapaxes(0, 1) for part in parts)
+        return [part[..., :width] for part, width in zip(shaped, widths, strict=True)]
+
+    def noise(self, mean):
+        widths = [layer.module.out_features for layer in self.binding.stack.layers]
+        if not getattr(self, "waiting", None):
+            self.waiting = by_layer(
+                self.seed, self.binding.record.steps, mean.shape[-2], self.samples, widths
+            )
+        return torch.from_numpy(self.waiting.pop(0))
+
+    monkeypatch.setattr(AutogradEngine, "_noise", noise)
+    return by_layer

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bayesfly.inference.engines.codes import encode
+from bayesfly.models import FlyExpansion
+
+
+def dense_oracle(layer, x):
+    """Whole-number inputs make these float64 sums exact, and full of ties."""
+    matrix = np.zeros((layer.kenyon_cells, layer.in_features))
+    strengths = 1 if layer.strengths is None else layer.strengths.numpy()
+    np.put_along_axis(matrix, layer.indices.numpy().astype(int), strengths, axis=1)
+    sums = x @ matrix.T + (0 if layer.offsets is None else layer.offsets.numpy())
+    cells = np.sort(np.argsort(-sums, axis=1, kind="stable")[:, : layer.active_cells], axis=1)
+    return cells, np.take_along_axis(sums, cells, axis=1)
+
+
+@settings(max_examples=60)
+@given(
+    features=st.integers(1, 40),
+    cells=st.integers(1, 900),
+    level=st.sampled_from([0.002, 0.02, 0.3, 1.0]),
+    weights=st.sampled_from(["binary", "signed", "normal"]),
+    offset=st.booleans(),
+    rows=st.integers(1, 35),
+    seed=st.integers(0, 99),
+)
+def test_both_engines_give_the_dense_code_ties_included(
+    features, cells, level, weights, offset, rows, seed
+):
+    rng = np.random.default_rng(seed)
+    layer = FlyExpansion(
+        features,
+        cells,
+        rng.integers(1, features + 1),
+        level,
+        weights=weights,
+        offset=offset,
+        seed=seed,
+    )
+    x = rng.integers(-2, 3, (rows, features)).astype(np.float32)
+    x[0] = 0
+    expected_cells, expected_values = dense_oracle(layer, x)
+    for fused in (True, False):
+        found = encode(layer, x, fused)
+        np.testing.assert_array_equal(found.cells, expected_cells)
+        np.testing.assert_allclose(found.values, expected_values, atol=1e-4)
+
+
+@pytest.mark.parametrize("weights", ["binary", "signed", "normal"])
+@pytest.mark.parametrize("features", [784, 9000])
+def test_screening_is_exact_on_any_scale_and_thread_count(weights, features):
+    rng = np.random.default_rng(0)
+    layer = FlyExpansion(
+        features, 20_001, 40, 0.005, weights=weights, subtract_kth=True, unit_length=True, seed=0
+    )
+    x = rng.standard_normal((70, features)) * np.geomspace(1e-15, 1e14, 70)[:, None]
+    x[1], x[2, 5], x[3] = 1, 1e6, 1000 + 1e-3 * rng.standard_normal(features)
+    torch.set_num_threads(2)
+    try:
+        fused = encode(layer, x.astype(np.float32))
+    finally:
+        torch.set_num_threads(1)
+    expected = encode(layer, x.astype(np.float32), fused=False)
+    np.testing.assert_array_equal(fused.cells, expected.cells)
+    np.testing.assert_allclose(fused.values, expected.values, atol=1e-6)
+
+
+def test_the_encoder_follows_a_loaded_wiring():
+    layer, other = (FlyExpansion(9, 100, 3, 0.1, seed=seed) for seed in range(2))
+    x = np.random.default_rng(0).random((4, 9), dtype=np.float32)
+    encode(layer, x)
+    layer.load_state_dict(other.state_dict())
+    np.testing.assert_array_equal(encode(layer, x).cells, other.encode(torch.tensor(x))[0])

@@ -1,0 +1,192 @@
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import bayesfly
+from bayesfly import Learner, data, models
+from bayesfly.inference import SGD
+from bayesfly.inference.checkpoint import container
+from tests.helpers import HEADS, ROOT, RULES, assert_same, blobs, fly, mlp, plain, python, weights
+
+X, Y = blobs(100)
+SCENARIO = data.Scenario([(X[i : i + 25], Y[i : i + 25]) for i in range(0, 100, 25)])
+
+
+def learners():
+    found = {rule: Learner(mlp(), rule, seed=1, **options) for rule, options in RULES.items()}
+    found |= {head: Learner(fly(head), N=50, seed=1) for head in HEADS}
+    found["compartments"] = Learner(fly(compartments=3), N=500, seed=1)
+    found["si over adam"] = Learner(plain(), "si", optimizer="adam", c=1.0, seed=1)
+    found["regression"] = Learner(mlp((5, 4, 1)), likelihood="gaussian", seed=1)
+    found["float64"] = Learner(mlp().double(), seed=1)
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6).eval(), nn.Dropout(0.2), nn.Tanh())
+    heads = models.MultiHead(body, [nn.Linear(6, 3) for _ in range(4)])
+    found["heads"] = Learner(models.bayesianize(heads), N=3000, samples=2, seed=1)
+    return found
+
+
+def resume(folder):
+    for name in learners():
+        learner = bayesfly.load(f"{folder}/{name}")
+        learner.fit(SCENARIO, start=learner.position)
+        learner.save(f"{folder}/{name}")
+
+
+def test_resuming_in_a_new_process_is_bit_for_bit(tmp_path):
+    whole = learners()
+    for name, learner in whole.items():
+
+        def save(learner, name=name):
+            if learner.steps == 37:
+                learner.save(tmp_path / name)
+
+        learner.fit(SCENARIO, callback=save, every=37)
+    python("-c", f"from tests.inference.test_checkpoint import resume; resume({str(tmp_path)!r})")
+    for name, learner in whole.items():
+        resumed, task = bayesfly.load(tmp_path / name), 0 if name == "heads" else None
+        assert_same(resumed.model, learner.model)
+        assert_same(resumed.state, learner.state)
+        assert (resumed.steps, resumed.tasks, resumed.rule) == (100, 4, learner.rule)
+        np.testing.assert_array_equal(
+            resumed.predict(X, task=task).total, learner.predict(X, task=task).total
+        )
+
+
+@given(st.integers(1, 39), st.sampled_from(HEADS), st.sampled_from([0.5, 20, 3000]))
+def test_any_save_point_resumes_exactly(tmp_path_factory, point, head, window):
+    whole, cut = (Learner(fly(head, kenyon_cells=60), N=window, seed=1) for _ in range(2))
+    whole.fit((X[:40], Y[:40]))
+    cut.fit((X[:point], Y[:point]))
+    path = tmp_path_factory.mktemp("point") / "file"
+    cut.save(path)
+    cut = bayesfly.load(path)
+    cut.fit((X[:40], Y[:40]), start=point)
+    assert_same(cut.model, whole.model)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    learner = Learner(mlp(), "ewc")
+    learner.fit((X, Y))
+    learner.save(tmp_path / "run", extra={"offset": np.int64(3)})
+    return tmp_path / "run"
+
+
+def test_the_file_is_plain_safetensors_and_the_load_owns_its_memory(saved):
+    learner, tensors = bayesfly.load(saved), safetensors.torch.load(saved.read_bytes())
+    saved.write_bytes(b"")
+    assert torch.equal(learner.model[0].weight, tensors["model/0.posterior.weight.mu"])
+    assert learner.extra == {"offset": 3}
+
+
+def test_own_architectures_and_rules_are_passed_in(tmp_path):
+    class Own(SGD):
+        pass
+
+    def build():
+        model = nn.Sequential(nn.Linear(5, 5), nn.Softsign(), nn.Linear(5, 5))
+        model[0].weight = model[2].weight = nn.Parameter(torch.randn(5, 5).T)
+        return model
+
+    learner = Learner(build(), Own(lr=0.1))
+    learner.fit((X, Y))
+    learner.save(path := tmp_path / "own")
+    for options, message in (({"rule": Own()}, "model="), ({"model": build()}, "rule=")):
+        with pytest.raises(ValueError, match=message):
+            bayesfly.load(path, **options)
+    wrong = nn.Sequential(nn.Linear(5, 5), nn.Softsign(), nn.Linear(5, 4))
+    before = weights(wrong)
+    with pytest.raises(ValueError, match=r"2.bias is \(5,\) in the file and \(4,\)"):
+        bayesfly.load(path, wrong, rule=Own())
+    assert_same(wrong, before)
+    assert_same(bayesfly.load(path, build(), rule=Own(lr=0.1)).model, learner.model)
+
+
+def test_truncated_and_flipped_files_are_refused(saved):
+    good, rng = saved.read_bytes(), np.random.default_rng(0)
+    damaged = [good[:size] for size in (0, 5, 8, 100, len(good) - 1)] + [
+        good + b"\0",
+        b"\x80\x04pickle",
+    ]
+    for place in [*range(200), *rng.integers(len(good), size=500)]:
+        damaged.append(
+            good[:place] + bytes([good[place] ^ 1 << rng.integers(8)]) + good[place + 1 :]
+        )
+    for content in damaged:
+        saved.write_bytes(content)
+        with pytest.raises(container.CheckpointError, match="damaged"):
+            bayesfly.load(saved)
+
+
+def test_a_newer_format_is_refused(saved):
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
+    with pytest.raises(ValueError, match="newer format version 2.*Upgrade"):
+        bayesfly.load(saved)
+
+
+@pytest.mark.parametrize("size", ["kenyon_cells", "n_classes", "in_features"])
+def test_sizes_that_the_header_only_claims_are_refused(tmp_path, size):
+    Learner(fly("full")).save(path := tmp_path / "file")
+    contents, tensors = container.read(path)
+    contents["architecture"]["arguments"][size] = 20_000 if size == "kenyon_cells" else 10**11
+    container.write(path, contents, tensors)
+    with pytest.raises(ValueError, match="claims a model of"):
+        bayesfly.load(path)
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint(saved, monkeypatch):
+    good, learner = saved.read_bytes(), Learner(mlp())
+    with pytest.raises(TypeError, match="only JSON"):
+        learner.save(saved, extra=object())
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        learner.save(saved)
+    assert saved.read_bytes() == good and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint(saved):
+    script = "import os, sys, bayesfly; os.fsync = os._exit; bayesfly.load(sys.argv[1]).save(sys.argv[1], 'new')"
+    assert subprocess.run([sys.executable, "-c", script, saved], cwd=ROOT).returncode != 0
+    assert bayesfly.load(saved).extra == {"offset": 3}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests/fixtures").glob("*.safetensors")), ids=lambda path: path.stem
+)
+def test_stored_files_of_every_format_version_open_whole(path):
+    loaded, (_, tensors) = bayesfly.load(path), container.read(path)
+    learner = getattr(loaded, "learner_", loaded)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    for name, tensor in tensors.items():
+        part, _, rest = name.partition("/")
+        if part == "model":
+            assert torch.equal(learner.model.state_dict()[rest], tensor)
+        elif part == "rule":
+            assert torch.equal(learner.state[rest.split("/")[1]][rest.split("/")[0]], tensor)
+    assert learner.steps == expected["steps"]
+    if learner is loaded:
+        assert loaded.predict(expected["x"]).labels.tolist() == expected["labels"]
+        assert copy.deepcopy(loaded).fit((expected["x"], expected["labels"])).steps == len(
+            expected["x"]
+        )
+    else:
+        assert loaded.predict(expected["x"]).tolist() == expected["labels"]
+        assert (
+            loaded.partial_fit(expected["x"], expected["labels"]).n_samples_seen_
+            > expected["steps"]
+        )
