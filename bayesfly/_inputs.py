@@ -118,7 +118,10 @@ def clean_numbers(
             raise _first_fault(block, part, names) from None
     elif not (block.flags.c_contiguous and block.flags.writeable and block.flags.aligned):
         block = block.copy()
-    if block.size and not -LARGEST_VALUE <= block.min() <= block.max() <= LARGEST_VALUE:
+    # One pass settles a small block. A large one is left alone, since BLAS would start threads.
+    if block.size <= 4096 and np.vdot(block, block) <= LARGEST_VALUE**2:
+        return block
+    if not -LARGEST_VALUE <= block.min() <= block.max() <= LARGEST_VALUE:
         raise _first_fault(block, part, names)
     return block
 

@@ -75,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
         for ax, values in zip(axes.flat, (five, resilience, plain, permuted), strict=True):
             ax.plot(done, values, label="fly (mesu)" if method == "fly" else method)
         end, late = curves[:, -1], curves[:, -5:].mean(axis=1)
-        accuracies = (report.spread(end[:, column], 2) for column in (1, 2))
+        accuracies = (report.spread(values, 2) for values in (late[:, 1], end[:, 1], end[:, 2]))
         aurocs = (report.spread(late[:, column], 3, 1) for column in (3, 4))
         rows.append([method, len(curves), *accuracies, *aurocs, PUBLISHED[method]])
     for ax, title in zip(axes.flat, titles, strict=True):
@@ -83,9 +83,10 @@ def main(argv: list[str] | None = None) -> None:
     axes[0, 1].set_yscale("log")
     plot.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
 
-    header = ["method", "seeds", "last five, %", "last task, %", "AUROC", "AUROC, permuted"]
-    text = report.table([*header, "published: last five, last, AUROC"], rows)
-    text += f"\n\nAfter task {tasks}. AUROC is the mean over the last five tasks."
+    header = ["method", "seeds", "last five, late mean", "last five, at the end", "last task"]
+    header += ["AUROC", "AUROC, permuted", "published: last five, last, AUROC"]
+    text = report.table(header, rows)
+    text += f"\n\nAccuracies are in %. The late mean and the AUROCs average tasks {max(1, tasks - 4)} to {tasks}."
     report.finish(args, "permuted_mnist", text, "evaluation.permuted_mnist", plot)
 
 

@@ -1,5 +1,8 @@
 """Tie a rule to a model's tensors, and notice when those tensors are replaced."""
 
+import itertools
+import operator
+
 from torch import Tensor, nn
 
 from bayesfly.inference import calling
@@ -13,6 +16,9 @@ from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
 from bayesfly.models.stack import as_stack
+
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Binding:
@@ -44,22 +50,14 @@ class Binding:
         if not rule.bayesian:
             self._trained = list(self._gaussians.values())
 
-        modules = list(model.modules())
-        tables = [m._modules for m in modules] + [m._parameters for m in modules]
-        tables += [m._buffers for m in modules] + [m._forward_hooks for m in modules]  # type: ignore[misc]
-        tables += [m._forward_pre_hooks for m in modules]  # type: ignore[misc]
-        self._tables = tables
-        self._members = [member for table in tables for member in table.values()]
+        self._tables = [getattr(m, table).values() for m in model.modules() for table in _TABLES]
+        self._members = list(itertools.chain(*self._tables))
         self._tensors = [member for member in self._members if isinstance(member, Tensor)]
         self._memory = [tensor.detach() for tensor in self._tensors]  # so no address is reused
         self._layout = self._read_layout()
 
     def is_current(self) -> bool:
-        members = [member for table in self._tables for member in table.values()]
-        return (
-            list(map(id, members)) == list(map(id, self._members))
-            and self._read_layout() == self._layout
-        )
+        return self._read_layout() == self._layout
 
     def mark_sampling(self) -> None:
         """Tell the Gaussians whether their sigma takes part, as the rule decides."""
@@ -86,8 +84,14 @@ class Binding:
         assert isinstance(self.model, MultiHead)
         return next(name for name, h in self.model.heads.named_children() if record_of(h) is clock)
 
-    def _read_layout(self) -> list[tuple[int, int, bool]]:
-        return [(t.data_ptr(), t.numel(), t.requires_grad) for t in self._tensors]
+    def _read_layout(self) -> list[int]:
+        """This runs at every live step, hence loops that stay inside the interpreter's C code."""
+        return [
+            *map(id, itertools.chain(*self._tables)),
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.numel, self._tensors),
+            *map(_requires_grad, self._tensors),
+        ]
 
     def _collect(self) -> dict[int, Weights]:
         rule, clocks = self.rule, {}

@@ -1,5 +1,7 @@
 """Pick the engine for a model and a batch size."""
 
+import torch
+
 from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines import compartments
 from bayesfly.inference.engines.autograd import AutogradEngine
@@ -11,6 +13,9 @@ from bayesfly.inference.rules.exact import Exact
 from bayesfly.models.heads.compartments import CompartmentHead
 
 NAMES = ("auto", "fused", "autograd")
+# Multiply-adds and updated weights a microsecond, and torch's microseconds of overhead a layer.
+_FUSED_PRODUCTS, _FUSED_WEIGHTS = 10_000, 3000
+_TORCH_PRODUCTS, _TORCH_WEIGHTS, _TORCH_OVERHEAD = 25_000, 80, 600
 
 
 class Engines:
@@ -53,4 +58,20 @@ class Engines:
 
 
 def _fused_is_faster(binding: Binding, batch: int, samples: int) -> bool:
-    return True
+    """Compare rough costs of a step in microseconds, fitted to ``python -m inference.speed``.
+
+    The kernels have no overhead and sweep the weights once. torch multiplies large matrices faster,
+    and on all its threads.
+    """
+    stack, rule = binding.stack, binding.rule
+    assert isinstance(stack, Stack)
+    if stack.expansion is not None:
+        return True  # torch's projection alone costs more than a whole fused step
+    sizes = [layer.module.in_features * layer.module.out_features for layer in stack.layers]
+    copies = samples if rule.bayesian else 1
+    products = batch * (2 * sizes[0] + 3 * copies * sum(sizes[1:])) * (2 if rule.bayesian else 1)
+    fused = products / _FUSED_PRODUCTS + sum(sizes) / _FUSED_WEIGHTS
+    torch_work = products / _TORCH_PRODUCTS + sum(sizes) / _TORCH_WEIGHTS * (
+        1 if rule.bayesian else 0.2
+    )
+    return fused < _TORCH_OVERHEAD * len(sizes) + torch_work / torch.get_num_threads() ** 0.7

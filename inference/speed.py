@@ -1,0 +1,233 @@
+"""Time the engines against plain PyTorch. Every ratio comes from one run, at equal threads.
+
+Run it on an idle machine. Each time is the best of several rounds.
+"""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import bayesfly
+from bayesfly import data, models
+from evaluation import report, sweep
+from inference import peers
+from models.mesu_paper import cifar_body, mnist_network
+
+FIRST_CALL = """
+import time, numpy, bayesfly
+began = time.perf_counter()
+bayesfly.fit_stream(bayesfly.models.BayesianMLP([784, 50, 10]), (numpy.ones((1, 784)), [0]))
+print(time.perf_counter() - began)
+"""
+
+
+class Bench:
+    """Real digits, and timers that return microseconds a sample."""
+
+    def __init__(self, tiny: bool) -> None:
+        x, self.y = data.load("mnist", sample=True).train
+        self.x, self.tiny = x.reshape(-1, 784), tiny
+
+    def time(self, work: Callable[[int], object], rows: int, least: int = 1) -> float:
+        """``work(n)`` handles n samples, ``least`` at a time."""
+        work(least)
+        rows, times = least if self.tiny else rows, []
+        for _ in range(1 if self.tiny else 3):
+            began = time.perf_counter()
+            work(rows)
+            times.append(time.perf_counter() - began)
+        return 1e6 * min(times) / rows
+
+    def fit(self, model: nn.Module, rows: int = 4000, batch: int = 1, **options: Any) -> float:
+        learner = bayesfly.Learner(model, batch_size=batch, **options)
+        return self.time(
+            lambda n: learner.fit((self.x[:n], self.y[:n]), progress=False), rows, batch
+        )
+
+    def loop(self, step: Callable[[Any, Any], object], rows: int, tensors: bool = True) -> float:
+        x, y = (torch.tensor(a).split(1) if tensors else list(a) for a in (self.x, self.y))
+        return self.time(lambda n: [step(x[i], y[i]) for i in range(n)], rows)
+
+
+def mesu(bench: Bench) -> str:
+    model, (x, y) = mnist_network("mesu", 0), (bench.x, bench.y)
+    learner = bayesfly.Learner(model, N=300000)
+    times = {
+        "plain PyTorch, weight sampling": bench.loop(peers.mesu(local=False), 200),
+        "plain PyTorch, local reparameterisation": bench.loop(peers.mesu(local=True), 500),
+        "autograd engine": bench.fit(mnist_network("mesu", 0), 400, engine="autograd"),
+        "`fit_stream`, arrays": bench.time(
+            lambda n: bayesfly.fit_stream(
+                model, (x[:n], y[:n]), N=300000, epochs=5, progress=False
+            ),
+            4000,
+        )
+        / 5,
+        "`fit_stream`, a generator": bench.time(
+            lambda n: bayesfly.fit_stream(model, ((x[i], y[i]) for i in range(n)), progress=False),
+            4000,
+        ),
+        "`Learner.step`": bench.loop(learner.step, 4000, tensors=False),
+    }
+    slowest = next(iter(times.values()))
+    rows = [[name, f"{value:,.1f}", f"{slowest / value:,.0f}"] for name, value in times.items()]
+    text = report.table(["MESU, 784-50-10, batch 1, 10 samples", "µs a step", "times faster"], rows)
+    if bench.tiny:
+        return text
+    with tempfile.TemporaryDirectory() as folder:
+        command, fresh = (
+            [sys.executable, "-c", FIRST_CALL],
+            os.environ | {"NUMBA_CACHE_DIR": folder},
+        )
+        cold, warm = (float(subprocess.check_output(command, env=fresh)) for _ in range(2))
+    return f"{text}\n\nThe first call takes {cold:.1f} s to compile, and {warm:.1f} s in later processes."
+
+
+def baselines(bench: Bench) -> str:
+    rows = []
+    for rule in ("sgd", "ewc", "ewc-stream", "si", "l2-init", "shrink-perturb"):
+        plain, ours = (
+            bench.loop(peers.baseline(rule), 500),
+            bench.fit(mnist_network(rule, 0), rule=rule),
+        )
+        rows.append([rule, f"{plain:.0f}", f"{ours:.1f}", f"{plain / ours:.0f}"])
+    return report.table(
+        ["784-50-10, batch 1", "plain PyTorch, µs", "fused, µs", "times faster"], rows
+    )
+
+
+def fly(bench: Bench) -> str:
+    def model(cells: int, active: int) -> models.FlyModel:
+        return models.FlyModel(
+            784, 10, kenyon_cells=cells, synaptic_degree=40, coding_level=active / cells
+        )
+
+    cells = 3000 if bench.tiny else 30_000
+    matrix, x = torch.randn(784, cells), torch.tensor(bench.x)
+
+    def dense(batch: int) -> float:
+        return bench.time(
+            lambda n: [(part @ matrix).topk(30) for part in x[:n].split(batch)],
+            max(batch * 2, 20),
+            batch,
+        )
+
+    peer, ours = min(dense(32), dense(256)), bench.fit(model(cells, 30))
+    alone, single = (
+        dense(1),
+        bench.loop(bayesfly.Learner(model(cells, 30)).step, 300, tensors=False),
+    )
+    rows = [
+        ["in blocks", f"{peer:,.0f}", f"{ours:.1f}", f"{peer / ours:.1f}"],
+        ["one sample alone", f"{alone:,.0f}", f"{single:.0f}", f"{alone / single:.1f}"],
+    ]
+    header = [
+        f"{cells:,} cells, 30 active",
+        "dense projection and top-k, µs",
+        "whole MESU step, µs",
+    ]
+    sizes = [cells // 10, cells // 3, cells, 10 * cells // 3, 10 * cells]
+    times = [bench.fit(model(size, 30), min(4000, 50_000_000 // size)) for size in sizes]
+    growth = [
+        ["µs a step", *(f"{value:.1f}" for value in times)],
+        [
+            "ns a step and cell",
+            *(f"{1e3 * t / size:.2f}" for t, size in zip(times, sizes, strict=True)),
+        ],
+    ]
+    held = sum(tensor.nbytes for tensor in model(cells, 30).state_dict().values()) / 1e6
+    return (
+        f"{report.table([*header, 'times faster'], rows)}\n\n"
+        f"{report.table(['cells', *(f'{size:,}' for size in sizes)], growth)}\n\n"
+        f"The model of {cells:,} cells holds {held:.1f} MB."
+    )
+
+
+def engines(bench: Bench) -> str:
+    rows = []
+    for width in (50,) if bench.tiny else (50, 512, 2000):
+        for batch in (1, 32, 256):
+            count = batch * max(
+                3, min(60_000 // (width * 4 + batch * width // 25), 4000 // batch, 150)
+            )
+            times = {
+                engine: bench.fit(mnist_network("mesu", 0, width), count, batch, engine=engine)
+                for engine in ("fused", "autograd")
+            }
+            stream = bench.x[:batch], bench.y[:batch]
+            chosen = bayesfly.fit_stream(
+                mnist_network("mesu", 0, width), stream, batch_size=batch
+            ).engine
+            ratio = times[chosen] / min(times.values())
+            rows.append(
+                [
+                    width,
+                    batch,
+                    *(f"{t * batch:,.0f}" for t in times.values()),
+                    chosen,
+                    f"{ratio:.2f}",
+                ]
+            )
+    header = [
+        "width",
+        "batch",
+        "fused, µs a step",
+        "autograd, µs a step",
+        "auto picks",
+        "over the faster",
+    ]
+    return report.table(header, rows)
+
+
+def cnn(bench: Bench) -> str:
+    logging.getLogger("bayesfly").setLevel(logging.ERROR)
+    batch, plain = 4 if bench.tiny else 200, nn.Sequential(cifar_body(), nn.Linear(512, 10))
+    x, y = torch.rand(batch, 3, 32, 32), torch.from_numpy(np.arange(batch) % 10)
+    learner, adam = (
+        bayesfly.Learner(models.bayesianize(plain), samples=1),
+        torch.optim.Adam(plain.parameters()),
+    )
+
+    def adam_step() -> None:
+        adam.zero_grad()
+        nn.functional.cross_entropy(plain(x), y).backward()
+        adam.step()
+
+    peer = bench.time(lambda n: [adam_step() for _ in range(n)], 2) / 1e3
+    ours = bench.time(lambda n: [learner.step(x, y) for _ in range(n)], 2) / 1e3
+    header = [
+        f"the MESU paper's CNN, batch {batch}",
+        "plain Adam, ms",
+        "MESU, one sample, ms",
+        "ratio",
+    ]
+    return report.table(header, [["one step", f"{peer:.0f}", f"{ours:.0f}", f"{ours / peer:.2f}"]])
+
+
+PARTS = {part.__name__: part for part in (mesu, baselines, fly, engines, cnn)}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser: argparse.ArgumentParser = sweep.parser(__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    args = parser.parse_args(argv)
+    torch.set_num_threads(args.threads)
+    bench = Bench(args.tiny)
+    for name in args.parts:
+        text = f"{PARTS[name](bench)}\n\n{args.threads} thread(s), torch {torch.__version__}."
+        report.finish(args, f"speed_{name}", text, "inference.speed")
+
+
+if __name__ == "__main__":
+    main()

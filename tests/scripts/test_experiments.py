@@ -1,0 +1,71 @@
+"""Every experiment and measurement at a tiny scale. Times are never judged here."""
+
+import importlib
+import re
+
+import pytest
+
+from evaluation import sweep
+from tests.helpers import python
+
+# For each script: a report that it writes, and the number of rows in that report's tables.
+SCRIPTS = {
+    "evaluation.permuted_mnist --seeds 1 --methods mesu si": ("permuted_mnist", 2),
+    "evaluation.defaults --seeds 1": ("defaults", 7),
+    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 9),
+    "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6),
+    "evaluation.fly_rules": ("fly_rules", 5),
+    "evaluation.odours --seeds 1": ("odours", 7),
+    "evaluation.drift --seeds 1": ("drift", 10),
+    "inference.speed": ("speed_mesu", 6),
+    "inference.memory": ("memory", 4),
+    "inference.posterior_quality": ("posterior_quality", 8),
+}
+
+
+@pytest.mark.parametrize("command", SCRIPTS)
+def test_a_tiny_run_writes_a_whole_report(command, tmp_path):
+    (module, *flags), (name, rows) = command.split(), SCRIPTS[command]
+    importlib.import_module(module).main([*flags, "--tiny", "--out", str(tmp_path)])
+    text = (tmp_path / f"{name}.md").read_text(encoding="utf-8")
+    table = re.findall(r"^\|.*", text, re.MULTILINE)
+    assert len(table) == rows + 2 and all(re.search(r"\d", row) for row in table[2:])
+    assert "nan" not in text and "Tiny run" in text
+
+
+def test_a_sweep_keeps_what_finished_and_resumes(tmp_path):
+    args, calls = sweep.sweep_parser("").parse_args(["--out", str(tmp_path)]), []
+
+    def job(n):
+        calls.append(n)
+        if calls == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return {"square": n * n}
+
+    settings = [{"n": n} for n in range(4)]
+    with pytest.raises(KeyboardInterrupt):
+        sweep.run(job, settings, "squares", args)
+    assert [result["square"] for result in sweep.run(job, settings, "squares", args)] == [
+        0,
+        1,
+        4,
+        9,
+    ]
+    assert calls == [0, 1, 2, 2, 3]
+
+
+def test_two_dask_workers_give_the_results_of_one_process(tmp_path):
+    command = [
+        "-m",
+        "evaluation.permuted_mnist",
+        "--tiny",
+        "--methods",
+        "mesu",
+        "--seeds",
+        "2",
+        "--out",
+    ]
+    python(*command, tmp_path / "one")
+    python(*command, tmp_path / "two", "--dask", "local", "--jobs", "2")
+    one, two = ((tmp_path / name / "permuted_mnist.md").read_bytes() for name in ("one", "two"))
+    assert one == two
