@@ -56,7 +56,7 @@ def as_array(value: Any) -> np.ndarray:
         value = value.float() if value.dtype == torch.bfloat16 else value
         return value.numpy(force=True)
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
         return np.asarray([as_array(item) for item in value])
     return np.asarray(value)

@@ -107,7 +107,7 @@ def column_order(names: list[str], expected: list[str]) -> list[int]:
 def clean_numbers(
     block: np.ndarray, dtype: type, part: str = "feature", names: list[str] | None = None
 ) -> np.ndarray:
-    """A contiguous, writable block of finite floats, or a `BadRowError` at the first other value."""
+    """A contiguous, writable block of finite floats, or a `BadRowError` at its first fault."""
     if block.dtype != dtype:
         if block.dtype.kind not in "fiubOUS":
             raise BadInputError(f"{part}s must be real numbers, got the type {block.dtype}")

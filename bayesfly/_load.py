@@ -11,7 +11,7 @@ from bayesfly.inference.rules.base import Rule
 def load(
     path: container.FilePath, model: nn.Module | None = None, *, rule: Rule | None = None
 ) -> Any:
-    """Bring back the `Learner` or `FlyClassifier` that ``save`` wrote. No code is run from the file.
+    """Bring back the `Learner` or `FlyClassifier` that ``save`` wrote, running no stored code.
 
     Training goes on bit for bit as if it had not stopped. What was saved as ``extra`` is the
     result's ``extra`` attribute (``extra_`` on the estimator).

@@ -55,6 +55,8 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
     ['rain']
     """
 
+    _announced: int
+
     def __init__(
         self,
         head: str = "full",
@@ -87,8 +89,8 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Start afresh and learn from the rows in order. If they are refused, nothing is lost."""
         fresh = type(self)(**self.get_params()).partial_fit(X, y)
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(vars(fresh))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(fresh))
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:

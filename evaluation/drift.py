@@ -58,7 +58,7 @@ def call_by_row(method: str, stream: str, tiny: bool) -> dict[str, Any]:
     """The time of one ``predict`` and one ``partial_fit``, after the warm-up."""
     x, y = files.drifting_stream(stream, tiny)
     start, count = (130, 5) if tiny else (TIMED_FROM, TIMED_ROWS)
-    sizes = {"kenyon_cells": 200} if tiny else {}
+    sizes: dict[str, Any] = {"kenyon_cells": 200} if tiny else {}
     classifier = bayesfly.FlyClassifier(**ROW_BY_ROW[method], **sizes, random_state=0)
     classifier.fit(x[:start], y[:start])
     for row in range(start, start + count + 3):
@@ -103,7 +103,8 @@ def main(argv: list[str] | None = None) -> None:
         [f"{m}, a row a call", "", "", "", *cells(timed, m, "microseconds")] for m in ROW_BY_ROW
     ]
     header = ["method", *(f"{s}, %" for s in STREAMS), *(f"{s}, µs a row" for s in STREAMS)]
-    text = f"{report.table(header, rows)}\n\n{args.seeds} seeds for bayesfly and one for River. Times are CPU time on one thread."
+    text = f"{report.table(header, rows)}\n\n{args.seeds} seeds for bayesfly and one for River."
+    text += " Times are CPU time on one thread."
     report.finish(args, "drift", text, "evaluation.drift")
 
 

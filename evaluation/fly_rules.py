@@ -54,7 +54,8 @@ def main(argv: list[str] | None = None) -> None:
         "first task at the end, %",
         "all tasks, %",
     ]
-    text = f"{report.table(header, rows)}\n\n{tasks} permuted tasks of {samples:,} of the 60,000 images"
+    text = f"{report.table(header, rows)}\n\n{tasks} permuted tasks"
+    text += f", reduced to {samples:,} of the 60,000 images each"
     report.finish(args, "fly_rules", f"{text}; {args.seeds} seed(s).", "evaluation.fly_rules", plot)
 
 

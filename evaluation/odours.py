@@ -15,7 +15,7 @@ from models import fly_paper
 TASKS, FEATURES, CLASSES = 5, 50, 10
 PLAIN = ("sgd", "si")
 EXPANDED = ("sgd-fly", "si-fly", *fly_paper.HEADS)
-SWEEPS = {
+SWEEPS: dict[str, list[float]] = {
     "kenyon_cells": [200, 500, 1000, 2000, 4000],
     "synaptic_degree": [1, 2, 6, 25, 48, 50],
     "coding_level": [0.001, 0.003, 0.01, 0.05, 0.2],
@@ -73,9 +73,8 @@ def learn(method: str, circuit: dict[str, Any], seed: int, tiny: bool) -> dict[s
         used = [
             (expansion(torch.from_numpy(task.test[0])) != 0).float().mean(0) for task in scenario
         ]
-        overlap = nn.functional.cosine_similarity(
-            *torch.broadcast_tensors(torch.stack(used)[:, None], torch.stack(used)), dim=2
-        )
+        directions = nn.functional.normalize(torch.stack(used))
+        overlap = directions @ directions.T
         found["overlap of the tasks' codes"] = float(overlap.triu(1).sum() / math.comb(TASKS, 2))
     return found
 

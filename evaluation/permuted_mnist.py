@@ -86,7 +86,8 @@ def main(argv: list[str] | None = None) -> None:
     header = ["method", "seeds", "last five, late mean", "last five, at the end", "last task"]
     header += ["AUROC", "AUROC, permuted", "published: last five, last, AUROC"]
     text = report.table(header, rows)
-    text += f"\n\nAccuracies are in %. The late mean and the AUROCs average tasks {max(1, tasks - 4)} to {tasks}."
+    text += "\n\nAccuracies are in %."
+    text += f" The late mean and the AUROCs average tasks {max(1, tasks - 4)} to {tasks}."
     report.finish(args, "permuted_mnist", text, "evaluation.permuted_mnist", plot)
 
 

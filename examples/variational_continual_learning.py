@@ -22,7 +22,7 @@ scenario = data.permuted(data.load("mnist", sample=True), tasks=3, seed=0)
 variational = models.BayesianMLP([784, 50, 10], init="deep", seed=0)
 for number, task in enumerate(scenario):
     model, guide = inference.to_pyro(variational, prior="posterior" if number else "original")
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.005}), TraceMeanField_ELBO())
+    svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.005}), TraceMeanField_ELBO())
     x, y = map(torch.from_numpy, task.train)
     for _ in range(epochs):
         for rows in torch.randperm(len(y)).split(200):

@@ -42,7 +42,7 @@ def baseline(rule: str, lr: float = 0.002) -> Step:
     model = torch.nn.Sequential(
         torch.nn.Linear(784, 50, bias=False), torch.nn.ReLU(), torch.nn.Linear(50, 10, bias=False)
     )
-    weights = list(model.parameters())
+    weights: list[Tensor] = list(model.parameters())
     anchors = [weight.detach().clone() for weight in weights]
     importances = [torch.full_like(weight, 1e-3) for weight in weights]
     sums = [torch.zeros_like(weight) for weight in weights]

@@ -1,4 +1,4 @@
-"""MESU, FOO-VB and Pyro's SVI beside Pyro's NUTS, on a small logistic and a small linear regression."""
+"""MESU, FOO-VB and Pyro's SVI beside Pyro's NUTS, on small logistic and linear regressions."""
 
 import math
 import time
@@ -118,7 +118,7 @@ def main(argv: list[str] | None = None) -> None:
     header += ["90% interval covers, %", "CPU seconds"]
     text = report.table(header, compare(False, effort) + compare(True, effort))
     text += (
-        f"\n\n{FEATURES} correlated features, {TRAIN} training rows, {effort} NUTS draws, one seed. "
+        f"\n\n{FEATURES} correlated features, {TRAIN} training rows, {effort} NUTS draws. "
         "Errors and ratios are in units of NUTS's deviations. The online rules take one pass."
     )
     report.finish(args, "posterior_quality", text, "inference.posterior_quality")

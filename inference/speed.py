@@ -90,7 +90,36 @@ def mesu(bench: Bench) -> str:
             os.environ | {"NUMBA_CACHE_DIR": folder},
         )
         cold, warm = (float(subprocess.check_output(command, env=fresh)) for _ in range(2))
-    return f"{text}\n\nThe first call takes {cold:.1f} s to compile, and {warm:.1f} s in later processes."
+    first = f"The first call takes {cold:.1f} s to compile, and {warm:.1f} s in later processes."
+    return f"{text}\n\n{first}"
+
+
+def limit(bench: Bench) -> str:
+    """Set the MESU step beside what its arithmetic and its cache traffic alone would cost."""
+    model = mnist_network("mesu", 0)
+    step = bench.fit(model)
+    with torch.no_grad(), models.sampling():
+        hidden = next(model.children())(torch.tensor(bench.x[:500]).expand(10, -1, -1))
+    busy, first, second = float((hidden > 0).any(0).float().mean()), 784 * 50, 50 * 10
+    # Operations a weight: 5 forward; 18 for the gradients, the rule, its caps and its bounds. In
+    # the second layer each of the 10 draws has 4 forward and 8 backward.
+    operations = first * (5 + 18 * busy) + second * (10 * 12 + 18)
+    square = torch.randn(768, 768)
+    peak = 2 * 768**3 / bench.time(lambda n: [square @ square for _ in range(n)], 10)
+    weights = np.ones(2 * (first + second), np.float32)
+    traffic = bench.time(lambda n: [np.negative(weights, out=weights) for _ in range(n)], 2000)
+    rows = [
+        [
+            f"{operations / 1e3:,.0f} thousand operations, at the {peak / 1e3:.0f} GFLOP/s of a large matrix product",
+            operations / peak,
+        ],
+        [
+            f"reading and writing the {weights.nbytes / 1e3:.0f} kB of weights once, with NumPy",
+            traffic,
+        ],
+        [f"the step, with {busy:.0%} of the hidden units updated", step],
+    ]
+    return report.table(["", "µs"], [[name, f"{value:.1f}"] for name, value in rows])
 
 
 def baselines(bench: Bench) -> str:
@@ -198,10 +227,10 @@ def cnn(bench: Bench) -> str:
         torch.optim.Adam(plain.parameters()),
     )
 
-    def adam_step() -> None:
+    def adam_step() -> object:
         adam.zero_grad()
         nn.functional.cross_entropy(plain(x), y).backward()
-        adam.step()
+        return adam.step()
 
     peer = bench.time(lambda n: [adam_step() for _ in range(n)], 2) / 1e3
     ours = bench.time(lambda n: [learner.step(x, y) for _ in range(n)], 2) / 1e3
@@ -214,7 +243,7 @@ def cnn(bench: Bench) -> str:
     return report.table(header, [["one step", f"{peer:.0f}", f"{ours:.0f}", f"{ours / peer:.2f}"]])
 
 
-PARTS = {part.__name__: part for part in (mesu, baselines, fly, engines, cnn)}
+PARTS = {part.__name__: part for part in (mesu, limit, baselines, fly, engines, cnn)}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -103,8 +103,8 @@ def _locate(name: str, root: str | os.PathLike[str] | None, download: bool) -> l
             reason = f"the download failed: {' '.join(str(error).split())[:200]}"
     places = " or ".join(str(place / folder / "raw") for place in (*given, cache))
     raise FileNotFoundError(
-        f"{name} was not found, and {reason}. Put {', '.join(_FILES)} (gzipped or not) in {places}. "
-        "Or point root= or BAYESFLY_DATA at their data folder, or use sample=True"
+        f"{name} was not found, and {reason}. Put {', '.join(_FILES)} (gzipped or not) "
+        f"in {places}. Or point root= or BAYESFLY_DATA at their data folder, or use sample=True"
     )
 
 

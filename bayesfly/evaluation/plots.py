@@ -34,7 +34,7 @@ def plot_accuracy_matrix(result: Any, *, ax: "Axes | None" = None) -> "Axes":
         ax.set_xticks(places, names, rotation=45, ha="right")
         ax.set_yticks(places, names)
         for after, task in np.argwhere(~np.isnan(matrix)):
-            colour = "black" if image.norm(matrix[after, task]) > 0.5 else "white"
+            colour = "black" if matrix[after, task] > np.mean(image.get_clim()) else "white"
             label = f"{100 * matrix[after, task]:.0f}"
             ax.text(task + 1, after + 1, label, ha="center", va="center", color=colour, size=8)
     ax.set(xlabel="tested on", ylabel="after learning")

@@ -94,7 +94,8 @@ class Binding:
         ]
 
     def _collect(self) -> dict[int, Weights]:
-        rule, clocks = self.rule, {}
+        rule = self.rule
+        clocks: dict[int, Record] = {}
         if isinstance(self.model, MultiHead):
             for head in self.model.heads.children():
                 clocks |= {id(tensor): record_of(head) for tensor in head.parameters()}

@@ -37,7 +37,7 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 def to_device(x: Inputs, device: torch.device, dtype: torch.dtype) -> Tensors:
-    """Copy clean arrays to the model's device, so that in-place layers cannot reach the caller's."""
+    """Copy clean arrays to the device, so that in-place layers cannot reach the caller's."""
 
     def move(array: np.ndarray) -> Tensor:
         kind = dtype if array.dtype.kind == "f" else None

@@ -213,7 +213,7 @@ class Intake:
 
 
 def _is_list_of_rows(x: Any, rows: int | None) -> bool:
-    """Whether a list holds one array a sample. A DataLoader turns tuples of inputs into lists too."""
+    """Whether a list holds one array a sample. A DataLoader turns tuples into lists too."""
     if not isinstance(x, list) or len({tuple(np.shape(item)) for item in x}) > 1:
         return False
     return rows is None or (len(x) == rows and np.shape(x[0])[:1] != (rows,))

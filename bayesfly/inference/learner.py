@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ class _Parts(NamedTuple):
     binding: Binding
     intake: Intake
     engines: choice.Engines
+    block_steps: dict[int, int]  # for each batch size, as many as take about _BLOCK_SECONDS
 
 
 class Learner:
@@ -105,7 +107,6 @@ class Learner:
         self._task_samples: Counter[str] = Counter()  # since the last boundary, by head
         self._scale = ScaleWatch(model)
         self._parts: _Parts | None = None
-        self._block_steps = 1
         self.position = 0
         self.tasks = 0
         self.extra: Any = None
@@ -246,7 +247,7 @@ class Learner:
         if self._parts is None or not self._parts.binding.is_current():
             binding = Binding(self._model, self._rule, self._state)
             engines = choice.Engines(binding, self._engine, self._samples, self._seed)
-            self._parts = _Parts(binding, Intake(self._model), engines)
+            self._parts = _Parts(binding, Intake(self._model), engines, {})
             self._state = self._state | binding.state  # a weight frozen for now keeps its state
         return self._parts
 
@@ -254,11 +255,12 @@ class Learner:
         """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
         at, parts = 0, self._parts
         while at < len(y):
-            if at or parts is None:  # a callback may have changed the model
-                parts = self._current()
+            before, parts = parts, self._current()
+            if at or parts is not before:  # a callback may have changed the model, or used it
                 parts.intake.pair(x, y, True, task)
             batch = min(size, len(y) - at)
-            steps = int(min((len(y) - at) // batch, self._block_steps, run.steps_to_callback()))
+            most = parts.block_steps.get(batch, 1)
+            steps = int(min((len(y) - at) // batch, most, run.steps_to_callback()))
             block, fault = None, None
             while steps and block is None:
                 rows = slice(at, at + steps * batch)
@@ -272,10 +274,10 @@ class Learner:
                 done = len(self._run(parts, engine, *block, batch, task, run))
             if done < steps:
                 fault = BadRowError(done * batch, _OVERFLOW)
-            if fault or steps == self._block_steps < len(y) - at:
+            if fault or steps == most < (len(y) - at) // batch:
                 pace = _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-6)
                 wanted = done * (1 if fault else min(pace, 4))
-                self._block_steps = max(1, int(min(wanted, _BLOCK_ROWS / batch)))
+                parts.block_steps[batch] = max(1, int(min(wanted, _BLOCK_ROWS / batch)))
             at += done * batch
             if done:
                 run.after_block()
@@ -297,6 +299,7 @@ class Learner:
         if self._scale.watching:
             self._scale.look(x, y)
         binding = parts.binding
+        engine.prepare(batch)
         with Uninterrupted():
             binding.mark_sampling()
             scores = engine.run(x, y, batch, task)
@@ -317,7 +320,7 @@ class Learner:
         """Data that is read but not learned from, in any form of stream."""
         streams.check(stream, 1)
         intake, origin = self._current().intake, 0
-        for chunk in streams.chunks(stream, lambda *pair: intake.pair(*pair, task), 256, None):
+        for chunk in streams.chunks(stream, partial(intake.pair, task=task), 256, None):
             if isinstance(chunk, streams.Fault):
                 raise chunk.error
             for start in range(0, len(chunk.y), _BLOCK_ROWS):

@@ -114,7 +114,7 @@ class Prediction:
 
 
 class DeferredPrediction(Prediction):
-    """Summarised when first read: many callers of ``step`` never look, and it would double its cost."""
+    """Summarised when first read: that costs as much as a step, and many callers never look."""
 
     def __init__(self, outputs: Outputs, noise: np.ndarray | None, stochastic: bool) -> None:
         self._arguments = (outputs, noise, stochastic)

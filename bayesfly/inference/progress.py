@@ -14,5 +14,9 @@ def progress_bar(wanted: bool | None, total: int | None, unit: str) -> Any:
         from tqdm.auto import tqdm
     else:
         from tqdm import tqdm  # type: ignore[assignment]
-    options = {"delay": 0 if wanted else 1, "leave": bool(wanted), "unit_scale": unit == "sample"}
+    options: dict[str, Any] = {
+        "delay": 0 if wanted else 1,
+        "leave": bool(wanted),
+        "unit_scale": unit == "sample",
+    }
     return tqdm(total=total, unit=unit, dynamic_ncols=True, **options)

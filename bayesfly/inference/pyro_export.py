@@ -114,7 +114,7 @@ class PyroExport(NamedTuple):
 def to_pyro(
     model: nn.Module, prior: str = "original", *, task: int | str | None = None
 ) -> PyroExport:
-    """A Pyro model ``(x, y=None, size=None)`` and its guide, for ``Predictive``, ``SVI`` or ``NUTS``.
+    """A Pyro model ``(x, y=None, size=None)`` and its guide, for Predictive, SVI or NUTS.
 
     Both are snapshots. Training them leaves ``model`` alone until ``guide.write_to(model)``.
 

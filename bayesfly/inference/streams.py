@@ -55,7 +55,7 @@ def length(stream: Any) -> int | None:
     source = stream[1] if is_arrays(stream) else None
     if isinstance(stream, DataLoader) and not isinstance(stream.dataset, IterableDataset):
         source = stream.sampler
-    return len(source) if isinstance(source, Sized) and getattr(source, "ndim", 1) else None
+    return len(source) if isinstance(source, Sized) and getattr(source, "ndim", None) != 0 else None
 
 
 def chunks(
@@ -63,7 +63,7 @@ def chunks(
 ) -> Iterator[Chunk | Fault]:
     """Arrays are one chunk. An iterable's batches are one each, and its samples are grouped."""
     if is_arrays(stream):
-        yield Chunk(*shape(*stream, True), batch_size or 1)
+        yield Chunk(*shape(stream[0], stream[1], True), batch_size or 1)
         return
     if batched is None and isinstance(stream, DataLoader):
         batched = stream.batch_sampler is not None or None

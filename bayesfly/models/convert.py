@@ -95,7 +95,7 @@ def to_deterministic(module: nn.Module) -> nn.Module:
             return None
         kind = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
         new, posterior = _twin(layer, kind, device="meta"), layer.posterior
-        new.weight, new.bias = posterior.weight.mu, posterior.bias and posterior.bias.mu
+        new.weight, new.bias = posterior.weight.mu, getattr(posterior.bias, "mu", None)  # type: ignore[assignment]
         return new.train(layer.training)
 
     model = _replace(copy.deepcopy(module), convert)

@@ -85,7 +85,7 @@ class FlyExpansion(nn.Module):
             )
         if cells * degree > MAX_SYNAPSES:
             raise ValueError(
-                f"{cells:,} cells of degree {degree} are past the limit of {MAX_SYNAPSES:,} synapses"
+                f"{cells:,} cells of degree {degree} exceed the limit of {MAX_SYNAPSES:,} synapses"
             )
         self.active_cells = max(1, round(coding_level * cells))
         if subtract_kth and self.active_cells == 1:
@@ -113,7 +113,7 @@ class FlyExpansion(nn.Module):
         )
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The code without its zeros: active cells (n, k) in rising order, and activities (n, k)."""
+        """The code without its zeros: active cells in rising order, and activities, (n, k)."""
         return self._code(self._rows(x))
 
     def _rows(self, x: Tensor) -> Tensor:

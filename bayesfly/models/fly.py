@@ -30,8 +30,8 @@ class _Defaults(NamedTuple):
 # For each head: narrow inputs, then wide ones.
 _DEFAULTS = {
     "mean-field": (_Defaults(2000, 0.05, 3.0), _Defaults(30_000, 0.01, 2.0)),
-    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(5000, 0.2, 0.2)),
-    "dirichlet": (_Defaults(2000, 0.02, 0.1), _Defaults(30_000, 0.003, 0.1)),
+    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(7000, 0.16, 0.2)),
+    "dirichlet": (_Defaults(10_000, 0.01, 0.1), _Defaults(30_000, 0.003, 0.1)),
 }
 
 

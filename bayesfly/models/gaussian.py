@@ -124,7 +124,7 @@ def gaussians(model: nn.Module) -> dict[str, GaussianParameter]:
 
 
 def owners(tensors: Iterable[Tensor]) -> dict[int, GaussianParameter]:
-    """By id, the Gaussian parameter behind each of these tensors that is a ``mu`` or a ``sigma``."""
+    """By id, the Gaussian parameter behind each tensor that is a ``mu`` or a ``sigma``."""
     wanted = set(map(id, tensors))
     return {
         id(t): g

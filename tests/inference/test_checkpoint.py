@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -160,7 +160,8 @@ def test_a_failed_save_leaves_the_previous_checkpoint(saved, monkeypatch):
 
 
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(saved):
-    script = "import os, sys, bayesfly; os.fsync = os._exit; bayesfly.load(sys.argv[1]).save(sys.argv[1], 'new')"
+    script = "import os, sys, bayesfly; os.fsync = os._exit\n"
+    script += "bayesfly.load(sys.argv[1]).save(sys.argv[1], 'new')"
     assert subprocess.run([sys.executable, "-c", script, saved], cwd=ROOT).returncode != 0
     assert bayesfly.load(saved).extra == {"offset": 3}
 
@@ -190,3 +191,21 @@ def test_stored_files_of_every_format_version_open_whole(path):
             loaded.partial_fit(expected["x"], expected["labels"]).n_samples_seen_
             > expected["steps"]
         )
+
+
+@settings(max_examples=150)
+@given(st.data(), st.sampled_from([None, -1, 0, 10**13, 1.5, "text", [], {}, [10**9, 10**9], True]))
+def test_a_forged_header_with_a_valid_checksum_loads_or_is_refused(
+    tmp_path_factory, choices, value
+):
+    name = choices.draw(st.sampled_from(["v1_learner", "v1_estimator"]))
+    contents, tensors = container.read(ROOT / f"tests/fixtures/{name}.safetensors")
+    node, key = contents, choices.draw(st.sampled_from(sorted(contents)))
+    while isinstance(node[key], dict) and node[key] and choices.draw(st.integers(0, 9)):
+        node, key = node[key], choices.draw(st.sampled_from(sorted(node[key])))
+    node[key] = value
+    container.write(path := tmp_path_factory.mktemp("forged") / "file", contents, tensors)
+    try:
+        assert hasattr(bayesfly.load(path), "predict")
+    except container.CheckpointError as error:
+        assert "allocate" not in str(error) and "MemoryError" not in str(error)

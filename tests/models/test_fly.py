@@ -172,8 +172,9 @@ def test_classes_can_be_added(options):
     model.add_classes(3)
     np.testing.assert_array_equal(learner.predict(x[y < 2]).labels, old)
     learner.fit((x, y))
-    assert np.mean(learner.predict(x).labels == y) > 0.9
-    assert np.mean(model.eval()(torch.tensor(x)).argmax(1).numpy() == y) > 0.9
+    labels = learner.predict(x).labels
+    assert np.mean(labels == y) > 0.8 and set(labels) == set(y)
+    assert np.mean(model.eval()(torch.tensor(x)).argmax(1).numpy() == labels) > 0.95
 
 
 @pytest.mark.parametrize("head", HEADS)

@@ -19,6 +19,8 @@ SCRIPTS = {
     "evaluation.drift --seeds 1": ("drift", 10),
     "inference.speed": ("speed_mesu", 6),
     "inference.memory": ("memory", 4),
+    "inference.endurance": ("endurance", 5),
+    "inference.checkpoint_faults": ("checkpoint_faults", 2),
     "inference.posterior_quality": ("posterior_quality", 8),
 }
 

@@ -1,1 +1,1 @@
-"""Checkpoints: one safetensors file with a version and a checksum. docs/checkpoints.md has the format."""
+"""Checkpoints, in the format that docs/checkpoints.md specifies."""

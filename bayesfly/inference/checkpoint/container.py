@@ -77,7 +77,7 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if int(metadata["version"]) > VERSION:
             raise CheckpointError(
                 f"{path} has the newer format version {metadata['version'][:20]}, and this release "
-                f"reads up to {VERSION}. Upgrade bayesfly; if that does not help, the file is damaged"
+                f"reads up to {VERSION}. Upgrade bayesfly. If that fails, the file is damaged"
             )
         file.seek(0)
         data = file.read()

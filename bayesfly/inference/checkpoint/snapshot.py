@@ -74,8 +74,8 @@ def restore(
     _check_fits(model, weights)
     model.load_state_dict(weights)
     frozen, evaluating = set(contents["frozen"]), set(contents["evaluating"])
-    for name, tensor in model.named_parameters():
-        tensor.requires_grad_(name not in frozen)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in frozen)
     for name, module in model.named_modules():
         module.training = name not in evaluating
     for name, record in _records(model).items():
@@ -123,7 +123,8 @@ def _build(contents: Contents, stored: int) -> nn.Module:
         )
     if (claimed := architecture.claimed_elements(spec)) > stored:
         raise CheckpointError(
-            f"the checkpoint is damaged: it claims a model of {claimed:,} numbers, and holds {stored:,}"
+            f"the checkpoint is damaged: it claims a model of {claimed:,} numbers, "
+            f"and holds {stored:,}"
         )
     with calling.own_randomness(torch.device("cpu")):
         model = architecture.build(spec)

@@ -37,6 +37,9 @@ class Engine(ABC):
         that learns by gradients also writes each row's predicted probabilities to ``probs``.
         """
 
+    def prepare(self, batch: int) -> None:  # noqa: B027
+        """Do what is slow and changes nothing, such as compiling, while Ctrl-C still works."""
+
     def prepare_outputs(self, x: Inputs) -> None:  # noqa: B027
         """Called before a step whose `outputs` are wanted, for engines that learn without them."""
 

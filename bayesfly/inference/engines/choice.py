@@ -11,6 +11,7 @@ from bayesfly.inference.engines.conjugate import ConjugateEngine, TorchConjugate
 from bayesfly.inference.engines.fused.engine import FusedEngine
 from bayesfly.inference.rules.exact import Exact
 from bayesfly.models.heads.compartments import CompartmentHead
+from bayesfly.models.stack import Stack
 
 NAMES = ("auto", "fused", "autograd")
 # Multiply-adds and updated weights a microsecond, and torch's microseconds of overhead a layer.

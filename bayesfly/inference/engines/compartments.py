@@ -11,6 +11,7 @@ from bayesfly.inference.engines.base import Engine, Outputs, Task
 from bayesfly.inference.engines.codes import encode
 from bayesfly.inference.engines.fused.engine import FusedEngine
 from bayesfly.inference.rules.mesu import MESU
+from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads import compartments
 from bayesfly.models.heads.compartments import CompartmentHead
 
@@ -18,7 +19,7 @@ from bayesfly.models.heads.compartments import CompartmentHead
 def split(binding: Binding) -> list[Binding]:
     """A binding for each compartment, under the same rule with that compartment's window."""
     model, rule = binding.model, binding.rule
-    assert isinstance(model.head, CompartmentHead)
+    assert isinstance(model, FlyModel) and isinstance(model.head, CompartmentHead)
     parts = []
     for index, (readout, window) in enumerate(
         zip(model.head.readouts, model.head.windows(rule.window), strict=True)
@@ -39,8 +40,9 @@ class CompartmentEngine(Engine):
     def __init__(self, binding: Binding, parts: list[Engine]) -> None:
         super().__init__(binding, parts[0].samples, parts[0].seed)
         self.name, self._parts = parts[0].name, parts
-        assert isinstance(binding.model.head, CompartmentHead)
-        self._head = binding.model.head
+        model = binding.model
+        assert isinstance(model, FlyModel) and isinstance(model.head, CompartmentHead)
+        self._expansion, self._head = model.expansion, model.head
 
     def run(
         self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
@@ -49,7 +51,7 @@ class CompartmentEngine(Engine):
 
         head, record, steps = self._head, self.binding.record, len(y) // batch
         found = np.empty((len(self._parts), len(y), head.out_features), np.float32)
-        code = encode(self.binding.model.expansion, x).on_host() if self.name == "fused" else None
+        code = encode(self._expansion, x).on_host() if self.name == "fused" else None
         for part, own in zip(self._parts, found, strict=True):
             part.binding.record.steps = record.steps
             if code is not None and isinstance(part, FusedEngine):
@@ -63,6 +65,10 @@ class CompartmentEngine(Engine):
             head.hits.copy_(torch.from_numpy(hits))
         record.steps += steps
         return scores
+
+    def prepare(self, batch: int) -> None:
+        for part in self._parts:
+            part.prepare(batch)
 
     def prepare_outputs(self, x: Inputs) -> None:
         self._weights = self._head.weights

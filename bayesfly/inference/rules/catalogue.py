@@ -75,7 +75,7 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
         chosen = kind(**_defaults(kind, model) | _own(kind, options))
     if isinstance(chosen, Exact) != (names == [Exact.name]):
         raise ValueError(
-            f"the rule {chosen.name!r} cannot train this model: 'exact' is the rule of a FlyModel's "
+            f"the rule {chosen.name!r} cannot train this model: 'exact' is the rule of the "
             f"'full' and 'dirichlet' heads, and of nothing else. Use one of {_listed(names)}"
         )
     if chosen.bayesian and not RULES[names[0]].bayesian:

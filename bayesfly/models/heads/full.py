@@ -122,6 +122,6 @@ def check_size(cells: int) -> None:
         raise ValueError(
             f"a full-covariance head of {cells:,} cells would need "
             f"{BYTES_PER_CELL_SQUARED * cells**2 / 1e9:,.1f} GB of memory, and the limit is "
-            f"{MAX_CELLS:,} cells ({BYTES_PER_CELL_SQUARED * MAX_CELLS**2 / 1e9:.1f} GB). Use fewer "
-            "kenyon_cells, or head='dirichlet' or head='mean-field', whose memory is linear"
+            f"{MAX_CELLS:,} cells ({BYTES_PER_CELL_SQUARED * MAX_CELLS**2 / 1e9:.1f} GB). "
+            "Use fewer kenyon_cells, or head='dirichlet' or 'mean-field', whose memory is linear"
         )

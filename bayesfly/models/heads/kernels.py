@@ -140,7 +140,7 @@ def votes(
 
 @kernel
 def class_scales(totals: np.ndarray, weight: float, balanced: bool) -> np.ndarray:
-    """Factors from stored sums to counts. Under ``balanced`` they make the classes equally large."""
+    """Factors from stored sums to counts. Under ``balanced`` they even out the classes."""
     scales = np.full(len(totals), 1 / weight)
     seen = np.count_nonzero(totals)
     if balanced and seen:

@@ -73,7 +73,7 @@ class FusedEngine(Engine):
         probs: np.ndarray | None,
     ) -> np.ndarray:
         """`run` on rows that are already encoded."""
-        self._latest = self._workspaces.get(batch) or self._new_workspace(batch)
+        self._latest = self._workspaces[batch]
         scores = np.empty((len(y) // batch, 2))
         done = self._latest.run(values, cells, y, scores, probs)
         self.binding.record.steps += done
@@ -82,11 +82,14 @@ class FusedEngine(Engine):
     def outputs(self) -> Outputs:
         return Outputs(self._latest.outputs())
 
-    def _new_workspace(self, batch: int) -> "Workspace":
+    def prepare(self, batch: int) -> None:
+        if batch in self._workspaces:
+            return
         from bayesfly.inference.engines.fused.workspace import Workspace
 
         if len(self._workspaces) == _KEPT_WORKSPACES:
             del self._workspaces[next(iter(self._workspaces))]
         workspace = Workspace(self.binding, self._stack, batch, self.samples, self.seed)
+        no_rows = np.zeros((0, 0), np.float32)
+        workspace.run(no_rows, _NO_CELLS, no_rows, np.zeros((0, 2)), None)  # compiles the loop
         self._workspaces[batch] = workspace
-        return workspace

@@ -40,7 +40,7 @@ def _project(
     flags: Value,
     rough: Pointer,
 ) -> None:
-    """Rough activations (cells, 16). A tile's row is its cells, then its counts of + and - terms."""
+    """Rough activations (cells, 16). A tile's row is its cells, then its + and - term counts."""
     at, scale = code.variable(code.constant(0, I64)), scales[_ROW]
     for tile in code.range(0, count):
         row = tiles + tile * (TILE + 2)

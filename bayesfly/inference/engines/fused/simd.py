@@ -258,7 +258,7 @@ class Code:
 
     @contextmanager
     def regrouping(self) -> Iterator[None]:
-        """Let products be regrouped, which moves scalar factors out of loops, and fused into sums."""
+        """Let products be regrouped, to move scalars out of loops, and fused into sums."""
         self.relaxed = True
         yield
         self.relaxed = False
@@ -357,8 +357,7 @@ def inner(function: Callable[..., Value | None]) -> Any:
     return intrinsic(typer)
 
 
-@intrinsic
-def floats(typing_context: Any, address: Any) -> Any:
+def _floats(typing_context: Any, address: Any) -> Any:
     """The float32 memory at an address, for a numba kernel to index."""
     kind = types.CPointer(types.float32)
 
@@ -366,6 +365,9 @@ def floats(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
     return kind(address), generate
+
+
+floats: Any = intrinsic(_floats)
 
 
 def _suffix(kind: ir.Type) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from numbers import Real
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from bayesfly import _jit
@@ -67,7 +68,7 @@ def _compile(body: Callable[..., None], rule: Rule, label: str, cache: bool) -> 
         body(code, Layer(code, address), symbolic, argument)
 
     # numba cannot cache a closure over compiled code, so the template gets its body as a global.
-    function = type(_template)(_template.__code__, {"body": traced, "__name__": __name__})  # type: ignore[call-arg]
+    function = FunctionType(_template.__code__, {"body": traced, "__name__": __name__})
     function.__qualname__ = f"{body.__name__}_{label}"
     return _jit.c_function(function, 3, cache=cache)
 

@@ -17,7 +17,7 @@ _NO_LABELS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
 
 
 class Workspace:
-    """The table and buffers of one stack. It holds addresses, so it must not outlive the binding."""
+    """The table and buffers of one stack. Its addresses are valid as long as the binding."""
 
     def __init__(self, binding: Binding, stack: Stack, batch: int, samples: int, seed: int) -> None:
         rule, expansion = binding.rule, stack.expansion

@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. Python 3.11 or newer has to be installed.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint docs
+
+demo: .venv/.package
+	$(BIN)/python -m bayesfly
+
+test: .venv/.test
+	$(BIN)/python -m pytest
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: .venv/.package
+	$(BIN)/python docs/build_api.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml | $(BIN)/python
+	@echo "Installing bayesfly and PyTorch into .venv. This can take a few minutes."
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	@touch $@
+
+.venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
+	@echo "Installing bayesfly and its $* tools into .venv. This can take a few minutes."
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@
