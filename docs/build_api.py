@@ -63,8 +63,9 @@ def render() -> str:
             if inspect.ismodule(thing) or thing in described:
                 continue
             described.add(thing)
-            built = name not in ("FitResult", "Prediction", "Synapses")  # users only receive these
-            parts += [f"### {name}", *[f"`{name}{signature(thing)}`"] * built]
+            parts.append(f"### {name}")
+            if name not in ("FitResult", "Prediction", "Synapses"):  # users only receive these
+                parts.append(f"`{name}{signature(thing)}`")
             parts.append(markdown(inspect.getdoc(thing) or ""))
             parts += members(thing) if inspect.isclass(thing) else ()
     return "\n\n".join(parts) + "\n"

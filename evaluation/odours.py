@@ -27,7 +27,8 @@ def _train(
     method: str, circuit: dict[str, Any], scenario: data.Scenario, seed: int, **options: Any
 ) -> bayesfly.FitResult:
     if method in fly_paper.HEADS:
-        model = models.FlyModel(FEATURES, CLASSES, head=method, seed=seed, **circuit)
+        wiring: dict[str, Any] = circuit | {"weights": "binary", "offset": False}  # the paper's
+        model = models.FlyModel(FEATURES, CLASSES, head=method, seed=seed, **wiring)
         return bayesfly.fit_stream(model, scenario, seed=seed, **options)
     rule = method.removesuffix("-fly")
     plain = fly_paper.readout(FEATURES, CLASSES, seed, **(circuit if rule != method else {}))
@@ -102,6 +103,13 @@ def flops(method: str) -> int:
     )
 
 
+def _swept_axis(ax: Any, name: str) -> None:
+    ax.set(xlabel=name.replace("_", " "), xscale="log")
+    ticks = [value for value in SWEEPS[name] if value != 48]  # its label would cover 50's
+    ax.set_xticks(ticks, map(str, ticks))
+    ax.minorticks_off()
+
+
 def _performance(base: list[dict[str, Any]], swept: dict[str, list[dict[str, Any]]]) -> Any:
     plot, axes = report.figure(4, 4, height=2.9)
     for colour, method in enumerate((*EXPANDED, *PLAIN)):
@@ -115,7 +123,7 @@ def _performance(base: list[dict[str, Any]], swept: dict[str, list[dict[str, Any
                 axes[row, column].plot(
                     [r["circuit"][name] for r in own], [r[metric][-1] for r in own], **style
                 )
-                axes[row, column].set(xlabel=name.replace("_", " "), xscale="log")
+                _swept_axis(axes[row, column], name)
     plot.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     return plot
 
@@ -126,9 +134,9 @@ def _mechanisms(base: list[dict[str, Any]], swept: dict[str, list[dict[str, Any]
     ax = next(axes)
     for n in (5, 50, 2000):
         norm = math.exp(math.lgamma(n / 2) - math.lgamma((n - 1) / 2)) / math.sqrt(math.pi)
-        ax.plot(np.degrees(angles), norm * np.sin(angles) ** (n - 2), label=f"{n} dimensions")
+        ax.plot(np.degrees(angles), norm * np.sin(angles) ** (n - 2), label=f"n = {n}")
     ax.set(title="angle between random vectors", xlabel="degrees")
-    ax.legend()
+    ax.legend(loc="upper left", fontsize="small")
     for name, measure in (
         ("kenyon_cells", "gradient angle, degrees"),
         ("kenyon_cells", "mean weight magnitude"),
@@ -137,7 +145,8 @@ def _mechanisms(base: list[dict[str, Any]], swept: dict[str, list[dict[str, Any]
     ):
         runs, ax = sweep.select(swept[name], method="sgd-fly"), next(axes)
         ax.plot([r["circuit"][name] for r in runs], [r[measure] for r in runs], marker=".")
-        ax.set(title=measure, xlabel=name.replace("_", " "), xscale="log")
+        ax.set_title(measure)
+        _swept_axis(ax, name)
     ax, degrees = next(axes), range(1, FEATURES + 1)
     ax.plot(degrees, [distinct_inputs(FEATURES, 2000, degree) for degree in degrees])
     ax.set(title="chance that all cells' inputs differ", xlabel="synaptic degree")

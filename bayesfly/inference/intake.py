@@ -76,7 +76,7 @@ class Intake:
         if isinstance(x, Bundle):
             return x.map(self._clean_part)
         if x.dtype.kind in "iu" and self._embeds:
-            return self._clean_part(x)
+            return x.astype(np.int64)
         return inputs.clean_numbers(x, self._floats, names=self._record.columns or self._names)
 
     def remember_columns(self) -> None:
@@ -164,17 +164,9 @@ class Intake:
             self._model.head(task)
         first: Exception | None = None
         for shape in [None] if isinstance(x, Bundle) else _layouts(x.shape[1:]):
-
-            def blank(array: np.ndarray, shape: Shape | None = shape) -> np.ndarray:
-                like = (
-                    self._clean_part(array[:0])
-                    if isinstance(x, Bundle)
-                    else self.clean_rows(array[:0])
-                )
-                assert isinstance(like, np.ndarray)
-                return np.ones((2, *(shape or array.shape[1:])), like.dtype)
-
-            trial = x.map(blank) if isinstance(x, Bundle) else blank(x)
+            trial = self.clean_rows(
+                x.map(_two_rows) if isinstance(x, Bundle) else _two_rows(x, shape)
+            )
             try:
                 with evaluating(self._model), torch.no_grad(), sampling(False):
                     tensors = calling.to_device(trial, self._device, self._dtype)
@@ -224,8 +216,16 @@ def _layouts(shape: Shape) -> list[Shape | None]:
     size = math.prod(shape)
     side = math.isqrt(size)
     others: list[Shape | None] = [(size,)]
+    if len(shape) > 2 and shape[0] == 1:
+        others.append(shape[1:])
     if len(shape) == 2:
         others.append((1, *shape))
     if len(shape) == 1 and side * side == size:
         others.append((1, side, side))
     return [None, *others]
+
+
+def _two_rows(like: np.ndarray, shape: Shape | None = None) -> np.ndarray:
+    return np.ones(
+        (2, *(shape or like.shape[1:])), like.dtype if like.dtype.kind in "biu" else float
+    )

@@ -300,15 +300,19 @@ class Learner:
             self._scale.look(x, y)
         binding = parts.binding
         engine.prepare(batch)
+        before = binding.record.steps
         with Uninterrupted():
             binding.mark_sampling()
-            scores = engine.run(x, y, batch, task)
-            if len(scores):
-                parts.intake.remember_columns()
-                for clock in binding.clocks(task):
-                    self._task_samples[binding.part_name(clock)] += len(scores) * batch
-                if run is not None:
-                    run.learned(scores, batch, engine.name)
+            try:
+                scores = engine.run(x, y, batch, task)
+            finally:  # a user's module may raise after some steps of the block have been taken
+                if rows := (binding.record.steps - before) * batch:
+                    parts.intake.remember_columns()
+                    for clock in binding.clocks(task):
+                        self._task_samples[binding.part_name(clock)] += rows
+                    self.position += rows if run is not None else 0
+            if run is not None and len(scores):
+                run.learned(scores, batch, engine.name)
         return scores
 
     def _absorb(self, x: np.ndarray, y: np.ndarray) -> float:

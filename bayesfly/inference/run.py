@@ -96,7 +96,6 @@ class Run:
         rows = len(scores) * batch
         if self._regression:
             scores[:, 1] = np.nan
-        self.learner.position += rows
         self.result.steps += len(scores)
         self.result.samples += rows
         self.result.history.add(scores, batch)

@@ -70,11 +70,11 @@ class ScaleWatch:
         used = np.flatnonzero(lit)
         sizes = np.sqrt(squares.sum(axis=0)[used] / lit[used])
         steady = sizes[lit[used] >= len(x) / 2]
-        typical = np.quantile(steady, 0.25, method="lower") if len(steady) else sizes.max()
-        if sizes.max() > 100 * typical:
+        least = steady.min(initial=sizes.max())
+        if sizes.max() > 100 * least:
             return (
                 f"The inputs' feature {used[sizes.argmax()]} is of size {sizes.max():.3g} "
-                f"and others of size {typical:.3g}"
+                f"and another of size {least:.3g}"
             )
         if 0 < (spread := np.sqrt(x.var(axis=0).mean())) < 0.05 * rms:
             return f"The inputs vary by only {spread:.3g} around values of size {rms:.3g}"

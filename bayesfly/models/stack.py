@@ -114,6 +114,11 @@ def as_stack(model: nn.Module) -> Stack | str:
     for layer in layers:
         if layer.module.in_features != width:
             return f"a layer of {layer.module.in_features} inputs follows one of {width} outputs"
+        shape = layer.module.out_features, width
+        for weight, wanted in zip(layer.weights, (shape, shape[:1]), strict=False):
+            parts = (weight.mu, weight.sigma) if isinstance(weight, GaussianParameter) else [weight]
+            if any(part.shape != wanted for part in parts):
+                return "a layer's weights do not have the shape that it declares"
         width = layer.module.out_features
     return Stack(expansion, tuple(layers))
 

@@ -126,6 +126,27 @@ def test_ctrl_c_inside_a_block_leaves_a_resumable_learner(monkeypatch, engine, a
     assert stopped.tasks == 6 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_an_error_inside_a_users_module_leaves_the_position_right():
+    x = np.arange(40)[:, None] // 30 * 9
+    learner = Learner(nn.Sequential(nn.Embedding(2, 3), nn.Flatten()))
+    with pytest.raises(IndexError):
+        learner.fit((x, np.zeros(40)))
+    assert learner.position == learner.steps == 30
+
+
+def test_a_layer_that_is_grown_by_hand_keeps_its_state():
+    model = plain((5, 11, 2))
+    learner = Learner(model, "si", lr=0.1)
+    learner.fit(data.Scenario([blobs(classes=2)]))
+    old = learner.state["2.weight"]["importance"].clone()
+    for name, tensor in list(model[2].named_parameters()):
+        setattr(model[2], name, nn.Parameter(torch.cat([tensor, 0 * tensor]).detach()))
+    assert learner.fit(blobs(200, classes=4)).accuracy > 0.8
+    assert old.any() and torch.equal(
+        learner.state["2.weight"]["importance"], torch.cat([old, 0 * old])
+    )
+
+
 def test_progress_stays_out_of_logs_unless_asked_for(capsys):
     fit_stream(mlp(), blobs())
     assert capsys.readouterr().err == ""

@@ -101,6 +101,8 @@ class ConjugateHead(nn.Module, ABC):
 
     def forward(self, code: Tensor) -> Tensor:
         """Mean logits (n, classes) of dense codes (n, kenyon_cells). They carry no gradient."""
+        if code.shape[1:] != (self.in_features,):
+            raise ValueError(f"expected codes of {self.in_features} cells, got {tuple(code.shape)}")
         active = max(1, int((code != 0).sum(1).max()))
         cells = code.abs().topk(active).indices.sort().values
         found = Code(cells, code.gather(1, cells)).on_host()
