@@ -113,7 +113,7 @@ def compare(linear: bool, effort: int) -> list[list[str]]:
 def main(argv: list[str] | None = None) -> None:
     args = sweep.parser(__doc__).parse_args(argv)
     torch.set_num_threads(1)
-    effort = 6 if args.tiny else 400
+    effort = 20 if args.tiny else 400
     header = ["problem", "method", "error of the mean", "ratio of deviations", "test NLL"]
     header += ["90% interval covers, %", "CPU seconds"]
     text = report.table(header, compare(False, effort) + compare(True, effort))

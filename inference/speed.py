@@ -110,7 +110,7 @@ def limit(bench: Bench) -> str:
     traffic = bench.time(lambda n: [np.negative(weights, out=weights) for _ in range(n)], 2000)
     rows = [
         [
-            f"{operations / 1e3:,.0f} thousand operations, at the {peak / 1e3:.0f} GFLOP/s of a large matrix product",
+            f"{operations / 1e3:,.0f} thousand operations, at torch's {peak / 1e3:.0f} GFLOP/s",
             operations / peak,
         ],
         [

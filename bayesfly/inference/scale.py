@@ -69,8 +69,9 @@ class ScaleWatch:
         lit = np.count_nonzero(x, axis=0)
         used = np.flatnonzero(lit)
         sizes = np.sqrt(squares.sum(axis=0)[used] / lit[used])
-        steady = sizes[lit[used] >= len(x) / 2]
-        least = steady.min(initial=sizes.max())
+        # Nor does one that centring has left at a small constant.
+        lively = sizes[np.mean(x[1:] != x[:-1], axis=0)[used] > 0.5]
+        least = lively.min(initial=sizes.max())
         if sizes.max() > 100 * least:
             return (
                 f"The inputs' feature {used[sizes.argmax()]} is of size {sizes.max():.3g} "

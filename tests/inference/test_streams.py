@@ -219,7 +219,7 @@ def test_ordinary_scales_are_not_warned_of(mnist):
     pixels = (x - x.min()) / np.ptp(x)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for rows in (x, pixels):
+        for rows in (x, pixels, pixels - pixels.mean(0)):
             assert fit_stream(models.BayesianMLP([784, 50, 10]), (rows, y)).accuracy > 0.75
         assert (
             fit_stream(models.FlyModel(784, 10, kenyon_cells=5000), (255 * pixels, y)).accuracy

@@ -14,9 +14,10 @@ from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.stack import Stack
 
 NAMES = ("auto", "fused", "autograd")
-# Multiply-adds and updated weights a microsecond, and torch's microseconds of overhead a layer.
-_FUSED_PRODUCTS, _FUSED_WEIGHTS = 10_000, 3000
-_TORCH_PRODUCTS, _TORCH_WEIGHTS, _TORCH_OVERHEAD = 25_000, 80, 600
+# What each engine gets through in a microsecond on one thread: multiply-adds, and elements of
+# weights or activations. torch also has a fixed overhead, in microseconds a layer.
+_FUSED_PRODUCTS, _FUSED_ELEMENTS = 13_000, 3000
+_TORCH_PRODUCTS, _TORCH_ELEMENTS, _TORCH_OVERHEAD = 36_000, 55, 600
 
 
 class Engines:
@@ -71,8 +72,10 @@ def _fused_is_faster(binding: Binding, batch: int, samples: int) -> bool:
     sizes = [layer.module.in_features * layer.module.out_features for layer in stack.layers]
     copies = samples if rule.bayesian else 1
     products = batch * (2 * sizes[0] + 3 * copies * sum(sizes[1:])) * (2 if rule.bayesian else 1)
-    fused = products / _FUSED_PRODUCTS + sum(sizes) / _FUSED_WEIGHTS
-    torch_work = products / _TORCH_PRODUCTS + sum(sizes) / _TORCH_WEIGHTS * (
-        1 if rule.bayesian else 0.2
-    )
-    return fused < _TORCH_OVERHEAD * len(sizes) + torch_work / torch.get_num_threads() ** 0.7
+    units = sum(layer.module.out_features for layer in stack.layers)
+    elements, threads = sum(sizes) + batch * copies * units, torch.get_num_threads()
+    fused = products / _FUSED_PRODUCTS + elements / _FUSED_ELEMENTS
+    # A Bayesian rule passes over each element about five times as often as a deterministic one.
+    elementwise = elements / _TORCH_ELEMENTS / (1 if rule.bayesian else 5) / threads**0.3
+    matrices = products / _TORCH_PRODUCTS / threads**0.9
+    return fused < _TORCH_OVERHEAD * len(sizes) + elementwise + matrices

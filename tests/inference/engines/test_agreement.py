@@ -95,7 +95,7 @@ def test_the_fused_engine_says_why_it_cannot_run(build, reason):
 
 
 def test_large_products_go_to_autograd():
-    wide = models.BayesianMLP([784, 2000, 10])
+    wide = models.BayesianMLP([784, 500, 500, 10])
     assert fit_stream(wide, blobs(256, 784), batch_size=256).engine == "autograd"
     assert fit_stream(wide, blobs(2, 784)).engine == "fused"
 
