@@ -33,7 +33,7 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
     is fixed and the rows are dropped. The result does not depend on how rows are cut into calls.
 
     Args:
-        head: ``"full"`` keeps old classes in any order. ``"mean-field"`` with ``compartments=4``
+        head: ``"full"`` keeps old classes in any order. ``"mean-field"`` with ``compartments=3``
             follows drift. ``"dirichlet"`` is the cheapest.
         N: The memory window in rows. By default infinite for the conjugate heads, else 300,000.
         warm_up: The number of rows from which the scale is taken.
@@ -222,11 +222,11 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
         self._centre, self._gain = np.zeros(features), np.ones(features)
         self._held_x, self._held_y = np.zeros((0, features)), np.zeros(0, np.int64)
         self.n_samples_seen_, self._announced, self._hits, self.extra_ = 0, 1, 0.0, None
-        self._restart()
+        self._restart(1)
 
-    def _restart(self) -> None:
+    def _restart(self, classes: int) -> None:
         options = {k: v for k, v in self.get_params().items() if k not in _NOT_OF_THE_MODEL}
-        model = FlyModel(len(self._centre), 1, seed=self._seed, **options)
+        model = FlyModel(len(self._centre), classes, seed=self._seed, **options)
         window: dict[str, Any] = {} if self.N is None else {"N": self.N}
         self._adopt(Learner(model, seed=self._seed, **window))
 
@@ -246,7 +246,7 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
         self.n_samples_seen_ += len(y)
         if rescale:
             self._centre, self._gain = centre_and_gain(self._held_x, x.shape[1] >= WIDE)
-            self._restart()
+            self._restart(self._model.n_classes)
             self._learn(self._held_x, self._held_y)
         if not self._warming and len(self._held_y):
             self._held_x, self._held_y = self._held_x[:0].copy(), self._held_y[:0].copy()
@@ -254,14 +254,15 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
     def _learn(self, x: np.ndarray, y: np.ndarray) -> float:
         """Grow the head just before each new class's first row. Returns the hits."""
         model, rows, hits = self._model, self._standardised(x), 0.0
-        model.add_classes(max(0, self._announced - model.n_classes))
-        needed = np.maximum.accumulate(np.r_[model.n_classes, y + 1])
+        named = max(self._announced, model.n_classes)
+        needed = np.maximum.accumulate(np.concatenate([[named], y + 1]))
         new = np.flatnonzero(np.diff(needed))
-        for start, stop in itertools.pairwise(sorted({0, *new, *(new + 1), len(y)})):
+        for start, stop in itertools.pairwise(sorted({0, *new, len(y)})):
             model.add_classes(int(needed[start + 1]) - model.n_classes)
             scored = self.learner_._absorb(rows[start:stop], y[start:stop])
             # A class that nobody had named cannot have been predicted.
-            hits += scored * (start not in new and self.n_samples_seen_ + start > 0)
+            scored[0] *= start not in new and self.n_samples_seen_ + start > 0
+            hits += float(scored.sum())
         return hits
 
     def _standardised(self, x: np.ndarray) -> np.ndarray:

@@ -10,8 +10,13 @@ from evaluation import files, report, sweep
 
 STREAMS = ("outdoor", "weather", "electricity")
 # One setting for all streams, chosen on the first third of each.
-SETTING: dict[str, Any] = {"head": "mean-field", "compartments": 4}
-OURS = "bayesfly, 4 compartments"
+SETTING: dict[str, Any] = {
+    "head": "mean-field",
+    "compartments": 3,
+    "kenyon_cells": 1000,
+    "coding_level": 0.08,
+}
+OURS = "bayesfly, 3 compartments"
 RIVER = ("adaptive random forest", "Hoeffding adaptive tree", "kNN", "softmax regression")
 ROW_BY_ROW: dict[str, dict[str, Any]] = {
     OURS: SETTING,
@@ -59,7 +64,7 @@ def call_by_row(method: str, stream: str, tiny: bool) -> dict[str, Any]:
     x, y = files.drifting_stream(stream, tiny)
     start, count = (130, 5) if tiny else (TIMED_FROM, TIMED_ROWS)
     sizes: dict[str, Any] = {"kenyon_cells": 200} if tiny else {}
-    classifier = bayesfly.FlyClassifier(**ROW_BY_ROW[method], **sizes, random_state=0)
+    classifier = bayesfly.FlyClassifier(**ROW_BY_ROW[method] | sizes, random_state=0)
     classifier.fit(x[:start], y[:start])
     for row in range(start, start + count + 3):
         if row == start + 3:

@@ -51,7 +51,8 @@ def plot_learning_curve(
         samples, values = result.history.samples, getattr(result.history, metric)
         if np.isnan(values).all():
             raise ValueError(f"this fit has no history of {metric}")
-        starts = np.arange(0, len(samples), -(-len(samples) // _checks.count("points", points)))
+        groups = min(_checks.count("points", points), len(samples))
+        starts = np.arange(groups) * len(samples) // groups
         sizes = np.add.reduceat(samples, starts)
         lines[name] = ax.plot(sizes.cumsum(), np.add.reduceat(values * samples, starts) / sizes)[0]
     return _finish(ax, lines, xlabel="samples", ylabel=f"online {metric}")

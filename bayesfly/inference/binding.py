@@ -103,7 +103,7 @@ class Binding:
         for name, gaussian in self._gaussians.items():
             clock = clocks.get(id(gaussian.mu), self.record)
             found[id(gaussian)] = Weights.of(name, gaussian, rule, clock)
-        taken = {id(t) for gaussian in self._gaussians.values() for t in gaussian.parameters()}
+        taken = {id(t) for g in self._gaussians.values() for t in (g.mu, g.sigma)}
         plain_rule = SGD(lr=getattr(rule, "lr_plain", 0.01)) if rule.bayesian else rule
         for name, tensor in self.model.named_parameters():
             if id(tensor) not in taken:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -25,8 +24,11 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and float type of a model. Half precision is refused."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    modules = list(model.modules())
+    tables = [module._parameters for module in modules] + [module._buffers for module in modules]
+    floats = [
+        t for table in tables for t in table.values() if t is not None and t.is_floating_point()
+    ]
     for tensor in floats:
         if tensor.dtype.itemsize < 4:
             raise ValueError(

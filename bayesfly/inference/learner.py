@@ -315,10 +315,10 @@ class Learner:
                 run.learned(scores, batch, engine.name)
         return scores
 
-    def _absorb(self, x: np.ndarray, y: np.ndarray) -> float:
-        """Learn row by row from a block that the estimator has cleaned. Returns the hits."""
+    def _absorb(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Learn row by row from a block that the estimator has cleaned. Returns each hit."""
         parts = self._current()
-        return float(self._run(parts, parts.engines.for_batch(1), x, y, 1, None, None)[:, 1].sum())
+        return self._run(parts, parts.engines.for_batch(1), x, y, 1, None, None)[:, 1]
 
     def _clean_blocks(self, stream: Any, task: Task) -> Iterator[tuple[Inputs, np.ndarray]]:
         """Data that is read but not learned from, in any form of stream."""

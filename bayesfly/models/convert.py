@@ -41,8 +41,9 @@ def bayesianize(
         module: Any network. It is not changed.
         include: Convert only these layers, or those inside these blocks, by their names in
             ``named_modules()``.
-        sigma: The initial and the prior standard deviation. By default min(0.02, 0.35 /
-            sqrt(fan_in)), which costs a trained network little and lets an untrained one learn.
+        sigma: The initial and the prior standard deviation. By default it is min(0.02, 0.25 /
+            sqrt(fan_in)), which costs a trained layer little. A layer that still has torch's
+            initial weights, or a network whose BatchNorm has never run, gets 0.7 / sqrt(fan_in).
         sampling: ``"local"`` or ``"weights"`` for all layers, in place of each kind's default.
 
     >>> network = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -55,6 +56,12 @@ def bayesianize(
         raise ValueError("the network has lazy layers: run one batch through it first")
     model = copy.deepcopy(module)
     chosen = _chosen(model, include)
+    counters = [
+        m.num_batches_tracked
+        for m in model.modules()
+        if getattr(m, "num_batches_tracked", None) is not None
+    ]
+    never_run = bool(counters) and not any(counters)
     made: dict[Tensor, GaussianParameter] = {}
 
     def gaussian(tensor: nn.Parameter, spread: float) -> GaussianParameter:
@@ -69,7 +76,7 @@ def bayesianize(
     def convert(layer: Any) -> nn.Module | None:
         if layer not in chosen:
             return None
-        spread = sigma or min(0.02, 0.35 / math.sqrt(layer.weight[0].numel()))
+        spread = sigma or _default_sigma(layer.weight, never_run)
         kind = BayesianConv2d if isinstance(layer, nn.Conv2d) else BayesianLinear
         new = _twin(layer, kind, seed=0, **({"sampling": sampling} if sampling else {}))
         bias = None if layer.bias is None else gaussian(layer.bias, spread)
@@ -106,6 +113,15 @@ def to_deterministic(module: nn.Module) -> nn.Module:
             for key in [key for key, hook in hooks.items() if hook in (passes.enter, passes.leave)]:
                 del hooks[key]
     return model
+
+
+def _default_sigma(weight: Tensor, never_run: bool) -> float:
+    """Wide enough for an untrained layer to learn, or narrow enough to spare a trained one."""
+    unit = 1 / math.sqrt(weight[0].numel())  # also the bound of torch's own initialisation
+    largest, rms = float(weight.abs().max()), float(weight.square().mean().sqrt())
+    # Uniform weights within that bound have an RMS of 0.58 of it. Training soon breaks the bound.
+    untrained = never_run or largest == 0 or (largest <= unit and rms > 0.45 * unit)
+    return 0.7 * unit if untrained else min(0.02, 0.25 * unit)
 
 
 def _obstacle(layer: Any) -> str | None:

@@ -117,6 +117,16 @@ def test_attention_samples_in_a_users_own_loop():
     assert model.first.weight is models.gaussians(model)["first.weight"].mu  # the pass has ended
 
 
+def test_trained_layers_get_less_noise_than_untrained_ones():
+    network = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 3))
+    fit_stream(network, blobs(), lr=0.1)
+    network.append(nn.Linear(3, 30))
+    sigmas = {
+        k: g.sigma.mean().item() for k, g in models.gaussians(models.bayesianize(network)).items()
+    }
+    assert [sigmas[f"{i}.weight"] for i in (0, 2, 3)] == pytest.approx([0.02, 0.02, 0.7 / 3**0.5])
+
+
 def test_include_picks_layers_by_name():
     network = nn.Sequential(
         nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 4, False)), nn.Linear(4, 3, False)

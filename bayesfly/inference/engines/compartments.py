@@ -25,7 +25,7 @@ def split(binding: Binding) -> list[Binding]:
         zip(model.head.readouts, model.head.windows(rule.window), strict=True)
     ):
         # A short window would otherwise sweep the whole readout at every step.
-        period = max(1, int(window) // 8) if index and isinstance(rule, MESU) else None
+        period = max(1, int(window) // 3) if index and isinstance(rule, MESU) else None
         own = dataclasses.replace(rule, N=window) if isinstance(rule, MESU) else rule
         part = Binding(torch.nn.Sequential(model.expansion, readout), own, {}, period)
         # The state stays the whole model's, which is what is saved and carried over.

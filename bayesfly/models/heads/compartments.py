@@ -11,7 +11,7 @@ MAX_COMPARTMENTS = 64
 SHORTEST_WINDOW = 30
 # Later compartments start with this many times the first one's deviation. A step grows with
 # sigma^2, so they follow a change within a few samples, and the first supplies the steady view.
-BOLDNESS = 8
+BOLDNESS = 32
 DISCOUNT = 0.997  # what a compartment's count of hits keeps at each sample
 SHARPNESS = 0.3  # the log-odds of weight that one hit is worth
 

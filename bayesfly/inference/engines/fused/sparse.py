@@ -47,14 +47,20 @@ def copy_columns(
     whole: np.ndarray, narrow: np.ndarray, active: np.ndarray, slots: int, back: bool
 ) -> None:
     """Copy the active columns of each slot into the narrow layer, or back out of it."""
-    count = narrow[Field.N_IN]
+    count, width, units = narrow[Field.N_IN], whole[Field.N_IN], whole[Field.N_OUT]
     for slot in range(Field.WEIGHT.value, Field.WEIGHT.value + slots):
-        for unit in range(whole[Field.N_OUT]):
-            wide = floats(whole[slot] + 4 * unit * whole[Field.N_IN])
-            small = floats(narrow[slot] + 4 * unit * count)
+        for unit in range(0, units, 2):  # two rows share each look-up of a cell
+            other = min(unit + 1, units - 1)
+            wide = floats(whole[slot] + 4 * unit * width), floats(whole[slot] + 4 * other * width)
+            small = (
+                floats(narrow[slot] + 4 * unit * count),
+                floats(narrow[slot] + 4 * other * count),
+            )
             if back:
                 for i in range(count):
-                    wide[active[i]] = small[i]
+                    cell = active[i]
+                    wide[0][cell], wide[1][cell] = small[0][i], small[1][i]
             else:
                 for i in range(count):
-                    small[i] = wide[active[i]]
+                    cell = active[i]
+                    small[0][i], small[1][i] = wide[0][cell], wide[1][cell]

@@ -60,8 +60,8 @@ class Workspace:
 
         table[-1] = table[0]
         slots = len(slot_names(rule)) if narrow else 0
+        table[0, Field.WEIGHT + layout.MU_PRIOR_VARIES] *= not narrow
         for slot in range(slots):
-            table[0, Field.WEIGHT + layout.MU_PRIOR_VARIES] = 0
             table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1]).ctypes.data
 
         self._plan = plan = np.zeros(len(Plan), np.int64)
