@@ -101,10 +101,8 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
         if y is None:
             raise ValueError("FlyClassifier requires y to be passed, but the target y is None")
         first = not self.__sklearn_is_fitted__()
-        x, labels = (
-            self._rows(X, reset=first),
-            _labels.as_list(column_or_1d(_labels.array(y), warn=True)),
-        )
+        x, y = self._rows(X, reset=first), _labels.array(y)
+        labels = _labels.as_list(y if y.ndim == 1 else column_or_1d(y, warn=True))
         announced = [] if classes is None else _labels.as_list(_labels.array(classes).ravel())
         if len(x) != len(labels):
             raise ValueError(f"X and y differ in length: {len(x)} rows, and {len(labels)} labels")

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["SCIPY_ARRAY_API"] = "1"  # without it scikit-learn skips one of its checks
+os.environ["OMP_NUM_THREADS"] = "1"  # for child processes: on a busy machine their threads stall
 os.environ.pop("BAYESFLY_DATA", None)
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -66,7 +66,7 @@ def predict(
     )
     chunk, draw = _sampler(model, samples if stochastic else 1, seed, task)
     noise, parts = noise_of(model), []
-    with evaluating(model), torch.no_grad():
+    with torch.no_grad():
         for start in range(0, len(rows), chunk):
             try:
                 outputs = draw(intake.clean_rows(rows[start : start + chunk]))
@@ -90,7 +90,6 @@ def _sampler(
     model: nn.Module, samples: int, seed: int, task: int | str | None
 ) -> tuple[int, Callable[[Inputs], Outputs]]:
     """How many rows to take at once, and the function that draws their outputs."""
-    device, dtype = calling.placement(model)
 
     def through_layers(stack: Stack, rows: Tensor | Code) -> np.ndarray:
         layers = itertools.count()
@@ -117,7 +116,7 @@ def _sampler(
 
     def through_module(x: Inputs) -> Outputs:
         outputs = []
-        with calling.own_randomness(device) as reseed:
+        with evaluating(model), calling.own_randomness(device) as reseed:
             for sample in range(samples):
                 reseed(seed, -1 - sample)
                 with sampling(local=False):
@@ -129,6 +128,7 @@ def _sampler(
 
     if isinstance(model, FlyModel):
         return rows_for(model.n_classes), functools.partial(through_head, model)
+    device, dtype = calling.placement(model)
     if isinstance(stack := as_stack(model), Stack):
         widest = max(layer.module.out_features for layer in stack.layers)
         return rows_for(widest), functools.partial(through_stack, stack)
