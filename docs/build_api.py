@@ -31,7 +31,8 @@ def signature(thing: Any) -> str:
         p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"
     ]
     public = [p for p in parameters if not p.name.startswith("_")]
-    return str(found.replace(parameters=public, return_annotation=found.empty))
+    text = str(found.replace(parameters=public, return_annotation=found.empty))
+    return re.sub(r"<function .*?>", "...", text)
 
 
 def _has_own_init(thing: Any) -> bool:

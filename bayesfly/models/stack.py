@@ -135,12 +135,12 @@ def _chain(module: nn.Module) -> Iterator[nn.Module]:
 def _affine(x: Tensor | Code, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(x, Code):
         return functional.linear(x, weight, bias)
-    if x.cells.numel() < weight.shape[1]:  # then gathering beats transposing the whole weight
-        out = (weight[:, x.cells] * x.values).sum(2).T
-    else:
-        out = functional.embedding_bag(
-            x.cells, weight.T.contiguous(), per_sample_weights=x.values, mode="sum"
-        )
+    cells, columns = x.cells, weight
+    if cells.numel() < weight.shape[1]:  # then only the active columns are worth transposing
+        columns = weight[:, cells.flatten()]
+        cells = torch.arange(cells.numel(), device=cells.device).view_as(cells)
+    table = columns.T.contiguous()
+    out = functional.embedding_bag(cells, table, per_sample_weights=x.values, mode="sum")
     return out if bias is None else out + bias
 
 
