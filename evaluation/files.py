@@ -16,11 +16,11 @@ def _arrays(name: str) -> dict[str, np.ndarray]:
         return dict(stored)
 
 
-def cifar100_features(tiny: bool) -> data.Dataset:
+def vit_features(name: str, tiny: bool) -> data.Dataset:
     """ViT-B/16 features. A tiny run gets synthetic odours in their place."""
     if tiny:
         return data.odours(0, classes=20, features=128, train=400, test=100)
-    found = _arrays("cifar100-vit.npz")
+    found = _arrays(f"{name}-vit.npz")
     splits = ((found[f"x_{s}"].astype(np.float32), found[f"y_{s}"]) for s in ("train", "test"))
     return data.Dataset(*splits)
 

@@ -40,7 +40,7 @@ def linear_scores(method: str, setting: Any, dataset: data.Dataset) -> np.ndarra
 
 
 def learn(method: str, setting: Any, tuning: bool, seed: int, tiny: bool) -> dict[str, Any]:
-    dataset = files.cifar100_features(tiny)
+    dataset = files.vit_features("cifar100", tiny)
     dataset = files.held_out(dataset) if tuning else dataset
     x, y = dataset.test
     if " " in method:

@@ -7,7 +7,7 @@ import numpy as np
 import bayesfly
 from bayesfly import data, evaluation, models
 from evaluation import report, sweep
-from models.mesu_paper import mnist_network
+from models.mesu_paper import DRAWS, mnist_network, sigmas
 
 # Last five tasks, last task and OOD AUROC, from the authors' saved results (5 seeds).
 PUBLISHED = {
@@ -19,12 +19,19 @@ PUBLISHED = {
     "sgd": "55.36, 93.10, 0.86",
     "fly": "",
 }
-SAMPLES = 10  # the paper's number of weight samples, in training and in testing
 
 
-def learn(method: str, seed: int, tasks: int, tiny: bool) -> dict[str, Any]:
+def learn(
+    method: str,
+    seed: int,
+    tasks: int,
+    tiny: bool,
+    width: int = 50,
+    window: float = 300_000,
+    samples: int | None = None,
+) -> dict[str, Any]:
     """Test after the first task, every fifth, and each of the last five."""
-    scenario = data.permuted(data.load("mnist", sample=tiny), tasks, seed)
+    scenario = data.permuted(data.load("mnist", sample=tiny), tasks, seed, samples_per_task=samples)
     fashion = data.load("fashion-mnist", sample=tiny).test[0]
     curve = []
 
@@ -35,19 +42,24 @@ def learn(method: str, seed: int, tasks: int, tiny: bool) -> dict[str, Any]:
         accuracies = []
         for task in scenario[max(0, done - 5) : done]:
             x, y = task.test
-            known = learner.predict(x, SAMPLES)
+            known = learner.predict(x, DRAWS)
             accuracies.append(evaluation.accuracy(known.probs, y))
-        unknown = (learner.predict(x, SAMPLES) for x in (fashion, task.transform(fashion)))
+        unknown = (learner.predict(x, DRAWS) for x in (fashion, task.transform(fashion)))
         aurocs = [evaluation.ood_auroc(known.novelty, other.novelty) for other in unknown]
         curve.append([done, np.mean(accuracies), accuracies[-1], *aurocs])
 
-    model = models.FlyModel(784, 10, seed=seed) if method == "fly" else mnist_network(method, seed)
+    model = (
+        models.FlyModel(784, 10, seed=seed)
+        if method == "fly"
+        else mnist_network(method, seed, width)
+    )
     rule = "mesu" if method == "fly" else method
-    options: dict[str, Any] = {"N": 300000} if rule == "mesu" else {}
+    options: dict[str, Any] = {"N": window} if rule == "mesu" else {}
     result = bayesfly.fit_stream(
         model, scenario, rule, seed=seed, evaluate=0, callback=test, progress=False, **options
     )
-    return {"curve": curve, "engine": result.engine, "seconds": result.seconds}
+    variance = float(sigmas(model).square().mean()) if rule == "mesu" else None
+    return {"curve": curve, "variance": variance, "seconds": result.seconds}
 
 
 def main(argv: list[str] | None = None) -> None:

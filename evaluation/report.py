@@ -26,14 +26,23 @@ def spread(values: Iterable[float], digits: int = 1, scale: float = 100) -> str:
     return f"{array.mean():.{digits}f}{deviation}"
 
 
+def seeds(count: int) -> str:
+    return "one seed" if count == 1 else f"{count} seeds"
+
+
+def flags(args: argparse.Namespace, *names: str) -> str:
+    """Those of the named switches that are on, as they would be typed."""
+    return "".join(f" --{name}" for name in names if getattr(args, name))
+
+
 def hardware() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
 
 
-def figure(rows: int, columns: int, height: float = 3.4) -> tuple[Figure, Any]:
-    made = Figure(figsize=(4.2 * columns, height * rows), layout="constrained")
+def figure(rows: int, columns: int, height: float = 3.4, width: float = 4.2) -> tuple[Figure, Any]:
+    made = Figure(figsize=(width * columns, height * rows), layout="constrained")
     return made, made.subplots(rows, columns)
 
 

@@ -13,6 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 Settings = dict[str, Any]
+BFLOAT16 = "mixed precision, which is faster on hardware that has it"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -25,7 +26,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return found
 
 
-def sweep_parser(description: str | None, seeds: int = 3) -> argparse.ArgumentParser:
+def sweep_parser(
+    description: str | None, seeds: int = 3, full: bool = False
+) -> argparse.ArgumentParser:
     """The flags of the scripts that run many jobs."""
     found = parser(description)
     add = found.add_argument
@@ -33,6 +36,8 @@ def sweep_parser(description: str | None, seeds: int = 3) -> argparse.ArgumentPa
     add("--jobs", type=int, default=1, help="processes, of one thread each (default: 1)")
     add("--dask", metavar="ADDRESS", help="a Dask scheduler, or 'local' to start --jobs workers")
     add("--fresh", action="store_true", help="run again what is already stored")
+    if full:
+        add("--full", action="store_true", help="the paper's whole protocol, not the reduced one")
     return found
 
 

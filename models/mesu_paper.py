@@ -1,6 +1,8 @@
 """Networks of "Bayesian continual learning and forgetting in neural networks" (Bonnet et al.)."""
 
+import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,6 +10,30 @@ from torch import nn
 from bayesfly import models
 
 BAYESIAN_RULES = ("mesu", "foo-vb")
+DRAWS = 10  # weight samples on MNIST, in training and in testing
+# Clipping gradients to 0.1 / sigma, as the authors do, caps the means' steps at 0.1 sigma.
+LONG_TRAINING: dict[str, tuple[str, dict[str, Any]]] = {
+    "mesu": ("mesu", {"N": 180_000, "sigma_prior": 0.06, "max_step": 0.1}),
+    "mesu, N=1e15": ("mesu", {"N": 1e15, "sigma_prior": 0.06, "max_step": 0.1}),
+    "foo-vb": ("foo-vb", {"max_step": 0.1}),
+}
+ANIMAL_RULES: dict[str, dict[str, Any]] = {
+    "mesu": {
+        **{"N": 5e5, "lr_sigma": 120, "sigma_prior": 0.1},
+        **{"max_step": 0.5, "sigma_min": 1e-4, "sigma_max": 0.1},
+    },
+    "sgd": {"lr": 0.005},
+}
+CIFAR_RULES: dict[str, dict[str, Any]] = {
+    "mesu": {
+        **{"N": 5e5, "lr_mu": 5, "lr_sigma": 132, "sigma_prior": 1},
+        **{"max_step": 0.02, "sigma_min": 1e-6, "sigma_max": 1},
+    },
+    "ewc": {"optimizer": "adam", "lr": 1e-3, "lam": 5, "anchors": "separate"},
+    "si": {"optimizer": "adam", "lr": 1e-3, "c": 0.06, "damping": 1e-3},
+    "adam": {"lr": 1e-3},
+}
+CIFAR_BATCH = 200
 
 
 def plain_mlp(sizes: list[int], seed: int, bias: bool = False) -> nn.Sequential:
@@ -25,6 +51,13 @@ def mnist_network(rule: str, seed: int, width: int = 50) -> nn.Module:
     )
 
 
+def sigmas(model: nn.Module) -> torch.Tensor:
+    """Of all Gaussian weights, in one row."""
+    return torch.cat(
+        [weight.sigma.detach().flatten() for weight in models.gaussians(model).values()]
+    )
+
+
 def cifar_body() -> nn.Sequential:
     """The convolutional network, up to the 512 features that the heads read."""
     layers: list[nn.Module] = []
@@ -32,3 +65,29 @@ def cifar_body() -> nn.Sequential:
         layers += [nn.Conv2d(inputs, filters, 3, padding=1), nn.ReLU()]
         layers += [nn.Conv2d(filters, filters, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2304, 512), nn.ReLU(), nn.Dropout(0.5))
+
+
+def cifar_network(rule: str, heads: int, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    plain = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
+    network = _gaussian(plain) if rule in BAYESIAN_RULES else plain
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def animal_network(rule: str, features: int, families: int, seed: int) -> nn.Module:
+    plain = plain_mlp([features, 64, families], seed, bias=True)
+    return _gaussian(plain, "local") if rule in BAYESIAN_RULES else plain
+
+
+@torch.no_grad()
+def _gaussian(plain: nn.Module, sampling: str = "weights") -> nn.Module:
+    """With the CIFAR initialisation: mu ~ U(+-sqrt(2 / fan_in)), sigma = 0.5 / sqrt(fan_out)."""
+    network = models.bayesianize(plain, sampling=sampling)
+    weights = models.gaussians(network)
+    for name, gaussian in weights.items():
+        kernel = weights[f"{name.rpartition('.')[0]}.weight"].mu
+        bound = math.sqrt(2 / kernel[0].numel())
+        gaussian.mu.uniform_(-bound, bound)
+        gaussian.mu_prior.zero_()
+        gaussian.sigma.fill_(0.5 / math.sqrt(kernel[:, 0].numel()))
+    return network

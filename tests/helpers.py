@@ -18,7 +18,7 @@ RULES = {
     "sgd": {"lr": 0.1},
     "adam": {"lr": 0.02},
     "ewc": {"lr": 0.1, "lam": 5.0},
-    "ewc-stream": {"lr": 0.1, "lam": 5.0},
+    "ewc-stream": {"lr": 0.1, "lam": 0.5},
     "si": {"lr": 0.1, "c": 0.5, "damping": 0.1},
     "l2-init": {"lr": 0.1, "alpha": 0.02},
     "shrink-perturb": {"lr": 0.1, "shrink": 0.1, "perturb": 0.1},

@@ -1,5 +1,6 @@
 """Data sets, and the scenarios that turn them into streams of tasks."""
 
+from bayesfly.data.folders import ImageFolder
 from bayesfly.data.images import load
 from bayesfly.data.incremental import class_incremental, imbalanced, odours
 from bayesfly.data.permutations import label_permuted, permuted
@@ -7,6 +8,7 @@ from bayesfly.data.scenario import Dataset, Scenario, Task
 
 __all__ = [
     "Dataset",
+    "ImageFolder",
     "Scenario",
     "Task",
     "class_incremental",

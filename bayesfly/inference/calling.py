@@ -52,6 +52,7 @@ def call(model: nn.Module, x: Tensors, task: int | str | None) -> Tensor:
     """The model's output as (rows, width), however it takes its input and wraps its result."""
     extra = {"task": task} if isinstance(model, MultiHead) else {}
     receiver = model.body if isinstance(model, MultiHead) else model
+    torch.clear_autocast_cache()  # under a user's autocast, it holds the weights of earlier steps
     if isinstance(x, Tensor) or not _unpacks(type(receiver).forward, _keys(x)):
         result = model(x, **extra)
     else:
@@ -62,6 +63,7 @@ def call(model: nn.Module, x: Tensors, task: int | str | None) -> Tensor:
     if not isinstance(result, Tensor):
         kind = type(result).__name__
         raise TypeError(f"the model must return a tensor or an object with .logits, got {kind}")
+    result = result.float() if result.dtype.itemsize < 4 else result
     return result[:, None] if result.ndim == 1 else result
 
 

@@ -1,6 +1,7 @@
 """The empirical Fisher: the mean of each sample's squared gradient, never a batch's squared."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,15 @@ from torch.utils._pytree import tree_map
 from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, likelihoods
 from bayesfly.inference.binding import Binding
-from bayesfly.models.expansion import Code
+from bayesfly.inference.engines.codes import fused_search
+from bayesfly.models.expansion import Code, FlyExpansion
 from bayesfly.models.modes import evaluating
+from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
+
+Loss = Callable[[slice], Tensor]  # the mean over some rows of the batch
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, MultiHead)
 
 
 def from_taps(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> dict[Tensor, Tensor]:
@@ -33,7 +39,7 @@ def from_taps(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> dict[Tens
     return squares
 
 
-def row_by_row(
+def of_module(
     model: nn.Module,
     leaves: Sequence[Tensor],
     x: calling.Tensors,
@@ -41,22 +47,89 @@ def row_by_row(
     likelihood: likelihoods.OnDevice,
     task: int | str | None,
 ) -> dict[Tensor, Tensor]:
-    """For any module, by one pass a sample. Evaluation mode keeps the samples independent."""
+    """For any module. Evaluation mode keeps the samples independent."""
+
+    def loss(rows: slice) -> Tensor:
+        with sampling(False), fused_search():
+            outputs = calling.call(model, tree_map(lambda t: t[rows], x), task)
+        return likelihood.nll(outputs[None], y[rows]).mean()
+
+    with evaluating(model), torch.enable_grad():
+        if _is_transparent(model) and (found := _layer_by_layer(model, loss, len(y))) is not None:
+            return found
+        return _row_by_row(leaves, loss, len(y))
+
+
+def _is_transparent(model: nn.Module) -> bool:
+    """Whether each trainable tensor is known to act through one call of its own layer alone."""
+    trained = [p for _, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
+
+    def known(module: Any) -> bool:
+        kind = type(module)
+        if module._forward_hooks or module._forward_pre_hooks:
+            return False
+        if kind is nn.Conv2d:
+            return module.padding_mode == "zeros" and not isinstance(module.padding, str)
+        if kind is nn.Linear or kind in _CONTAINERS:
+            return True
+        own = kind is FlyExpansion or kind.__module__.startswith("torch.nn.")
+        return own and not any(p.requires_grad for p in module.parameters())
+
+    return len(set(trained)) == len(trained) and all(map(known, model.modules()))
+
+
+def _layer_by_layer(model: nn.Module, loss: Loss, count: int) -> dict[Tensor, Tensor] | None:
+    """In one pass. None if some layer does not see one vector or one image a sample."""
+    calls: list[tuple[Any, Tensor, Tensor]] = []
+
+    def tap(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if any(p.requires_grad for p in layer.parameters()):
+            calls.append((layer, inputs[0].detach(), output))
+        return output.clone()  # the next layer may work in place
+
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    hooks = [layer.register_forward_hook(tap) for layer in layers]
+    try:
+        mean = loss(slice(None))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not calls or any(x.ndim != m.weight.ndim or len(x) != count for m, x, _ in calls):
+        return None
+    squares = {}
+    deltas = torch.autograd.grad(mean, [output for _, _, output in calls])
+    for (layer, x, output), delta in zip(calls, deltas, strict=True):
+        x, delta = x.to(layer.weight.dtype), delta.to(layer.weight.dtype)  # after any autocast
+        if isinstance(layer, nn.Linear):
+            squares |= from_taps([Tap(x, output, layer.weight, layer.bias)], [delta])
+        else:
+            squares |= _of_convolution(layer, x, delta)
+    return squares
+
+
+def _of_convolution(layer: Any, x: Tensor, delta: Tensor) -> dict[Tensor, Tensor]:
+    total, geometry = torch.zeros_like(layer.weight), (layer.stride, layer.padding, layer.dilation)
+    for image, error in zip(x.split(1), delta.split(1), strict=True):
+        grad = torch.nn.grad.conv2d_weight(image, total.shape, error, *geometry, layer.groups)
+        total.addcmul_(grad, grad, value=len(x))
+    squares = {layer.weight: total}
+    if layer.bias is not None:
+        squares[layer.bias] = delta.sum((2, 3)).square().sum(0) * len(x)
+    return squares
+
+
+def _row_by_row(leaves: Sequence[Tensor], loss: Loss, count: int) -> dict[Tensor, Tensor]:
     squares: dict[Tensor, Tensor] = {}
     # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
-    with evaluating(model), torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-        for index in range(len(y)):
-            rows = slice(index, index + 1)
-            with sampling(False):
-                outputs = calling.call(model, tree_map(lambda t, rows=rows: t[rows], x), task)
-            loss = likelihood.nll(outputs[None], y[rows]).sum()
-            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+    with torch.backends.cudnn.flags(enabled=False):
+        for index in range(count):
+            grads = torch.autograd.grad(loss(slice(index, index + 1)), leaves, allow_unused=True)
             for leaf, grad in zip(leaves, grads, strict=True):
                 if grad is not None:
                     if leaf not in squares:
                         squares[leaf] = torch.zeros_like(leaf)
                     dense = grad.to_dense()
-                    squares[leaf].addcmul_(dense, dense, value=1 / len(y))
+                    squares[leaf].addcmul_(dense, dense, value=1 / count)
     return squares
 
 
@@ -77,7 +150,7 @@ def second_pass(
                 loss = likelihood.nll(binding.stack.sample(x, torch.zeros_like, taps), y).mean()
                 squares = from_taps(taps, torch.autograd.grad(loss, [tap.output for tap in taps]))
         else:
-            squares = row_by_row(binding.model, leaves, x, y, likelihood, task)
+            squares = of_module(binding.model, leaves, x, y, likelihood, task)
         for leaf, square in squares.items():
             totals[leaf] = totals.get(leaf, 0) + square * len(y)
         rows += len(y)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bayesfly import _checks
 from bayesfly._inputs import BadRowError, Inputs
 from bayesfly.inference import calling
-from bayesfly.inference.engines.codes import encode
+from bayesfly.inference.engines.codes import encode, fused_search
 from bayesfly.inference.intake import Intake
 from bayesfly.inference.noise import draw_logits, stratified_noise
 from bayesfly.inference.prediction import Outputs, Prediction, summarise
@@ -119,7 +119,7 @@ def _sampler(
         with evaluating(model), calling.own_randomness(device) as reseed:
             for sample in range(samples):
                 reseed(seed, -1 - sample)
-                with sampling(local=False):
+                with sampling(local=False), fused_search():
                     outputs.append(calling.call(model, calling.to_device(x, device, dtype), task))
         return Outputs(torch.stack(outputs).numpy(force=True))
 

@@ -1,6 +1,8 @@
 """The fly's sparse expansion: frozen random wiring onto Kenyon cells, of which a few fire."""
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,11 @@ class Code(NamedTuple):
     def dense(self, width: int) -> Tensor:
         zeros = self.values.new_zeros(len(self.values), width)
         return zeros.scatter(1, self.cells.long(), self.values)
+
+
+# An engine's faster way to the same winners and activations. It returns None where it has none.
+Search = Callable[["FlyExpansion", Tensor], Code | None]
+search: ContextVar[Search | None] = ContextVar("search", default=None)
 
 
 class FlyExpansion(nn.Module):
@@ -124,8 +131,8 @@ class FlyExpansion(nn.Module):
     def _code(self, rows: Tensor) -> Code:
         x = (rows - self.centre) * self.gain
         with torch.no_grad():
-            parts = [self._winners(part) for part in x.split(max(1, _CHUNK // self.kenyon_cells))]
-            cells, values = (torch.cat(column) for column in zip(*parts, strict=True))
+            faster = search.get()
+            cells, values = (faster and faster(self, rows)) or self._search(x)
         if x.requires_grad:
             terms = x.gather(1, self.indices[cells].flatten(1).long()).view(*cells.shape, -1)
             sums = (terms if self.strengths is None else terms * self.strengths[cells]).sum(2)
@@ -136,6 +143,10 @@ class FlyExpansion(nn.Module):
             length = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
             values = values / torch.where(length > 0, length, 1).to(values.dtype)
         return Code(cells, values)
+
+    def _search(self, x: Tensor) -> Code:
+        parts = [self._winners(part) for part in x.split(max(1, _CHUNK // self.kenyon_cells))]
+        return Code(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
     def _winners(self, x: Tensor) -> tuple[Tensor, Tensor]:
         by_input = x.T.contiguous()

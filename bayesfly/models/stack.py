@@ -79,9 +79,11 @@ class Stack:
         """Outputs (samples, rows, out_features), all samples at once, from rows or their codes."""
         if self.expansion is not None and not isinstance(x, Code):
             x = Code(*self.expansion.encode(x))
-        out = self.layers[0](x, noise, taps)
-        for layer in self.layers[1:]:
-            out = layer(out, noise, taps)
+        device = (x.values if isinstance(x, Code) else x).device
+        with torch.autocast(device.type, enabled=False):  # both engines keep the weights' precision
+            out = self.layers[0](x, noise, taps)
+            for layer in self.layers[1:]:
+                out = layer(out, noise, taps)
         return out if out.ndim == 3 else out[None]
 
 

@@ -218,3 +218,18 @@ def test_batch_norm_takes_single_samples_and_stays_frozen_when_frozen():
     assert (model[0].num_batches_tracked, model[2].num_batches_tracked) == (0, 2) and model[
         0
     ].training
+
+
+@pytest.mark.parametrize("rule", ["sgd", "ewc", "mesu"])
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.ReLU])
+def test_it_learns_under_a_users_autocast(rule, activation):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 16), activation(), torch.nn.Linear(16, 3))
+    model = models.bayesianize(model) if rule == "mesu" else model
+    x, y = blobs(400)
+    options = {} if rule == "mesu" else {"lr": 0.1}
+    learner = Learner(model, rule, batch_size=8, engine="autograd", **options)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = learner.fit((x, y))
+        labels = learner.predict(x).labels
+    assert result.accuracy > 0.7 and (labels == y).mean() > 0.8

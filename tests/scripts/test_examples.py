@@ -1,9 +1,10 @@
 import re
 
-import numpy as np
 import pytest
-from PIL import Image
+from torch import nn
+from torchvision.transforms.functional import to_tensor
 
+from evaluation.images import paint
 from examples import backbone_with_fly_head as folders
 from tests.helpers import ROOT, python
 
@@ -42,26 +43,7 @@ def test_notebooks_run_and_are_saved_with_their_pictures(name, monkeypatch):
     assert pictures() == saved >= 2
 
 
-def test_image_folders_as_people_keep_them(tmp_path):
-    shades = {"a": 10, "b": 120, "c": 250}
-    for split, names in (("train", "abc"), ("test", "bc")):
-        for name in names:
-            (folder := tmp_path / split / name).mkdir(parents=True)
-            for mode, file in (("RGB", "1.JPG"), ("L", "2.png"), ("RGBA", "3.PNG")):
-                Image.new("L", (6, 4), shades[name]).convert(mode).save(folder / file)
-            (folder / "notes.txt").write_text("not an image")
-            (folder / "._1.JPG").write_text("hidden")
-    (tmp_path / "train/.thumbnails").mkdir()
-    (tmp_path / "train/.thumbnails/x.png").write_text("hidden")
-
-    def embed(images):
-        return np.array([np.asarray(image).mean((0, 1)) for image in images])
-
-    assert folders.learn_and_test(tmp_path / "train", tmp_path / "test", embed) == 1
-    exif = Image.Exif()
-    exif[274] = 6  # turned by a quarter
-    Image.new("RGB", (6, 4)).save(tmp_path / "turned.jpg", exif=exif)
-    assert folders.read(tmp_path / "turned.jpg").size == (4, 6)
-    (tmp_path / "test/b/broken.jpg").write_text("?")
-    with pytest.raises(SystemExit, match="broken.jpg cannot be read"):
-        folders.learn_and_test(tmp_path / "train", tmp_path / "test", embed)
+def test_the_backbone_example_matches_classes_by_name(tmp_path):
+    train, test = paint(tmp_path / "train", list("abc"), 4), paint(tmp_path / "test", list("bc"), 2)
+    backbone = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    assert folders.learn_and_test(train, test, to_tensor, backbone) == 1

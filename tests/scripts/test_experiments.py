@@ -6,7 +6,7 @@ import re
 import pytest
 
 from evaluation import sweep
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 # For each script: a report that it writes, and the number of rows in that report's tables.
 SCRIPTS = {
@@ -17,6 +17,16 @@ SCRIPTS = {
     "evaluation.fly_rules": ("fly_rules", 5),
     "evaluation.odours --seeds 1": ("odours", 7),
     "evaluation.drift --seeds 1": ("drift", 10),
+    "evaluation.long_training": ("long_training", 2),
+    "evaluation.window": ("window", 1),
+    "evaluation.animals --seeds 1": ("animals", 2),
+    "evaluation.cifar_tasks": ("cifar_tasks", 1),
+    "evaluation.extract vtab": ("extract", 2),
+    "evaluation.image_classes --seeds 1": ("image_classes_cifar100", 8),
+    "evaluation.plasticity": ("plasticity", 14),
+    "evaluation.supplement --parts plasticity": ("supplement_plasticity_cifar100", 6),
+    "evaluation.supplement --parts multilayer": ("supplement_multilayer_cifar100", 7),
+    "evaluation.supplement --parts imbalance": ("supplement_imbalance_cifar100", 2),
     "inference.speed": ("speed_mesu", 6),
     "inference.memory": ("memory", 4),
     "inference.endurance": ("endurance", 5),
@@ -33,6 +43,14 @@ def test_a_tiny_run_writes_a_whole_report(command, tmp_path):
     table = re.findall(r"^\|.*", text, re.MULTILINE)
     assert len(table) == rows + 2 and all(re.search(r"\d", row) for row in table[2:])
     assert "nan" not in text and "Tiny run" in text
+
+
+def test_no_script_is_left_out():
+    files = [
+        path for folder in ("evaluation", "inference") for path in (ROOT / folder).glob("*.py")
+    ]
+    scripts = {f"{p.parent.name}.{p.stem}" for p in files if "__main__" in p.read_text("utf-8")}
+    assert scripts == {command.split()[0] for command in SCRIPTS}
 
 
 def test_a_sweep_keeps_what_finished_and_resumes(tmp_path):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from bayesfly._inputs import Inputs
 from bayesfly.inference import calling, fisher, likelihoods
 from bayesfly.inference.engines.base import Engine, Outputs, Task
+from bayesfly.inference.engines.codes import fused_search
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
 
@@ -110,7 +111,7 @@ class AutogradEngine(Engine):
         elif rule.needs_fisher and isinstance(binding.stack, Stack):
             squares = fisher.from_taps(taps, deltas)
         elif rule.needs_fisher:
-            squares = fisher.row_by_row(binding.model, leaves, x, y, likelihood, task)
+            squares = fisher.of_module(binding.model, leaves, x, y, likelihood, task)
         return torch.cat(kept), grads, squares
 
     def _passes(self, x: calling.Tensors, task: Task, taps: list[Tap] | None) -> Iterator[Tensor]:
@@ -121,7 +122,7 @@ class AutogradEngine(Engine):
             yield stack.sample(x, self._noise, taps)
             return
         for _ in range(self.samples):
-            with sampling(binding.rule.bayesian):
+            with sampling(binding.rule.bayesian), fused_search():
                 outputs = calling.call(binding.model, x, task)
             yield outputs[None]
 

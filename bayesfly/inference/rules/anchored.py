@@ -13,9 +13,6 @@ from bayesfly.inference.rules.primitives import Elements, limit
 class Anchored(Descent):
     """Options of the rules that penalise the distance from earlier weights.
 
-    Under SGD a spring's stiffness is held to 1 / lr, at which one step lands on the anchor. A
-    stiffer one would overshoot, and from 2 / lr on diverge.
-
     Args:
         optimizer: ``"sgd"`` or ``"adam"``. Adam runs on the autograd engine only.
     """
@@ -32,10 +29,15 @@ class Anchored(Descent):
     def start(self, p: Synapses) -> Changes:
         return {"anchor": p.weight}
 
+    def _stable(self, stiffness: Elements) -> Elements:
+        """Under SGD at most 1 / lr, at which one step lands on the anchor.
+
+        A stiffer spring would overshoot, and from 2 / lr on diverge.
+        """
+        return limit(stiffness, 1 / self.lr) if self.optimizer == "sgd" else stiffness
+
     def _descend(self, p: Synapses, stiffness: Elements) -> tuple[Elements, Changes]:
         """The step on each weight, and the new weight with the optimizer's slots."""
-        if self.optimizer == "sgd":
-            stiffness = limit(stiffness, 1 / self.lr)
         direction = self._clipped(p.grad + stiffness * (p.weight - p.anchor))
         slots: Changes = {}
         if self.optimizer == "adam":

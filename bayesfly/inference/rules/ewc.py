@@ -41,7 +41,7 @@ class EWC(Anchored):
         _checks.one_of("anchors", self.anchors, ("online", "separate"))
 
     def update(self, p: Synapses) -> Changes:
-        _, changes = self._descend(p, self.lam * p.fisher)
+        _, changes = self._descend(p, self._stable(self.lam * p.fisher))
         return changes | {"gathered": p.gathered + p.batch_size * p.grad_squared}
 
     def end_task(self, p: Synapses) -> Changes:

@@ -12,6 +12,8 @@ class StreamingEWC(Anchored):
     """Online EWC in which every step is a task: F = decay F + g^2.
 
     The anchor is the weight from before the latest step. From after it, the penalty would be zero.
+    Unlike in `EWC` and `SI`, the stiffness lam F has no ceiling: the published results depend on
+    the rare steps that overshoot.
 
     Args:
         lam: The penalty's strength.

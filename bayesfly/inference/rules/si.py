@@ -37,7 +37,7 @@ class SI(Anchored):
         _checks.positive("damping", self.damping)
 
     def update(self, p: Synapses) -> Changes:
-        step, changes = self._descend(p, 2 * self.c * p.importance)
+        step, changes = self._descend(p, self._stable(2 * self.c * p.importance))
         return changes | {"path": p.path - p.grad * step}
 
     def end_task(self, p: Synapses) -> Changes:

@@ -37,7 +37,7 @@ def test_engines_agree_on_any_stack(shared_noise, sizes, bias, batch, samples, r
     )
 
 
-@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("batch", [1, 3, 10])
 @pytest.mark.parametrize("rule", FUSED_RULES)
 def test_engines_agree_behind_an_expansion(shared_noise, rule, batch):
     def deep():

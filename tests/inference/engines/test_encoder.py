@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesfly.inference.engines.codes import encode
+from bayesfly.inference.engines.codes import encode, fused_search
 from bayesfly.models import FlyExpansion
 
 
@@ -75,3 +75,14 @@ def test_the_encoder_follows_a_loaded_wiring():
     encode(layer, x)
     layer.load_state_dict(other.state_dict())
     np.testing.assert_array_equal(encode(layer, x).cells, other.encode(torch.tensor(x))[0])
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e20])
+def test_an_expansion_inside_a_model_gives_the_same_code_and_gradient(scale):
+    layer = FlyExpansion(9, 300, 3, 0.1, weights="signed", subtract_kth=True, unit_length=True)
+    x = (scale * torch.randn(9, 20)).T.requires_grad_()
+    with fused_search():
+        fused = layer(x)
+    plain = layer(x)
+    assert torch.equal(fused, plain)
+    assert torch.equal(*(torch.autograd.grad(code.sum(), x)[0] for code in (fused, plain)))

@@ -50,12 +50,16 @@ class Encoder:
         self._wiring = indices, strengths, offsets, stream, factors, tiles
         self._bounds = float(room), reach, float(np.abs(offsets).max()), table_gain, 2 * slack + 1
 
-    def encode(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Active cells (n, k) in rising order and their activities, from clean float32 rows."""
+    def encode(self, x: np.ndarray, raw: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Active cells (n, k) in rising order and their activities, from clean float32 rows.
+
+        ``raw`` activities are neither shifted nor scaled.
+        """
+        options = (False, False) if raw else self._options
         cells, values = np.empty((len(x), self._k), np.int32), np.empty((len(x), self._k), "f4")
 
         def run(rows: slice) -> None:
-            settings = self._centre, self._gain, self._wiring, self._bounds, self._options
+            settings = self._centre, self._gain, self._wiring, self._bounds, options
             screening.encode(x[rows], *settings, cells[rows], values[rows])
 
         work = len(x) * self._wiring[0].size // _SYNAPSES_A_THREAD

@@ -1,13 +1,18 @@
-"""Feed sparse codes to the first layer, and narrow that layer to the cells that fire.
+"""Feed sparse codes to the first layer, in one of two ways.
 
-Under a rule that rests at zero gradient, the active columns are copied into a small dense layer,
-trained by the ordinary kernels and copied back. Other rules move every weight at every step.
+Narrowing suits a rule that rests at zero gradient, on small batches. The active columns are copied
+into a small dense layer, trained by the ordinary kernels and copied back.
+
+Scattering suits other batches. One unit at a time, the gradient is added up in a dense row, and the
+rule sweeps that unit's weights. A single sample needs neither, as its code is such a row already.
 """
 
 import numpy as np
 
 from bayesfly._jit import kernel
-from bayesfly.inference.engines.fused.layout import Field
+from bayesfly.inference.engines.fused import MAX_SLOTS
+from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Plan
+from bayesfly.inference.engines.fused.native import call
 from bayesfly.inference.engines.fused.simd import LANES, floats
 
 
@@ -64,3 +69,50 @@ def copy_columns(
                 for i in range(count):
                     cell = active[i]
                     small[0][i], small[1][i] = wide[0][cell], wide[1][cell]
+
+
+@kernel
+def project_codes(whole: np.ndarray, values: np.ndarray, cells: np.ndarray) -> None:
+    """Fill MEAN and VARIANCE from a batch of codes."""
+    width, units = whole[Field.N_IN], whole[Field.N_OUT]
+    stride = (units + LANES - 1) // LANES * LANES
+    for unit in range(units):
+        mu = floats(whole[Field.WEIGHT] + 4 * unit * width)
+        sigma = floats(whole[Field.WEIGHT + 1] + 4 * unit * width)
+        for row in range(len(values)):
+            mean = variance = np.float32(0)
+            for i in range(values.shape[1]):
+                mean += mu[cells[row, i]] * values[row, i]
+            if whole[Field.GAUSSIAN]:
+                for i in range(values.shape[1]):
+                    spread = sigma[cells[row, i]] * values[row, i]
+                    variance += spread * spread
+            floats(whole[Field.MEAN])[row * stride + unit] = mean
+            floats(whole[Field.VARIANCE])[row * stride + unit] = variance
+
+
+@kernel
+def update_units(
+    plan: np.ndarray, whole: np.ndarray, single: np.ndarray, values: np.ndarray, cells: np.ndarray
+) -> None:
+    """Apply the rule to the weights, through ``single``: a layer of one unit with A = B = 1."""
+    width, units = whole[Field.N_IN], whole[Field.N_OUT]
+    stride = (units + LANES - 1) // LANES * LANES
+    first, second = floats(single[Field.X]), floats(single[Field.X2])
+    for unit in range(units):
+        for row in range(len(values)):
+            a, b = (
+                floats(whole[Field.A])[row * stride + unit],
+                floats(whole[Field.B])[row * stride + unit],
+            )
+            for i in range(values.shape[1]):
+                value = values[row, i]
+                first[cells[row, i]] += a * value
+                second[cells[row, i]] += b * value * value
+        for slot in range(Field.WEIGHT.value, Field.WEIGHT.value + MAX_SLOTS):
+            single[slot] = whole[slot] + 4 * unit * width
+        if whole[Field.WEIGHT + MU_PRIOR_VARIES]:
+            single[Field.WEIGHT + MU_PRIOR] = whole[Field.WEIGHT + MU_PRIOR] + 4 * unit * width
+        call(plan[Plan.UPDATE], np.int64(single.ctypes.data), plan[Plan.OPTIONS], len(values))
+        for cell in cells.flat:
+            first[cell], second[cell] = 0, 0

@@ -14,6 +14,7 @@ from bayesfly.inference.engines.fused.native import call, flush_denormals
 def run(
     plan: np.ndarray,
     table: np.ndarray,
+    single: np.ndarray,
     total: np.ndarray,
     places: np.ndarray,
     columns: np.ndarray,
@@ -31,6 +32,7 @@ def run(
     Args:
         plan: The settings, indexed by `Plan`.
         table: A row a layer, then a row for the first layer at its full width.
+        single: The layer through which codes are scattered, or empty if they are not.
         total: Working memory, one padded output row.
         places: Working memory for sparse input, (2, cells).
         columns: Working memory for sparse input, (batch, k).
@@ -59,6 +61,9 @@ def run(
             first[Field.N_IN] = sparse.list_cells(cells[start:stop], places[0], active, columns)
             sparse.copy_columns(whole, first, active, slots, False)
             sparse.spread_rows(first, 0, x[start:stop], columns)
+        elif len(single):
+            sparse.project_codes(whole, x[start:stop], cells[start:stop])
+            projected = True
         else:
             _load(first, 0, x, cells, start, stop)
         if first[Field.GAUSSIAN]:
@@ -91,6 +96,8 @@ def run(
             call(plan[Plan.UPDATE_AND_PROJECT], base, options, batch)
         if slots:
             sparse.copy_columns(whole, first, active, slots, True)
+        elif len(single):
+            sparse.update_units(plan, whole, single, x[start:stop], cells[start:stop])
         if not len(labels):
             losses.track_noise(noise, errors, batch)
         scores[done, 0], scores[done, 1] = loss, hits

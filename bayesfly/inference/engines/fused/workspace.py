@@ -26,9 +26,11 @@ class Workspace:
         self._record = binding.record
         self._buffers: list[np.ndarray] = []
 
-        narrow = expansion is not None and rule.rests
         k = expansion.active_cells if expansion else 0
         width = stack.layers[0].module.in_features
+        # Narrowing multiplies batch rows by batch x k columns, and scattering sweeps the width.
+        narrow = expansion is not None and rule.rests and batch * batch * k <= 4 * width
+        scatter = expansion is not None and batch > 1 and not narrow
         self._places = np.zeros((2, width if narrow else 0), np.int32)
         self._columns = np.zeros((batch, k), np.int32)
         self._total = np.zeros(padded(stack.out_features), np.float32)
@@ -38,7 +40,7 @@ class Workspace:
         draws = batch * samples * sum(widths)
         noise = self._zeros(draws + 2 * LANES).ctypes.data
         # The second row is where the next sample waits at batch 1.
-        held = (max(batch, 2), padded(min(width, batch * k) if narrow else width))
+        held = (1 if scatter else max(batch, 2), padded(min(width, batch * k) if narrow else width))
         inputs = self._zeros(*held), self._zeros(*held)
         for index, layer in enumerate(stack.layers):
             row, rows = table[index], batch * samples if index else batch
@@ -63,6 +65,13 @@ class Workspace:
         table[0, Field.WEIGHT + layout.MU_PRIOR_VARIES] *= not narrow
         for slot in range(slots):
             table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1]).ctypes.data
+        self._single = table[0].copy() if scatter else np.zeros(0, np.int64)
+        if scatter:
+            ones = self._zeros(LANES)
+            ones[0] = 1
+            self._single[[Field.N_OUT, Field.ROWS, Field.BIAS]] = 1, 1, 0
+            self._single[[Field.A, Field.B]] = ones.ctypes.data
+            table[0, Field.N_IN] = 0  # which leaves the ordinary update only the bias
 
         self._plan = plan = np.zeros(len(Plan), np.int64)
         plan[: Plan.OPTIONS] = batch, samples, seed, draws, binding.period, slots
@@ -78,7 +87,7 @@ class Workspace:
     ) -> int:
         """Take one step for each row of ``scores``, and return how many succeeded."""
         labels, targets = (y, _NO_TARGETS) if y.ndim == 1 else (_NO_LABELS, y)
-        memory = self._plan, self._table, self._total, self._places, self._columns
+        memory = self._plan, self._table, self._single, self._total, self._places, self._columns
         record, results = self._record, (scores, _NO_TARGETS if probs is None else probs)
         return steps.run(*memory, record.noise, record.steps, x, cells, labels, targets, *results)
 

@@ -1,0 +1,138 @@
+"""CIFAR-10, then CIFAR-100 in blocks of ten classes: one convolutional network with 11 heads.
+
+With S splits, each task's data is cut in S parts, and round s visits part s of every task.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+
+import bayesfly
+from bayesfly import data, evaluation
+from evaluation import images, report, sweep
+from models import mesu_paper
+
+PUBLISHED = {
+    1: {"mesu": 73.5, "ewc": 71.9, "si": 71.2, "adam": 56.0},
+    4: {"mesu": 71.8, "ewc": 63.5, "si": 61.5, "adam": 68.4},
+    16: {"mesu": 70.0, "ewc": 53.4, "si": 53.8, "adam": 67.7},
+}
+FULL = {"epochs": 60, "draws": 8}
+REDUCED = {"epochs": 3, "draws": 1}
+TEST_DRAWS = 4  # at least
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def _pixels(folder: Path) -> list[Split]:
+    found = []
+    for part in images.splits(folder):
+        pictures, labels = zip(*((np.asarray(image), label) for image, label in part), strict=True)
+        if {picture.shape for picture in pictures} != {(32, 32, 3)}:
+            raise SystemExit(f"the images in {folder} are not all 32 x 32")
+        found.append((np.stack(pictures).transpose(0, 3, 1, 2), np.array(labels)))
+    return found
+
+
+def tasks_of(folders: list[str], cache: str) -> list[data.Dataset]:
+    """Each block of ten classes in each folder, labelled from 0 to 9."""
+    found = []
+    for folder in folders:
+        parts = joblib.Memory(cache, verbose=0).cache(_pixels)(Path(folder))
+        for block in np.unique(parts[0][1] // 10):
+            found.append(
+                data.Dataset(*((x[y // 10 == block], y[y // 10 == block] % 10) for x, y in parts))
+            )
+    return found
+
+
+def _batches(split: Split, rows: np.ndarray, epochs: int, seed: int) -> Iterator[Split]:
+    rng, size = np.random.default_rng(seed), mesu_paper.CIFAR_BATCH
+    for _ in range(epochs):
+        for batch in np.array_split(rng.permutation(rows), max(1, round(len(rows) / size))):
+            yield split[0][batch] / np.float32(255), split[1][batch]
+
+
+def learn(
+    rule: str, splits: int, seed: int, epochs: int, draws: int, bfloat16: bool, **source: Any
+) -> dict[str, Any]:
+    tasks, rng = tasks_of(**source), np.random.default_rng(seed)
+    parts = [np.array_split(rng.permutation(len(task.train[1])), splits) for task in tasks]
+    scenario = data.Scenario(
+        data.Task(partial(_batches, task.train, parts[head][visit], epochs, seed), head=head)
+        for visit in range(splits)
+        for head, task in enumerate(tasks)
+    )
+    network, options = (
+        mesu_paper.cifar_network(rule, len(tasks), seed),
+        mesu_paper.CIFAR_RULES[rule],
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    accuracies = []
+    with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+        result = bayesfly.fit_stream(
+            network.to(device), scenario, rule, samples=draws, seed=seed, progress=False, **options
+        )
+        for head, (_, (x, y)) in enumerate(tasks):
+            found = result.learner.predict(x / np.float32(255), max(draws, TEST_DRAWS), task=head)
+            accuracies.append(evaluation.accuracy(found.probs, y))
+    return {"accuracies": accuracies, "online": result.online_accuracy, "seconds": result.seconds}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = sweep.sweep_parser(__doc__, seeds=1, full=True)
+    add = parser.add_argument
+    add("folders", nargs="*", type=Path, help="CIFAR-10's folder, then CIFAR-100's")
+    add("--splits", nargs="+", type=int, default=list(PUBLISHED))
+    add("--rules", nargs="+", choices=PUBLISHED[1], default=list(PUBLISHED[1]))
+    add("--bfloat16", action="store_true", help=sweep.BFLOAT16)
+    args = parser.parse_args(argv)
+    if args.tiny:
+        args.folders, args.splits = [args.out / "painted_cifar_tasks"], [2]
+        for part in ("train", "test"):
+            images.paint(args.folders[0] / part, list("abcdefghijklmnopqrst"), 1)
+    elif not args.folders:
+        parser.error("name the folders of CIFAR-10 and CIFAR-100")
+    scale = FULL if args.full else REDUCED
+    common = {
+        **scale,
+        "bfloat16": args.bfloat16,
+        "folders": [str(folder.resolve()) for folder in args.folders],
+        "cache": str(args.out / "cache"),
+    }
+    settings = [
+        {"rule": rule, "splits": splits, "seed": seed, **common}
+        for splits in args.splits
+        for rule in args.rules
+        for seed in range(args.seeds)
+    ]
+    results = sweep.run(learn, settings, "cifar_tasks", args)
+
+    plot, axes = report.figure(1, len(args.splits))
+    rows = []
+    for ax, splits in zip(np.ravel(axes), args.splits, strict=True):
+        rows.append([splits])
+        for rule in args.rules:
+            runs = sweep.select(results, rule=rule, splits=splits)
+            final = np.array([run["accuracies"] for run in runs])
+            ax.plot(range(1, final.shape[1] + 1), final.mean(axis=0), "o-", label=rule)
+            published = f" ({PUBLISHED[splits][rule]})" if splits in PUBLISHED else ""
+            rows[-1].append(report.spread(final.mean(axis=1)) + published)
+        ax.set(title=f"Final accuracy, {splits} split(s)", xlabel="task", ylim=(0, 1))
+    ax.legend()
+    text = report.table(["splits", *args.rules], rows)
+    text += (
+        "\n\nMean accuracy over the tasks at the end, in %, with the published figure in brackets."
+    )
+    if not args.full:
+        text += " Reduced: {epochs} epochs and {draws} draw a step, for 60 and 8.".format(**scale)
+    command = "evaluation.cifar_tasks CIFAR10 CIFAR100" + report.flags(args, "full", "bfloat16")
+    report.finish(args, "cifar_tasks", f"{text} Over {report.seeds(args.seeds)}.", command, plot)
+
+
+if __name__ == "__main__":
+    main()
