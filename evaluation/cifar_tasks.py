@@ -3,6 +3,7 @@
 With S splits, each task's data is cut in S parts, and round s visits part s of every task.
 """
 
+import argparse
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 import bayesfly
 from bayesfly import data, evaluation
-from evaluation import images, report, sweep
+from evaluation import files, images, report, sweep
 from models import mesu_paper
 
 PUBLISHED = {
@@ -22,9 +23,13 @@ PUBLISHED = {
     4: {"mesu": 71.8, "ewc": 63.5, "si": 61.5, "adam": 68.4},
     16: {"mesu": 70.0, "ewc": 53.4, "si": 53.8, "adam": 67.7},
 }
-FULL = {"epochs": 60, "draws": 8}
-REDUCED = {"epochs": 3, "draws": 1}
-TEST_DRAWS = 4  # at least
+GRIDS: dict[str, tuple[str, list[float]]] = {
+    "mesu": ("lr_mu", [5, 10, 20]),
+    "adam": ("lr", [3e-4, 1e-3, 3e-3]),
+    "ewc": ("lam", [0.5, 5, 50]),
+    "si": ("c", [0.006, 0.06, 0.6]),
+}
+TUNING_TASKS = 5
 Split = tuple[np.ndarray, np.ndarray]
 
 
@@ -50,37 +55,69 @@ def tasks_of(folders: list[str], cache: str) -> list[data.Dataset]:
     return found
 
 
-def _batches(split: Split, rows: np.ndarray, epochs: int, seed: int) -> Iterator[Split]:
-    rng, size = np.random.default_rng(seed), mesu_paper.CIFAR_BATCH
+def _inputs(pixels: np.ndarray, full: bool) -> np.ndarray:
+    scaled = pixels / np.float32(255)
+    return scaled if full else (scaled - np.float32(0.48)) * 4
+
+
+def _batches(split: Split, rows: np.ndarray, full: bool, seed: int) -> Iterator[Split]:
+    rng = np.random.default_rng(seed)
+    size, epochs = (200, 60) if full else (100, 2 if len(split[1]) > 10_000 else 3)
     for _ in range(epochs):
         for batch in np.array_split(rng.permutation(rows), max(1, round(len(rows) / size))):
-            yield split[0][batch] / np.float32(255), split[1][batch]
+            yield _inputs(split[0][batch], full), split[1][batch]
+
+
+def _held_out(task: data.Dataset) -> data.Dataset:
+    rows = np.random.default_rng(0).permutation(len(task.train[1]))
+    return files.held_out(data.Dataset((task.train[0][rows], task.train[1][rows]), task.test))
 
 
 def learn(
-    rule: str, splits: int, seed: int, epochs: int, draws: int, bfloat16: bool, **source: Any
+    rule: str,
+    options: dict[str, Any],
+    splits: int,
+    seed: int,
+    full: bool,
+    bfloat16: bool,
+    tuning: bool = False,
+    **source: Any,
 ) -> dict[str, Any]:
     tasks, rng = tasks_of(**source), np.random.default_rng(seed)
+    tasks = [_held_out(task) for task in tasks[-TUNING_TASKS:]] if tuning else tasks
     parts = [np.array_split(rng.permutation(len(task.train[1])), splits) for task in tasks]
     scenario = data.Scenario(
-        data.Task(partial(_batches, task.train, parts[head][visit], epochs, seed), head=head)
+        data.Task(partial(_batches, task.train, parts[head][visit], full, seed), head=head)
         for visit in range(splits)
         for head, task in enumerate(tasks)
     )
-    network, options = (
-        mesu_paper.cifar_network(rule, len(tasks), seed),
-        mesu_paper.CIFAR_RULES[rule],
-    )
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    network = mesu_paper.cifar_network(rule, len(tasks), seed, short=not full).to(device)
+    draws, test_draws = (8, 8) if full else (1, 2)
     accuracies = []
     with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
         result = bayesfly.fit_stream(
-            network.to(device), scenario, rule, samples=draws, seed=seed, progress=False, **options
+            network, scenario, rule, samples=draws, seed=seed, progress=False, **options
         )
         for head, (_, (x, y)) in enumerate(tasks):
-            found = result.learner.predict(x / np.float32(255), max(draws, TEST_DRAWS), task=head)
+            found = result.learner.predict(_inputs(x, full), test_draws, task=head)
             accuracies.append(evaluation.accuracy(found.probs, y))
-    return {"accuracies": accuracies, "online": result.online_accuracy, "seconds": result.seconds}
+    return {"accuracies": accuracies}
+
+
+def tuned_options(args: argparse.Namespace, common: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """One option a rule, on held-out training images. EWC and SI take Adam's best rate."""
+    best: dict[str, dict[str, Any]] = {}
+    for rule, (option, values) in GRIDS.items():
+        if rule not in args.rules:
+            continue
+        fixed = mesu_paper.CIFAR_RULES[rule] | best.get("adam", {})
+        fixed = mesu_paper.CIFAR_SHORT_MESU if rule == "mesu" else fixed
+        run = {"rule": rule, "splits": 1, "seed": 0, "tuning": True, **common}
+        settings = [run | {"options": fixed | {option: value}} for value in values]
+        runs = sweep.run(learn, settings[: 1 if args.tiny else None], "cifar_tasks", args)
+        best[rule] = max(runs, key=lambda found: np.mean(found["accuracies"]))["options"]
+    return best
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -97,15 +134,15 @@ def main(argv: list[str] | None = None) -> None:
             images.paint(args.folders[0] / part, list("abcdefghijklmnopqrst"), 1)
     elif not args.folders:
         parser.error("name the folders of CIFAR-10 and CIFAR-100")
-    scale = FULL if args.full else REDUCED
     common = {
-        **scale,
+        "full": args.full,
         "bfloat16": args.bfloat16,
         "folders": [str(folder.resolve()) for folder in args.folders],
         "cache": str(args.out / "cache"),
     }
+    options = mesu_paper.CIFAR_RULES if args.full else tuned_options(args, common)
     settings = [
-        {"rule": rule, "splits": splits, "seed": seed, **common}
+        {"rule": rule, "options": options[rule], "splits": splits, "seed": seed, **common}
         for splits in args.splits
         for rule in args.rules
         for seed in range(args.seeds)
@@ -129,7 +166,9 @@ def main(argv: list[str] | None = None) -> None:
         "\n\nMean accuracy over the tasks at the end, in %, with the published figure in brackets."
     )
     if not args.full:
-        text += " Reduced: {epochs} epochs and {draws} draw a step, for 60 and 8.".format(**scale)
+        names = {rule: GRIDS[rule][0] for rule in args.rules}
+        chosen = (f"{rule} `{name}={options[rule][name]:g}`" for rule, name in names.items())
+        text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
     command = "evaluation.cifar_tasks CIFAR10 CIFAR100" + report.flags(args, "full", "bfloat16")
     report.finish(args, "cifar_tasks", f"{text} Over {report.seeds(args.seeds)}.", command, plot)
 

@@ -33,7 +33,8 @@ CIFAR_RULES: dict[str, dict[str, Any]] = {
     "si": {"optimizer": "adam", "lr": 1e-3, "c": 0.06, "damping": 1e-3},
     "adam": {"lr": 1e-3},
 }
-CIFAR_BATCH = 200
+# The paper's MESU moves a weight by at most 2% of sigma a step, which suits its 30,000 steps.
+CIFAR_SHORT_MESU = {"N": 5e5, "lr_sigma": 30, "max_step": 0.1, "sigma_prior": 1}
 
 
 def plain_mlp(sizes: list[int], seed: int, bias: bool = False) -> nn.Sequential:
@@ -67,10 +68,17 @@ def cifar_body() -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2304, 512), nn.ReLU(), nn.Dropout(0.5))
 
 
-def cifar_network(rule: str, heads: int, seed: int) -> nn.Module:
+def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.Module:
+    """For a ``short`` run, every rule starts from He's weights with small heads, and sigma is 0.01."""
     torch.manual_seed(seed)
-    plain = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
-    network = _gaussian(plain) if rule in BAYESIAN_RULES else plain
+    network: nn.Module = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
+    for name, layer in network.named_modules():
+        if short and isinstance(layer, nn.Linear | nn.Conv2d):
+            bound = math.sqrt(6 / layer.weight[0].numel()) / (10 if name.startswith("heads") else 1)
+            nn.init.uniform_(layer.weight, -bound, bound)
+            nn.init.zeros_(layer.get_parameter("bias"))
+    if rule in BAYESIAN_RULES:
+        network = models.bayesianize(network, sigma=0.01) if short else _gaussian(network)
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
