@@ -69,7 +69,7 @@ def cifar_body() -> nn.Sequential:
 
 
 def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.Module:
-    """For a ``short`` run, every rule starts from He's weights with small heads, and sigma is 0.01."""
+    """A ``short`` run starts every rule from He's weights with small heads, and sigma 0.01."""
     torch.manual_seed(seed)
     network: nn.Module = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
     for name, layer in network.named_modules():
