@@ -125,14 +125,15 @@ def limit(bench: Bench) -> str:
 def baselines(bench: Bench) -> str:
     rows = []
     for rule in ("sgd", "ewc", "ewc-stream", "si", "l2-init", "shrink-perturb"):
-        plain, ours = (
-            bench.loop(peers.baseline(rule), 500),
-            bench.fit(mnist_network(rule, 0), rule=rule),
-        )
+        # These weights nearly fill the second-level cache, so where they land in memory shows.
+        rounds = [
+            (bench.loop(peers.baseline(rule), 500), bench.fit(mnist_network(rule, 0), rule=rule))
+            for _ in range(1 if bench.tiny else 5)
+        ]
+        plain, ours = np.median(rounds, axis=0)
         rows.append([rule, f"{plain:.0f}", f"{ours:.1f}", f"{plain / ours:.0f}"])
-    return report.table(
-        ["784-50-10, batch 1", "plain PyTorch, µs", "fused, µs", "times faster"], rows
-    )
+    header = ["784-50-10, batch 1", "plain PyTorch, µs", "fused, µs", "times faster"]
+    return f"{report.table(header, rows)}\n\nEach time is the median over five new models."
 
 
 def fly(bench: Bench) -> str:
