@@ -51,7 +51,7 @@ def _load(backbone: str) -> tuple[Callable[..., torch.Tensor], Callable[..., tor
 
     network = timm.create_model(f"hf_hub:{backbone}", pretrained=True, num_classes=0).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_data_config(model=network))
-    return prepare, network.to(_DEVICE, memory_format=torch.channels_last)
+    return prepare, network.to(_DEVICE).to(memory_format=torch.channels_last)
 
 
 def _scaled(image: Image.Image, side: int) -> torch.Tensor:

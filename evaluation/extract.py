@@ -23,7 +23,8 @@ def main(argv: list[str] | None = None) -> None:
         args.folder = args.out / "painted_extract"
         for part in ("train", "test"):
             images.paint(args.folder / part, ["a", "b"], 3)
-    backbone, arrays, rows = backbones.THUMBNAIL if args.tiny else backbones.VIT, {}, []
+    backbone, rows = backbones.THUMBNAIL if args.tiny else backbones.VIT, []
+    arrays: dict[str, np.ndarray] = {}
     for name, part in zip(("train", "test"), images.splits(args.folder), strict=True):
         x, y = backbones.features(backbone, part, args.out / "cache", args.bfloat16)
         arrays |= {f"x_{name}": x.astype(np.float16), f"y_{name}": y}

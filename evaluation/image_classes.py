@@ -16,7 +16,7 @@ from models import fly_paper
 
 # Each rule, and the option that sets its strength.
 RULES = {"sgd": None, "ewc": "lam", "si": "c", "l2-init": "alpha", "shrink-perturb": "shrink"}
-RATES, STRENGTHS = (1, 3, 10, 30, 100), (0.1, 1, 10, 100, 1000)  # times the paper's
+RATES, STRENGTHS = (1, 3, 10, 30, 100), (0.001, 0.01, 0.1, 1, 10)  # times the paper's
 CURVES = ("average accuracy", "backward transfer", "forward transfer")
 
 
@@ -52,7 +52,8 @@ def learn(
 
     def train(tasks: data.Scenario) -> bayesfly.FitResult:
         model: nn.Module
-        head, common = method in fly_paper.HEADS, {"seed": seed, "progress": False}
+        common: dict[str, Any] = {"seed": seed, "progress": False}
+        head = method in fly_paper.HEADS
         if head and not layers:
             sizes: dict[str, Any] = {"kenyon_cells": 300} if tiny else {}
             model = models.FlyModel(width, classes, head=method, seed=seed, **sizes, **options)
@@ -77,7 +78,7 @@ def learn(
 
 
 def tuned_options(args: argparse.Namespace, expanded: bool) -> dict[str, dict[str, Any]]:
-    """SGD's rate first. Then each other rule's strength, at that rate and at three times it."""
+    """SGD's rate first. Then each other rule's strength, at 1, 3 and 10 times that rate."""
     setting = fly_paper.IMAGE_SETS[args.name].readout
     circuit = circuit_of(setting, expanded, args.tiny)
     common = {"name": args.name, "circuit": circuit, "seed": 0, "tiny": args.tiny, "tuning": True}
@@ -87,7 +88,7 @@ def tuned_options(args: argparse.Namespace, expanded: bool) -> dict[str, dict[st
         if strength is None:
             grid = [paper | {"lr": paper["lr"] * factor} for factor in RATES]
         else:
-            rates = best["sgd"]["lr"], 3 * best["sgd"]["lr"]
+            rates = [factor * best["sgd"]["lr"] for factor in (1, 3, 10)]
             grid = [
                 paper | {"lr": lr, strength: paper[strength] * s} for lr in rates for s in STRENGTHS
             ]

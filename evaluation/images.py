@@ -40,7 +40,7 @@ def _cub(entries: dict[str, Path]) -> tuple[Images, Images]:
         for name in ("images.txt", "train_test_split.txt")
     )
     flag_of = {file.lower(): flags.get(number) for number, file in files.items()}
-    images = data.ImageFolder(entries["images"])
+    images: Images = data.ImageFolder(entries["images"])
     rows: dict[str, list[int]] = {"1": [], "0": []}
     for row, path in enumerate(images.paths):
         flag = flag_of.get(path.relative_to(entries["images"]).as_posix().lower())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_map
 
 from bayesfly._inputs import Inputs
@@ -96,7 +97,7 @@ def _layer_by_layer(model: nn.Module, loss: Loss, count: int) -> dict[Tensor, Te
             hook.remove()
     if not calls or any(x.ndim != m.weight.ndim or len(x) != count for m, x, _ in calls):
         return None
-    squares = {}
+    squares: dict[Tensor, Tensor] = {}
     deltas = torch.autograd.grad(mean, [output for _, _, output in calls])
     for (layer, x, output), delta in zip(calls, deltas, strict=True):
         x, delta = x.to(layer.weight.dtype), delta.to(layer.weight.dtype)  # after any autocast
@@ -110,7 +111,7 @@ def _layer_by_layer(model: nn.Module, loss: Loss, count: int) -> dict[Tensor, Te
 def _of_convolution(layer: Any, x: Tensor, delta: Tensor) -> dict[Tensor, Tensor]:
     total, geometry = torch.zeros_like(layer.weight), (layer.stride, layer.padding, layer.dilation)
     for image, error in zip(x.split(1), delta.split(1), strict=True):
-        grad = torch.nn.grad.conv2d_weight(image, total.shape, error, *geometry, layer.groups)
+        grad = conv2d_weight(image, total.shape, error, *geometry, layer.groups)
         total.addcmul_(grad, grad, value=len(x))
     squares = {layer.weight: total}
     if layer.bias is not None:
