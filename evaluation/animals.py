@@ -116,13 +116,12 @@ def main(argv: list[str] | None = None) -> None:
         matrices = np.array([run["matrix"] for run in runs])
         after = range(1, matrices.shape[1] + 1)
         ax.plot(after, matrices.mean(axis=0), "o-", label=[f"task {task}" for task in after])
-        ax.set(title=f"Accuracy under {rule}", xlabel="after task", xticks=after)
+        ax.set(title=f"Accuracy under {rule}", xlabel="after task", xticks=after, ylim=(0, 1))
         forgotten = report.spread(evaluation.backward_transfer(matrix)[-1] for matrix in matrices)
         auroc = report.spread((run["auroc"] for run in runs), 3, 1)
         rows.append(
             [rule, report.spread(matrices[:, -1].mean(axis=1)), forgotten, auroc, PUBLISHED[rule]]
         )
-    axes[1].sharey(axes[0])
     axes[1].legend()
     header = ["rule", "final accuracy, %", "backward transfer, %", "AUROC", "published accuracy, %"]
     text = f"{report.table(header, rows)}\n\nUp to {common['count']} images a species"

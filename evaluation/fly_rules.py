@@ -56,7 +56,9 @@ def main(argv: list[str] | None = None) -> None:
     ]
     text = f"{report.table(header, rows)}\n\n{tasks} permuted tasks"
     text += f", reduced to {samples:,} of the 60,000 images each"
-    report.finish(args, "fly_rules", f"{text}; {args.seeds} seed(s).", "evaluation.fly_rules", plot)
+    report.finish(
+        args, "fly_rules", f"{text}; {report.seeds(args.seeds)}.", "evaluation.fly_rules", plot
+    )
 
 
 if __name__ == "__main__":

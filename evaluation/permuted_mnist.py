@@ -55,11 +55,15 @@ def learn(
     )
     rule = "mesu" if method == "fly" else method
     options: dict[str, Any] = {"N": window} if rule == "mesu" else {}
-    result = bayesfly.fit_stream(
-        model, scenario, rule, seed=seed, evaluate=0, callback=test, progress=False, **options
-    )
+    learner = bayesfly.Learner(model, rule, seed=seed, **options)
+    try:
+        learner.fit(scenario, evaluate=0, callback=test, progress=False)
+    except ValueError as error:
+        if rule != "ewc-stream" or "diverged" not in str(error):
+            raise
+        return {"diverged": learner.tasks + 1}  # the published rule is unstable, which is a result
     variance = float(sigmas(model).square().mean()) if rule == "mesu" else None
-    return {"curve": curve, "variance": variance, "seconds": result.seconds}
+    return {"curve": curve, "variance": variance}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -80,7 +84,11 @@ def main(argv: list[str] | None = None) -> None:
     titles += ["OOD AUROC, Fashion-MNIST as it is", "OOD AUROC, under the task's permutation"]
     rows = []
     for method in args.methods:
-        curves = np.array([r["curve"] for r in sweep.select(results, method=method)])
+        curves = np.array(
+            [r["curve"] for r in sweep.select(results, method=method) if "curve" in r]
+        )
+        if not len(curves):
+            continue
         done, five, own, plain, permuted = curves.mean(axis=0).T
         resilience = 1 / np.maximum(np.abs(own[0] - own), 1e-4)
         resilience[0] = np.nan
@@ -100,6 +108,11 @@ def main(argv: list[str] | None = None) -> None:
     text = report.table(header, rows)
     text += "\n\nAccuracies are in %."
     text += f" The late mean and the AUROCs average tasks {max(1, tasks - 4)} to {tasks}."
+    for run in results:
+        if "diverged" in run:
+            text += " Left out: {method} with seed {seed} diverged in task {diverged}.".format(
+                **run
+            )
     report.finish(args, "permuted_mnist", text, "evaluation.permuted_mnist", plot)
 
 
