@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from evaluation import sweep
+from evaluation import permuted_mnist, sweep
 from tests.helpers import ROOT, python
 
 # For each script: a report that it writes, and the number of rows in that report's tables.
@@ -43,6 +43,23 @@ def test_a_tiny_run_writes_a_whole_report(command, tmp_path):
     table = re.findall(r"^\|.*", text, re.MULTILINE)
     assert len(table) == rows + 2 and all(re.search(r"\d", row) for row in table[2:])
     assert "nan" not in text and "Tiny run" in text
+
+
+def test_a_diverged_seed_is_named_and_left_out(tmp_path, monkeypatch):
+    build = permuted_mnist.mnist_network
+
+    def exploding(rule, seed, width):
+        network = build(rule, seed, width)
+        for weight in network.parameters():
+            weight.data *= 1e20**seed
+        return network
+
+    monkeypatch.setattr(permuted_mnist, "mnist_network", exploding)
+    permuted_mnist.main(
+        [*["--tiny", "--seeds", "2", "--methods", "ewc-stream", "--out"], str(tmp_path)]
+    )
+    text = (tmp_path / "permuted_mnist.md").read_text(encoding="utf-8")
+    assert "| ewc-stream | 1 |" in text and "seed 1 diverged in task 1." in text
 
 
 def test_no_script_is_left_out():
