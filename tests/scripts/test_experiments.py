@@ -55,9 +55,8 @@ def test_a_diverged_seed_is_named_and_left_out(tmp_path, monkeypatch):
         return network
 
     monkeypatch.setattr(permuted_mnist, "mnist_network", exploding)
-    permuted_mnist.main(
-        [*["--tiny", "--seeds", "2", "--methods", "ewc-stream", "--out"], str(tmp_path)]
-    )
+    flags = ["--tiny", "--seeds", "2", "--methods", "ewc-stream"]
+    permuted_mnist.main([*flags, "--out", str(tmp_path)])
     text = (tmp_path / "permuted_mnist.md").read_text(encoding="utf-8")
     assert "| ewc-stream | 1 |" in text and "seed 1 diverged in task 1." in text
 
