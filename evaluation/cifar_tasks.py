@@ -60,10 +60,10 @@ def _inputs(pixels: np.ndarray, full: bool) -> np.ndarray:
     return scaled if full else (scaled - np.float32(0.48)) * 4
 
 
-def _batches(split: Split, rows: np.ndarray, full: bool, seed: int) -> Iterator[Split]:
+def _batches(split: Split, rows: np.ndarray, full: bool, longer: int, seed: int) -> Iterator[Split]:
     rng = np.random.default_rng(seed)
     size, epochs = (200, 60) if full else (100, 2 if len(split[1]) > 10_000 else 3)
-    for _ in range(epochs):
+    for _ in range(epochs * longer):
         for batch in np.array_split(rng.permutation(rows), max(1, round(len(rows) / size))):
             yield _inputs(split[0][batch], full), split[1][batch]
 
@@ -81,13 +81,14 @@ def learn(
     full: bool,
     bfloat16: bool,
     tuning: bool = False,
+    longer: int = 1,
     **source: Any,
 ) -> dict[str, Any]:
     tasks, rng = tasks_of(**source), np.random.default_rng(seed)
     tasks = [_held_out(task) for task in tasks[-TUNING_TASKS:]] if tuning else tasks
     parts = [np.array_split(rng.permutation(len(task.train[1])), splits) for task in tasks]
     scenario = data.Scenario(
-        data.Task(partial(_batches, task.train, parts[head][visit], full, seed), head=head)
+        data.Task(partial(_batches, task.train, parts[head][visit], full, longer, seed), head=head)
         for visit in range(splits)
         for head, task in enumerate(tasks)
     )
@@ -126,6 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     add("folders", nargs="*", type=Path, help="CIFAR-10's folder, then CIFAR-100's")
     add("--splits", nargs="+", type=int, default=list(PUBLISHED))
     add("--rules", nargs="+", choices=PUBLISHED[1], default=list(PUBLISHED[1]))
+    add("--longer", type=int, default=1, help="multiplies the epochs, after tuning (default: 1)")
     add("--bfloat16", action="store_true", help=sweep.BFLOAT16)
     args = parser.parse_args(argv)
     if args.tiny:
@@ -141,6 +143,7 @@ def main(argv: list[str] | None = None) -> None:
         "cache": str(args.out / "cache"),
     }
     options = mesu_paper.CIFAR_RULES if args.full else tuned_options(args, common)
+    common["longer"] = args.longer
     settings = [
         {"rule": rule, "options": options[rule], "splits": splits, "seed": seed, **common}
         for splits in args.splits
@@ -170,7 +173,12 @@ def main(argv: list[str] | None = None) -> None:
         chosen = (f"{rule} `{name}={options[rule][name]:g}`" for rule, name in names.items())
         text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
     command = "evaluation.cifar_tasks CIFAR10 CIFAR100" + report.flags(args, "full", "bfloat16")
-    report.finish(args, "cifar_tasks", f"{text} Over {report.seeds(args.seeds)}.", command, plot)
+    text += f" Over {report.seeds(args.seeds)}."
+    if args.longer == 1:
+        report.finish(args, "cifar_tasks", text, command, plot)
+    else:
+        command += f" --longer {args.longer} --splits {' '.join(map(str, args.splits))}"
+        report.finish(args, "cifar_tasks_longer", text, command)
 
 
 if __name__ == "__main__":
