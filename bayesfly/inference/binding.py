@@ -1,7 +1,10 @@
 """Tie a rule to a model's tensors, and notice when those tensors are replaced."""
 
+import copy
+import dataclasses
 import itertools
 import operator
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -28,10 +31,8 @@ class Binding:
     if the user has moved, grown, frozen or replaced anything.
     """
 
-    def __init__(
-        self, model: nn.Module, rule: Rule, earlier: State, period: int | None = None
-    ) -> None:
-        self.period = forgetting_period(rule.window) if period is None else period
+    def __init__(self, model: nn.Module, rule: Rule, earlier: State) -> None:
+        self.period = forgetting_period(rule.window)
         self.model, self.rule = model, rule
         self.device, self.dtype = calling.placement(model)
         self.record = record_of(model)
@@ -55,6 +56,20 @@ class Binding:
         self._tensors = [member for member in self._members if isinstance(member, Tensor)]
         self._memory = [tensor.detach() for tensor in self._tensors]  # so no address is reused
         self._layout = self._read_layout()
+
+    def part(self, model: nn.Module, source: GaussianParameter, rule: Rule, period: int) -> Self:
+        """A piece of the model that trains only ``source``, under its own options and clock.
+
+        The rule's state stays the whole model's, which is what is saved and carried over.
+        """
+        if (weights := self.find(source)) is None:
+            raise ValueError("a compartment is frozen: train all of them, or none")
+        part = copy.copy(self)
+        part.model, part.rule, part.period = model, rule, period
+        part.record, part.stack = record_of(model), as_stack(model)
+        part.weights = [dataclasses.replace(weights, rule=rule, clock=part.record)]
+        part._by_source = {id(source): part.weights[0]}
+        return part
 
     def is_current(self) -> bool:
         return self._read_layout() == self._layout

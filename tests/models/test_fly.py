@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bayesfly import Learner, data, evaluation, fit_stream, models, predict
 from bayesfly.models.heads import full
-from tests.helpers import HEADS, assert_same, blobs, fly
+from tests.helpers import HEADS, RULES, assert_same, blobs, fly
 
 CONJUGATE = ["dirichlet", "full"]
 
@@ -205,3 +205,18 @@ def test_compartments_favour_the_window_that_suits_the_stream():
         assert model.head.weights[best] > 0.9
         assert mixed > fit_stream(fly(classes=2), (x, y), seed=0).accuracy - 0.01
     assert model.head.windows(3000) == pytest.approx([3000, 30])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_compartments_learn_under_every_rule(rule):
+    (x, y), model = blobs(150), fly(compartments=2)
+    tasks = data.Scenario([(x[:75], y[:75]), (x[75:], y[75:])])
+    learner = fit_stream(model, tasks, rule, seed=0, **RULES[rule]).learner
+    assert np.mean(learner.predict(x).labels == y) > 0.9
+
+
+def test_a_frozen_compartment_is_refused():
+    model = fly(compartments=2)
+    model.head.readouts[1].requires_grad_(False)
+    with pytest.raises(ValueError, match="a compartment is frozen"):
+        fit_stream(model, blobs())

@@ -24,13 +24,12 @@ def split(binding: Binding) -> list[Binding]:
     for index, (readout, window) in enumerate(
         zip(model.head.readouts, model.head.windows(rule.window), strict=True)
     ):
-        # A short window would otherwise sweep the whole readout at every step.
-        period = max(1, int(window) // 3) if index and isinstance(rule, MESU) else None
-        own = dataclasses.replace(rule, N=window) if isinstance(rule, MESU) else rule
-        part = Binding(torch.nn.Sequential(model.expansion, readout), own, {}, period)
-        # The state stays the whole model's, which is what is saved and carried over.
-        part.weights[0].slots |= binding.weights_of(readout.posterior.weight).slots
-        parts.append(part)
+        own, period = rule, binding.period
+        if index and isinstance(rule, MESU):
+            # At the usual period, a short window would sweep the whole readout at every step.
+            own, period = dataclasses.replace(rule, N=window), max(1, int(window) // 3)
+        chain = torch.nn.Sequential(model.expansion, readout)
+        parts.append(binding.part(chain, readout.posterior.weight, own, period))
     return parts
 
 

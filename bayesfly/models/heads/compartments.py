@@ -1,5 +1,7 @@
 """Several mean-field readouts of one code, each with its own memory window."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -47,9 +49,10 @@ class CompartmentHead(nn.Module):
 
     def windows(self, longest: float) -> list[float]:
         """Each compartment's window, in equal ratios. Below an endless one they start from 1e6."""
-        top = longest if np.isfinite(longest) else 1e6
-        ladder = np.geomspace(top, min(SHORTEST_WINDOW, top / 2), len(self.readouts))
-        return [longest, *ladder[1:].tolist()]
+        top, below = longest if math.isfinite(longest) else 1e6, len(self.readouts) - 1
+        ratio = min(SHORTEST_WINDOW, top / 2) / top
+        ladder = (top * ratio ** (n / below) for n in range(1, below + 1))
+        return [longest, *(float(f"{window:.10g}") for window in ladder)]  # 30, not 29.999...
 
     def add_classes(self, n: int) -> None:
         for readout in self.readouts:

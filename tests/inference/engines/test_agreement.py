@@ -60,6 +60,19 @@ def test_engines_agree_on_every_head(shared_noise, options):
     on_both(lambda: fly(**options), blobs(20), N=100, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("rule", ["mesu", "foo-vb", "sgd"])
+def test_engines_agree_when_classes_are_ruled_out(shared_noise, rule, batch):
+    def confident():
+        model = fly(classes=19)
+        with torch.no_grad():
+            model.head.posterior.weight.mu[::2] = -100
+        return model
+
+    # The stream names the ruled-out classes too, and each must learn from its own rows.
+    on_both(confident, blobs(38, classes=19), rule, 1e-5, batch_size=batch, **RULES[rule])
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("noise", [None, 0.5])
 def test_engines_agree_in_regression(shared_noise, batch, noise):

@@ -15,6 +15,8 @@ from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, F
 from bayesfly.inference.engines.fused.native import call
 from bayesfly.inference.engines.fused.simd import LANES, floats
 
+_NEGLIGIBLE = 1e-12  # as a gradient, it moves a mean by a billionth of sigma at most
+
 
 @kernel
 def spread_rows(layer: np.ndarray, first: int, values: np.ndarray, columns: np.ndarray) -> None:
@@ -48,14 +50,40 @@ def list_cells(cells: np.ndarray, places: np.ndarray, active: np.ndarray, out: n
 
 
 @kernel
+def list_busy_units(narrow: np.ndarray, busy: np.ndarray) -> int:
+    """List the units that have a gradient to speak of, and set that of the others to zero.
+
+    Those others are the classes that a confident head rules out. They need no update and no copy.
+    """
+    gradient, count = floats(narrow[Field.A]), 0
+    stride = (len(busy) + LANES - 1) // LANES * LANES
+    for unit in range(len(busy)):
+        size = 0.0
+        for row in range(narrow[Field.ROWS]):
+            size += abs(gradient[row * stride + unit])
+        if size > _NEGLIGIBLE:
+            busy[count] = unit
+            count += 1
+        else:
+            for row in range(narrow[Field.ROWS]):
+                gradient[row * stride + unit] = 0
+    return count
+
+
+@kernel
 def copy_columns(
-    whole: np.ndarray, narrow: np.ndarray, active: np.ndarray, slots: int, back: bool
+    whole: np.ndarray,
+    narrow: np.ndarray,
+    units: np.ndarray,
+    active: np.ndarray,
+    slots: int,
+    back: bool,
 ) -> None:
-    """Copy the active columns of each slot into the narrow layer, or back out of it."""
-    count, width, units = narrow[Field.N_IN], whole[Field.N_IN], whole[Field.N_OUT]
+    """Copy these units' active columns, in each slot, into the narrow layer or back out of it."""
+    count, width = narrow[Field.N_IN], whole[Field.N_IN]
     for slot in range(Field.WEIGHT.value, Field.WEIGHT.value + slots):
-        for unit in range(0, units, 2):  # two rows share each look-up of a cell
-            other = min(unit + 1, units - 1)
+        for at in range(0, len(units), 2):  # two rows share each look-up of a cell
+            unit, other = units[at], units[min(at + 1, len(units) - 1)]
             wide = floats(whole[slot] + 4 * unit * width), floats(whole[slot] + 4 * other * width)
             small = (
                 floats(narrow[slot] + 4 * unit * count),

@@ -52,6 +52,8 @@ def run(
     weight = 1.0 if first[Field.GAUSSIAN] else 1 / batch
     pipelined = batch == 1 and slots == 0
     errors = np.zeros(targets.shape[1])
+    units = np.arange(first[Field.N_OUT] if slots else 0)
+    busy = np.empty_like(units)
     flushing = flush_denormals(1)
     projected, done = False, 0
 
@@ -59,7 +61,7 @@ def run(
         start, stop = done * batch, (done + 1) * batch
         if slots:
             first[Field.N_IN] = sparse.list_cells(cells[start:stop], places[0], active, columns)
-            sparse.copy_columns(whole, first, active, slots, False)
+            sparse.copy_columns(whole, first, units, active, slots, False)
             sparse.spread_rows(first, 0, x[start:stop], columns)
         elif len(single):
             sparse.project_codes(whole, x[start:stop], cells[start:stop])
@@ -88,6 +90,7 @@ def run(
         if not math.isfinite(check + loss):
             break
 
+        listed = sparse.list_busy_units(first, busy) if slots else 0
         for layer in range(pipelined, depth):
             call(plan[Plan.UPDATE], base + layer * size, options, batch)
         if pipelined:
@@ -95,7 +98,7 @@ def run(
                 _load(first, 1, x, cells, stop, stop + 1)
             call(plan[Plan.UPDATE_AND_PROJECT], base, options, batch)
         if slots:
-            sparse.copy_columns(whole, first, active, slots, True)
+            sparse.copy_columns(whole, first, busy[:listed], active, slots, True)
         elif len(single):
             sparse.update_units(plan, whole, single, x[start:stop], cells[start:stop])
         if not len(labels):

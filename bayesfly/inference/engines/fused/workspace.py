@@ -24,7 +24,7 @@ class Workspace:
         self._kernels = updates.kernels_for(rule)
         self._options = np.array([*updates.options_of(rule).values(), 0.0])
         self._record = binding.record
-        self._buffers: list[np.ndarray] = []
+        self._buffers: dict[int, np.ndarray] = {}
 
         k = expansion.active_cells if expansion else 0
         width = stack.layers[0].module.in_features
@@ -38,7 +38,7 @@ class Workspace:
 
         widths = [padded(layer.module.out_features) for layer in stack.layers]
         draws = batch * samples * sum(widths)
-        noise = self._zeros(draws + 2 * LANES).ctypes.data
+        noise = self._zeros(draws + 2 * LANES)
         # The second row is where the next sample waits at batch 1.
         held = (1 if scatter else max(batch, 2), padded(min(width, batch * k) if narrow else width))
         inputs = self._zeros(*held), self._zeros(*held)
@@ -52,25 +52,26 @@ class Workspace:
             small = tuple(self._zeros(rows, widths[index]) for _ in range(4))
             fields = (Field.X, Field.X2, Field.OUT, Field.OUT2, Field.DELTA)
             fields += (Field.MEAN, Field.VARIANCE, Field.A, Field.B)  # type: ignore[assignment]
-            row[list(fields)] = [buffer.ctypes.data for buffer in (*inputs, *outputs, *small)]
-            row[Field.UNITS] = self._zeros(2 * widths[index]).ctypes.data
+            row[list(fields)] = (*inputs, *outputs, *small)
+            row[Field.UNITS] = self._zeros(2 * widths[index])
             row[Field.NOISE] = noise + 4 * batch * samples * sum(widths[:index])
             for field, weight in zip((Field.WEIGHT, Field.BIAS), layer.weights, strict=False):
                 self._point(row[field:], binding.weights_of(weight))
             inputs = outputs[0], outputs[1]
-        self._outputs = inputs[0].reshape(batch, samples, -1)[..., : stack.out_features]
+        last = self._buffers[inputs[0]]
+        self._outputs = last.reshape(batch, samples, -1)[..., : stack.out_features]
 
         table[-1] = table[0]
         slots = len(slot_names(rule)) if narrow else 0
         table[0, Field.WEIGHT + layout.MU_PRIOR_VARIES] *= not narrow
         for slot in range(slots):
-            table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1]).ctypes.data
+            table[0, Field.WEIGHT + slot] = self._zeros(widths[0], held[1])
         self._single = table[0].copy() if scatter else np.zeros(0, np.int64)
         if scatter:
             ones = self._zeros(LANES)
-            ones[0] = 1
+            self._buffers[ones][0] = 1
             self._single[[Field.N_OUT, Field.ROWS, Field.BIAS]] = 1, 1, 0
-            self._single[[Field.A, Field.B]] = ones.ctypes.data
+            self._single[[Field.A, Field.B]] = ones
             table[0, Field.N_IN] = 0  # which leaves the ordinary update only the bias
 
         self._plan = plan = np.zeros(len(Plan), np.int64)
@@ -95,12 +96,14 @@ class Workspace:
         """The latest step's outputs, (samples, batch, out_features)."""
         return self._outputs.swapaxes(0, 1).copy()
 
-    def _zeros(self, *shape: int) -> np.ndarray:
+    def _zeros(self, *shape: int) -> int:
+        """The address of a new buffer that starts on a cache line."""
         size = math.prod(shape)
         raw = np.zeros(size + _CACHE_LINE // 4, np.float32)
-        start = -raw.ctypes.data % _CACHE_LINE // 4
-        self._buffers.append(raw)
-        return raw[start : start + size].reshape(shape)
+        address = raw.ctypes.data
+        skipped = -address % _CACHE_LINE
+        self._buffers[address + skipped] = raw[skipped // 4 :][:size]
+        return address + skipped
 
     def _point(self, entries: np.ndarray, weights: Weights) -> None:
         entries[: len(weights.slots)] = [tensor.data_ptr() for tensor in weights.slots.values()]
