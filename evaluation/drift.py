@@ -1,5 +1,6 @@
 """Predict-then-learn accuracy and time a row on three drifting tables, beside River's learners."""
 
+import gc
 import time
 from typing import Any
 
@@ -13,10 +14,12 @@ STREAMS = ("outdoor", "weather", "electricity")
 SETTING: dict[str, Any] = {
     "head": "mean-field",
     "compartments": 3,
-    "kenyon_cells": 1000,
-    "coding_level": 0.08,
+    "kenyon_cells": 500,
+    "coding_level": 0.16,
+    "warm_up": 256,
 }
 OURS = "bayesfly, 3 compartments"
+TURNS = 9
 RIVER = ("adaptive random forest", "Hoeffding adaptive tree", "kNN", "softmax regression")
 ROW_BY_ROW: dict[str, dict[str, Any]] = {
     OURS: SETTING,
@@ -41,22 +44,37 @@ def river_model(name: str, seed: int) -> Any:
     }[name]()
 
 
+def _clean_start() -> float:
+    """The CPU clock, after collecting garbage, so that no method pays for an earlier job's."""
+    gc.collect()
+    return time.process_time()
+
+
 def learn(method: str, stream: str, seed: int, tiny: bool) -> dict[str, Any]:
     x, y = files.drifting_stream(stream, tiny)
     if method == OURS:
         classifier = bayesfly.FlyClassifier(**SETTING, random_state=seed)
         classifier.fit(x[:20], y[:20])  # compiles the kernels
-        began = time.process_time()
+        began = _clean_start()
         accuracy = classifier.fit(x, y).online_accuracy_
     else:
         model, hits = river_model(method, seed), 0
         rows = [dict(enumerate(row)) for row in x.tolist()]
-        began = time.process_time()
+        began = _clean_start()
         for row, label in zip(rows, y.tolist(), strict=True):
             hits += model.predict_one(row) == label
             model.learn_one(row, label)
         accuracy = hits / len(y)
     return {"accuracy": accuracy, "microseconds": 1e6 * (time.process_time() - began) / len(y)}
+
+
+def lead(stream: str, tiny: bool) -> dict[str, Any]:
+    """The forest's time over ours. They take turns, so that a slow spell falls on both."""
+    ratios = []
+    for seed in range(1 if tiny else TURNS):
+        ours, forest = (learn(m, stream, seed, tiny)["microseconds"] for m in (OURS, RIVER[0]))
+        ratios.append(forest / ours)
+    return {"ratios": ratios}
 
 
 def call_by_row(method: str, stream: str, tiny: bool) -> dict[str, Any]:
@@ -80,15 +98,16 @@ def main(argv: list[str] | None = None) -> None:
         {"method": method, "stream": stream, "seed": seed, "tiny": args.tiny}
         for method in (OURS, *RIVER)
         for stream in STREAMS
-        for seed in range(args.seeds if method == OURS else 1)
+        for seed in range(args.seeds)
     ]
     results = sweep.run(learn, settings, "drift", args)
     calls = [{"method": m, "stream": s, "tiny": args.tiny} for m in ROW_BY_ROW for s in STREAMS]
     timed = sweep.run(call_by_row, calls, "drift", args)
+    leads = sweep.run(lead, [{"stream": s, "tiny": args.tiny} for s in STREAMS], "drift", args)
 
     def cells(runs: list[dict[str, Any]], method: str, key: str) -> list[str]:
         found = ([r[key] for r in sweep.select(runs, method=method, stream=s)] for s in STREAMS)
-        return [report.spread(v) if key == "accuracy" else f"{np.mean(v):,.0f}" for v in found]
+        return [report.spread(v) if key == "accuracy" else f"{np.median(v):,.0f}" for v in found]
 
     labels = [files.drifting_stream(stream, args.tiny)[1] for stream in STREAMS]
     rows = [
@@ -104,12 +123,16 @@ def main(argv: list[str] | None = None) -> None:
         rows.append(
             [method, *cells(results, method, "accuracy"), *cells(results, method, "microseconds")]
         )
+    ratios = [run["ratios"] for run in leads]
+    spans = [f"{np.median(r):.1f} times ({min(r):.1f} to {max(r):.1f})" for r in ratios]
+    rows.append(["its lead over the forest", "", "", "", *spans])
     rows += [
         [f"{m}, a row a call", "", "", "", *cells(timed, m, "microseconds")] for m in ROW_BY_ROW
     ]
     header = ["method", *(f"{s}, %" for s in STREAMS), *(f"{s}, µs a row" for s in STREAMS)]
-    text = f"{report.table(header, rows)}\n\n{args.seeds} seeds for bayesfly and one for River."
-    text += " Times are CPU time on one thread."
+    text = f"{report.table(header, rows)}\n\nOver {report.seeds(args.seeds)}."
+    text += " Times are median CPU time on one thread. The lead is the median and range of the"
+    text += f" forest's time over ours, in {TURNS} turns each."
     report.finish(args, "drift", text, "evaluation.drift")
 
 
