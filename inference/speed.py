@@ -1,6 +1,6 @@
 """Time the engines against plain PyTorch. Every ratio comes from one run, at equal threads.
 
-Run it on an idle machine. Each time is the best of several rounds.
+Run it on an idle machine. What is compared is timed in turns, and each time is a median.
 """
 
 import argparse
@@ -9,18 +9,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 import bayesfly
-from bayesfly import data, models
+from bayesfly import models
 from evaluation import report, sweep
 from inference import peers
+from inference.timing import Bench, Timer
 from models.mesu_paper import cifar_body, mnist_network
 
 FIRST_CALL = """
@@ -31,54 +29,25 @@ print(time.perf_counter() - began)
 """
 
 
-class Bench:
-    """Real digits, and timers that return microseconds a sample."""
-
-    def __init__(self, tiny: bool) -> None:
-        x, self.y = data.load("mnist", sample=True).train
-        self.x, self.tiny = x.reshape(-1, 784), tiny
-
-    def time(self, work: Callable[[int], object], rows: int, least: int = 1) -> float:
-        """``work(n)`` handles n samples, ``least`` at a time."""
-        work(least)
-        rows, times = least if self.tiny else rows, []
-        for _ in range(1 if self.tiny else 3):
-            began = time.perf_counter()
-            work(rows)
-            times.append(time.perf_counter() - began)
-        return 1e6 * min(times) / rows
-
-    def fit(self, model: nn.Module, rows: int = 4000, batch: int = 1, **options: Any) -> float:
-        learner = bayesfly.Learner(model, batch_size=batch, **options)
-        return self.time(
-            lambda n: learner.fit((self.x[:n], self.y[:n]), progress=False), rows, batch
-        )
-
-    def loop(self, step: Callable[[Any, Any], object], rows: int, tensors: bool = True) -> float:
-        x, y = (torch.tensor(a).split(1) if tensors else list(a) for a in (self.x, self.y))
-        return self.time(lambda n: [step(x[i], y[i]) for i in range(n)], rows)
-
-
 def mesu(bench: Bench) -> str:
     model, (x, y) = mnist_network("mesu", 0), (bench.x, bench.y)
     learner = bayesfly.Learner(model, N=300000)
-    times = {
+    five_passes = bench.timer(
+        lambda n: bayesfly.fit_stream(model, (x[:n], y[:n]), N=300000, epochs=5, progress=False),
+        4000,
+    )
+    timers = {
         "plain PyTorch, weight sampling": bench.loop(peers.mesu(local=False), 200),
         "plain PyTorch, local reparameterisation": bench.loop(peers.mesu(local=True), 500),
         "autograd engine": bench.fit(mnist_network("mesu", 0), 400, engine="autograd"),
-        "`fit_stream`, arrays": bench.time(
-            lambda n: bayesfly.fit_stream(
-                model, (x[:n], y[:n]), N=300000, epochs=5, progress=False
-            ),
-            4000,
-        )
-        / 5,
-        "`fit_stream`, a generator": bench.time(
+        "`fit_stream`, arrays": lambda: five_passes() / 5,
+        "`fit_stream`, a generator": bench.timer(
             lambda n: bayesfly.fit_stream(model, ((x[i], y[i]) for i in range(n)), progress=False),
             4000,
         ),
         "`Learner.step`": bench.loop(learner.step, 4000, tensors=False),
     }
+    times = dict(zip(timers, bench.in_turns(*timers.values()), strict=True))
     slowest = next(iter(times.values()))
     rows = [[name, f"{value:,.1f}", f"{slowest / value:,.0f}"] for name, value in times.items()]
     text = report.table(["MESU, 784-50-10, batch 1, 10 samples", "µs a step", "times faster"], rows)
@@ -97,17 +66,19 @@ def mesu(bench: Bench) -> str:
 def limit(bench: Bench) -> str:
     """Set the MESU step beside what its arithmetic and its cache traffic alone would cost."""
     model = mnist_network("mesu", 0)
-    step = bench.fit(model)
+    square, weights = torch.randn(768, 768), np.ones(2 * (784 * 50 + 50 * 10), np.float32)
+    step, product, traffic = bench.in_turns(
+        bench.fit(model),
+        bench.timer(lambda n: [square @ square for _ in range(n)], 10),
+        bench.timer(lambda n: [np.negative(weights, out=weights) for _ in range(n)], 2000),
+    )
     with torch.no_grad(), models.sampling():
         hidden = next(model.children())(torch.tensor(bench.x[:500]).expand(10, -1, -1))
     busy, first, second = float((hidden > 0).any(0).float().mean()), 784 * 50, 50 * 10
     # Operations a weight: 5 forward; 18 for the gradients, the rule, its caps and its bounds. In
     # the second layer each of the 10 draws has 4 forward and 8 backward.
     operations = first * (5 + 18 * busy) + second * (10 * 12 + 18)
-    square = torch.randn(768, 768)
-    peak = 2 * 768**3 / bench.time(lambda n: [square @ square for _ in range(n)], 10)
-    weights = np.ones(2 * (first + second), np.float32)
-    traffic = bench.time(lambda n: [np.negative(weights, out=weights) for _ in range(n)], 2000)
+    peak = 2 * 768**3 / product
     rows = [
         [
             f"{operations / 1e3:,.0f} thousand operations, at torch's {peak / 1e3:.0f} GFLOP/s",
@@ -127,7 +98,9 @@ def baselines(bench: Bench) -> str:
     for rule in ("sgd", "ewc", "ewc-stream", "si", "l2-init", "shrink-perturb"):
         # These weights nearly fill the second-level cache, so where they land in memory shows.
         rounds = [
-            (bench.loop(peers.baseline(rule), 500), bench.fit(mnist_network(rule, 0), rule=rule))
+            bench.in_turns(
+                bench.loop(peers.baseline(rule), 500), bench.fit(mnist_network(rule, 0), rule=rule)
+            )
             for _ in range(1 if bench.tiny else 5)
         ]
         plain, ours = np.median(rounds, axis=0)
@@ -145,15 +118,16 @@ def fly(bench: Bench) -> str:
     cells = 3000 if bench.tiny else 30_000
     matrix, x = torch.randn(784, cells), torch.tensor(bench.x)
 
-    def dense(batch: int) -> float:
-        return bench.time(
+    def dense(batch: int) -> Timer:
+        return bench.timer(
             lambda n: [(part @ matrix).topk(30) for part in x[:n].split(batch)],
             max(batch * 2, 20),
             batch,
         )
 
-    peer, ours = min(dense(32), dense(256)), bench.fit(model(cells, 30))
-    alone, single = (
+    *blocks, ours = bench.in_turns(dense(32), dense(256), bench.fit(model(cells, 30)))
+    peer = min(blocks)
+    alone, single = bench.in_turns(
         dense(1),
         bench.loop(bayesfly.Learner(model(cells, 30)).step, 300, tensors=False),
     )
@@ -167,7 +141,9 @@ def fly(bench: Bench) -> str:
         "whole MESU step, µs",
     ]
     sizes = [cells // 10, cells // 3, cells, 10 * cells // 3, 10 * cells]
-    times = [bench.fit(model(size, 30), min(4000, 50_000_000 // size)) for size in sizes]
+    times = bench.in_turns(
+        *(bench.fit(model(size, 30), min(4000, 50_000_000 // size)) for size in sizes)
+    )
     growth = [
         ["µs a step", *(f"{value:.1f}" for value in times)],
         [
@@ -190,10 +166,11 @@ def engines(bench: Bench) -> str:
             count = batch * max(
                 3, min(60_000 // (width * 4 + batch * width // 25), 4000 // batch, 150)
             )
-            times = {
+            timers = {
                 engine: bench.fit(mnist_network("mesu", 0, width), count, batch, engine=engine)
                 for engine in ("fused", "autograd")
             }
+            times = dict(zip(timers, bench.in_turns(*timers.values()), strict=True))
             stream = bench.x[:batch], bench.y[:batch]
             chosen = bayesfly.fit_stream(
                 mnist_network("mesu", 0, width), stream, batch_size=batch
@@ -233,8 +210,11 @@ def cnn(bench: Bench) -> str:
         nn.functional.cross_entropy(plain(x), y).backward()
         return adam.step()
 
-    peer = bench.time(lambda n: [adam_step() for _ in range(n)], 2) / 1e3
-    ours = bench.time(lambda n: [learner.step(x, y) for _ in range(n)], 2) / 1e3
+    times = bench.in_turns(
+        bench.timer(lambda n: [adam_step() for _ in range(n)], 2),
+        bench.timer(lambda n: [learner.step(x, y) for _ in range(n)], 2),
+    )
+    peer, ours = np.array(times) / 1e3
     header = [
         f"the MESU paper's CNN, batch {batch}",
         "plain Adam, ms",
