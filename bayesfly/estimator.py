@@ -225,8 +225,6 @@ class FlyClassifier(ClassifierMixin, BaseEstimator):
     def _restart(self, classes: int) -> None:
         options = {k: v for k, v in self.get_params().items() if k not in _NOT_OF_THE_MODEL}
         model = FlyModel(len(self._centre), classes, seed=self._seed, **options)
-        if self.n_samples_seen_:
-            model.expansion = self._model.expansion  # the same wiring, and its encoder is ready
         window: dict[str, Any] = {} if self.N is None else {"N": self.N}
         self._adopt(Learner(model, seed=self._seed, **window))
 

@@ -71,6 +71,14 @@ def test_cuts_and_checkpoints_change_nothing(options, tmp_path):
     assert cut.extra_ == 90 and not len(cut._held_x)
 
 
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("change", [{"kenyon_cells": 100}, {"coding_level": 0.3}], ids=str)
+def test_a_circuit_changed_in_the_warm_up_is_built_at_the_next_rescale(head, change):
+    changed = small(head=head).partial_fit(X[:10], Y[:10]).set_params(**change)
+    changed.partial_fit(X[10:], Y[10:])
+    assert_same(changed.learner_.model, small(head=head, **change).fit(X, Y).learner_.model)
+
+
 def test_online_accuracy_is_that_of_predicting_before_learning():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((400, 3)), rng.integers(4, size=400)
