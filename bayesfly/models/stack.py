@@ -149,6 +149,9 @@ def _affine(x: Tensor | Code, weight: Tensor, bias: Tensor | None = None) -> Ten
 def dense_widths(model: nn.Module) -> tuple[int, int] | None:
     """Input and output widths of a model that reads each sample as one flat vector, else None."""
     if isinstance(model, FlyModel):
+        cells, read = model.expansion.kenyon_cells, model.head.in_features
+        if cells != read:  # the heads' kernels do not check their indices
+            raise ValueError(f"the expansion has {cells} cells, but the head reads {read}")
         return model.expansion.in_features, model.n_classes
     stack = as_stack(model)
     return (stack.in_features, stack.out_features) if isinstance(stack, Stack) else None

@@ -220,3 +220,16 @@ def test_a_frozen_compartment_is_refused():
     model.head.readouts[1].requires_grad_(False)
     with pytest.raises(ValueError, match="a compartment is frozen"):
         fit_stream(model, blobs())
+
+
+@pytest.mark.parametrize("options", [*({"head": h} for h in HEADS), {"compartments": 2}], ids=str)
+def test_an_expansion_that_does_not_fit_the_head_is_refused(options):
+    (x, y), model = blobs(), fly(**options)
+    learner, own = fit_stream(model, (x, y)).learner, model.expansion
+    before = learner.predict(x).probs
+    model.expansion = models.FlyExpansion(own.in_features, 3000, 3)
+    for call in (lambda: learner.fit((x, y)), lambda: predict(model, x)):
+        with pytest.raises(ValueError, match="3000 cells, but the head reads"):
+            call()
+    model.expansion = own
+    np.testing.assert_array_equal(learner.predict(x).probs, before)

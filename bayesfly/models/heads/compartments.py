@@ -39,6 +39,10 @@ class CompartmentHead(nn.Module):
         self.register_buffer("hits", torch.zeros(count))
 
     @property
+    def in_features(self) -> int:
+        return self.readouts[0].in_features
+
+    @property
     def out_features(self) -> int:
         return self.readouts[0].out_features
 
