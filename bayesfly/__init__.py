@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from bayesfly import data, evaluation, inference, models
-from bayesfly._load import load
 from bayesfly.inference import FitResult, Learner, Prediction, fit_stream, predict
+from bayesfly.loading import load
 
 if TYPE_CHECKING:
     from bayesfly.estimator import FlyClassifier

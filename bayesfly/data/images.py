@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.data.scenario import Dataset
 
 _FILES = (
@@ -64,7 +64,7 @@ def load(
     ((1000, 1, 28, 28), 'float32', 'int64')
     """
     spelled = name.lower().replace("_", "-") if isinstance(name, str) else name
-    name = _checks.one_of(
+    name = checks.one_of(
         "data set", {"fashionmnist": "fashion-mnist"}.get(spelled, spelled), _SOURCES
     )
     if sample:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.data.scenario import Dataset, Scenario, Split, Task, as_dataset
 
 
@@ -31,7 +31,7 @@ def class_incremental(
     >>> scenario[1].name, len(scenario[1].train[1])
     ('classes 2, 3', 10000)
     """
-    data, rng = as_dataset(dataset), np.random.default_rng(_checks.draw_seed(seed))
+    data, rng = as_dataset(dataset), np.random.default_rng(checks.draw_seed(seed))
     classes = _ordered(data, order, rng)
     members = [np.flatnonzero(data.train[1] == label) for label in classes]
     return _by_class(data, classes, members, tasks, rng if shuffle else None)
@@ -63,11 +63,11 @@ def imbalanced(
     >>> [len(task.train[1]) for task in imbalanced(odours(classes=3, train=300), ratio=4)]
     [100, 50, 25]
     """
-    data, rng = as_dataset(dataset), np.random.default_rng(_checks.draw_seed(seed))
+    data, rng = as_dataset(dataset), np.random.default_rng(checks.draw_seed(seed))
     classes = _ordered(data, order, rng)
     members = [rng.permutation(np.flatnonzero(data.train[1] == label)) for label in classes]
-    shares = _checks.real("ratio", ratio, low=1) ** -np.linspace(0, 1, len(classes))
-    profile = _checks.one_of("profile", str(profile).lower(), ("normal", "reverse", "random"))
+    shares = checks.real("ratio", ratio, low=1) ** -np.linspace(0, 1, len(classes))
+    profile = checks.one_of("profile", str(profile).lower(), ("normal", "reverse", "random"))
     shares = {"normal": shares, "reverse": shares[::-1], "random": rng.permutation(shares)}[profile]
     sizes = np.maximum(np.rint(shares * min(map(len, members))), 1).astype(int)
     kept = [rows[:size] for rows, size in zip(members, sizes, strict=True)]
@@ -93,14 +93,12 @@ def odours(
         train: Training samples.
         test: Test samples.
     """
-    rng = np.random.default_rng(_checks.draw_seed(seed))
-    prototypes = rng.random(
-        (_checks.count("classes", classes), _checks.count("features", features))
-    )
+    rng = np.random.default_rng(checks.draw_seed(seed))
+    prototypes = rng.random((checks.count("classes", classes), checks.count("features", features)))
 
     def draw(name: str, size: int) -> Split:
-        y = rng.permutation(np.arange(_checks.count(name, size), dtype=np.int64) % classes)
-        return rng.normal(prototypes[y], _checks.real("noise", noise, low=0)).astype(np.float32), y
+        y = rng.permutation(np.arange(checks.count(name, size), dtype=np.int64) % classes)
+        return rng.normal(prototypes[y], checks.real("noise", noise, low=0)).astype(np.float32), y
 
     return Dataset(draw("train", train), draw("test", test))
 
@@ -108,7 +106,7 @@ def odours(
 def _ordered(data: Dataset, order: str | Sequence[Any], rng: np.random.Generator) -> np.ndarray:
     classes = np.unique(data.train[1])
     if isinstance(order, str):
-        at_random = _checks.one_of("order", order, ("sorted", "random")) == "random"
+        at_random = checks.one_of("order", order, ("sorted", "random")) == "random"
         return rng.permutation(classes) if at_random else classes
     listed = np.asarray(order)
     if len(np.unique(listed)) < len(listed) or not np.isin(listed, classes).all():
@@ -123,7 +121,7 @@ def _by_class(
     tasks: int | None,
     rng: np.random.Generator | None,
 ) -> Scenario:
-    count = len(classes) if tasks is None else _checks.count("tasks", tasks)
+    count = len(classes) if tasks is None else checks.count("tasks", tasks)
     if count > len(classes):
         raise ValueError(f"{count} tasks cannot be made out of {len(classes)} classes")
     built = []

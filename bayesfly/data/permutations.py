@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.data.scenario import Scenario, Split, Task, as_dataset
 
 _ROWS_AT_ONCE = 128
@@ -39,10 +39,10 @@ def permuted(
     (4000, 1, 28, 28)
     """
     train, test = as_dataset(dataset)
-    features, seed = math.prod(train[0].shape[1:]), _checks.draw_seed(seed)
+    features, seed = math.prod(train[0].shape[1:]), checks.draw_seed(seed)
     count = _sample_count(train, samples_per_task)
     built = []
-    for index in range(_checks.count("tasks", tasks)):
+    for index in range(checks.count("tasks", tasks)):
         transform = partial(_permute, features=features, key=(seed, index))
         training = partial(_permuted_split, train, transform, (seed, index, 1), count, shuffle)
         testing = partial(_permuted_split, test, transform, None, len(test[1]), False)
@@ -63,10 +63,10 @@ def label_permuted(
     The arguments are those of `permuted`.
     """
     train, test = as_dataset(dataset)
-    classes, seed = np.union1d(train[1], test[1]), _checks.draw_seed(seed)
+    classes, seed = np.union1d(train[1], test[1]), checks.draw_seed(seed)
     count = _sample_count(train, samples_per_task)
     built = []
-    for index in range(_checks.count("tasks", tasks)):
+    for index in range(checks.count("tasks", tasks)):
         renamed = np.random.default_rng((seed, index)).permutation(classes)
         relabel = partial(_relabelled_split, classes, renamed)
         training = partial(relabel, train, (seed, index, 1), count, shuffle)
@@ -76,7 +76,7 @@ def label_permuted(
 
 
 def _sample_count(train: Split, wanted: int | None) -> int:
-    count = len(train[1]) if wanted is None else _checks.count("samples_per_task", wanted)
+    count = len(train[1]) if wanted is None else checks.count("samples_per_task", wanted)
     if count > len(train[1]):
         raise ValueError(f"samples_per_task={count} exceeds the {len(train[1])} training samples")
     return count
@@ -87,7 +87,7 @@ def _rows(total: int, key: Any, count: int, shuffle: bool) -> np.ndarray:
 
 
 def _permute(x: Any, rows: np.ndarray | None = None, *, features: int, key: Any) -> np.ndarray:
-    x = _checks.as_array(x)
+    x = checks.as_array(x)
     if math.prod(x.shape[1:]) != features:
         raise ValueError(f"expected rows of {features} features, got the shape {x.shape}")
     order = np.random.default_rng(key).permutation(features)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -27,7 +27,7 @@ def as_dataset(dataset: Any) -> Dataset:
         raise TypeError("expected a data set: Dataset(train=(x, y), test=(x, y))")
     found = []
     for name, (x, y) in zip(Dataset._fields, splits, strict=True):
-        x, y = _checks.as_array(x), _checks.as_array(y)
+        x, y = checks.as_array(x), checks.as_array(y)
         if len(x) != len(y):
             raise ValueError(f"the {name} split's x and y differ in length: {len(x)} and {len(y)}")
         found.append((x, y[:, 0] if y.shape[1:] == (1,) else y))
@@ -63,7 +63,7 @@ class Task:
         *,
         name: str | None = None,
         head: int | str | None = None,
-        transform: Callable[[Any], np.ndarray] = _checks.as_array,
+        transform: Callable[[Any], np.ndarray] = checks.as_array,
     ) -> None:
         self._train, self._test = train, test
         self.name = None if name is None else str(name)

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 
 
 def joined(values: Any, name: str, ndim: int = 1) -> np.ndarray:
     """Float64 scores (n,) or rows (n, width), free of NaN and not empty."""
     values = list(values) if isinstance(values, Iterator) else values
     if isinstance(values, list | tuple) and values and np.ndim(values[0]) >= ndim:
-        values = np.concatenate([_checks.as_array(chunk) for chunk in values])
+        values = np.concatenate([checks.as_array(chunk) for chunk in values])
     try:
-        array = _checks.as_array(values).astype(np.float64)
+        array = checks.as_array(values).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
     if ndim == 1 and array.shape[1:] == (1,):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation._arrays import joined
 
 
@@ -28,8 +28,8 @@ class Abstainer:
     """
 
     def __init__(self, rate: float = 0.1, window: int = 500) -> None:
-        self.rate = _checks.real("rate", rate, 0, 1)
-        self.window = _checks.count("window", window)
+        self.rate = checks.real("rate", rate, 0, 1)
+        self.window = checks.count("window", window)
         self._level = 1 - self.rate
         self._recent: deque[float] = deque()
         self._sorted: list[float] = []

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation._arrays import probs_and_labels
 
 
@@ -53,7 +53,7 @@ def reliability(probs: Any, labels: Any, bins: int) -> tuple[np.ndarray, np.ndar
     """For each bin of confidence: its rows, their summed confidence and their hits."""
     p, y = probs_and_labels(probs, labels)
     confidence = p.max(axis=1)
-    place = (np.ceil(confidence * _checks.count("bins", bins)) - 1).clip(0, bins - 1).astype(int)
+    place = (np.ceil(confidence * checks.count("bins", bins)) - 1).clip(0, bins - 1).astype(int)
     return (
         np.bincount(place, minlength=bins),
         np.bincount(place, confidence, bins),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation._arrays import joined
 
 
@@ -19,7 +19,7 @@ def average_accuracy(matrix: Any, last: int | None = None) -> np.ndarray:
     array([0.9 , 0.75])
     """
     a = square(matrix)
-    span = len(a) if last is None else _checks.count("last", last)
+    span = len(a) if last is None else checks.count("last", last)
     return np.array([_tested(a[t, max(0, t + 1 - span) : t + 1]).mean() for t in range(len(a))])
 
 
@@ -80,7 +80,7 @@ def square(matrix: Any) -> np.ndarray:
     matrix = getattr(matrix, "accuracy_matrix", matrix)
     if matrix is None:
         raise ValueError("there is no accuracy matrix: only a data.Scenario gives one")
-    a = _checks.as_array(matrix).astype(np.float64)
+    a = checks.as_array(matrix).astype(np.float64)
     if a.ndim != 2 or a.shape[0] != a.shape[1] or not a.size:
         raise ValueError(f"the accuracy matrix must be square, got the shape {a.shape}")
     return a

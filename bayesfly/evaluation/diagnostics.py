@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation._arrays import joined
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.modes import evaluating
@@ -34,7 +34,7 @@ def dormant_units(model: nn.Module, x: Any, threshold: float = 0.01) -> float:
         by_unit = output.movedim(1 if output.ndim == 4 else -1, 0)
         means.append(by_unit.flatten(1).abs().mean(1))
 
-    rows = torch.tensor(_checks.as_array(x)).to(next(model.parameters(), torch.zeros(())))
+    rows = torch.tensor(checks.as_array(x)).to(next(model.parameters(), torch.zeros(())))
     hooks = [m.register_forward_hook(measure) for m in model.modules() if isinstance(m, nn.ReLU)]
     if not hooks:
         raise ValueError("the model has no nn.ReLU module, so it has no units to measure")
@@ -57,10 +57,10 @@ def stable_rank(matrix: Any, delta: float = 0.01) -> int:
     >>> stable_rank(np.diag([5.0, 4.0, 0.01]))
     2
     """
-    values = _checks.as_array(getattr(matrix, "weight", matrix))
+    values = checks.as_array(getattr(matrix, "weight", matrix))
     values = joined(values.reshape(len(values), -1), "matrix", 2)
     sums = np.linalg.svd(values, compute_uv=False).cumsum()
-    wanted = (1 - _checks.real("delta", delta, 0, 1)) * sums[-1]
+    wanted = (1 - checks.real("delta", delta, 0, 1)) * sums[-1]
     return int(np.searchsorted(sums, wanted)) + 1 if sums[-1] else 0
 
 
@@ -90,7 +90,7 @@ class SigmaTracker:
     """
 
     def __init__(self, capacity: int = 1024) -> None:
-        self._capacity = _checks.count("capacity", capacity, minimum=2)
+        self._capacity = checks.count("capacity", capacity, minimum=2)
         self._calls, self._stride = 0, 1
         self.steps: list[int] = []
         self.sigmas: dict[str, list[float]] = {}

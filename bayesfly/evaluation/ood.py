@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation._arrays import joined
 
 
@@ -30,6 +30,6 @@ def fpr_at_tpr(known: Any, unknown: Any, tpr: float = 0.95) -> float:
     0.5
     """
     threshold = np.quantile(
-        joined(known, "known"), _checks.real("tpr", tpr, 0, 1), method="inverted_cdf"
+        joined(known, "known"), checks.real("tpr", tpr, 0, 1), method="inverted_cdf"
     )
     return float(np.mean(joined(unknown, "unknown") <= threshold))

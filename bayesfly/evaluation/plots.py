@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.evaluation import calibration, continual
 from bayesfly.evaluation._arrays import joined
 from bayesfly.evaluation.abstention import accuracy_coverage
@@ -45,13 +45,13 @@ def plot_learning_curve(
     results: Any, metric: str = "accuracy", *, points: int = 100, ax: "Axes | None" = None
 ) -> "Axes":
     """Predict-then-learn ``"accuracy"`` or ``"loss"`` of a `FitResult`, or of a dict of them."""
-    _checks.one_of("metric", metric, ("accuracy", "loss"))
+    checks.one_of("metric", metric, ("accuracy", "loss"))
     ax, lines = _axes(ax), {}
     for name, result in _named(results).items():
         samples, values = result.history.samples, getattr(result.history, metric)
         if np.isnan(values).all():
             raise ValueError(f"this fit has no history of {metric}")
-        groups = min(_checks.count("points", points), len(samples))
+        groups = min(checks.count("points", points), len(samples))
         starts = np.arange(groups) * len(samples) // groups
         sizes = np.add.reduceat(samples, starts)
         lines[name] = ax.plot(sizes.cumsum(), np.add.reduceat(values * samples, starts) / sizes)[0]
@@ -62,7 +62,7 @@ def plot_uncertainty(
     predictions: Any, kind: str = "epistemic", *, bins: int = 40, ax: "Axes | None" = None
 ) -> "Axes":
     """Histograms of one kind of uncertainty, for a `Prediction` or scores, or a dict of either."""
-    _checks.one_of("kind", kind, ("epistemic", "aleatoric", "total", "novelty"))
+    checks.one_of("kind", kind, ("epistemic", "aleatoric", "total", "novelty"))
     scores = {name: _scores(found, kind) for name, found in _named(predictions).items()}
     edges = np.histogram_bin_edges(np.concatenate(list(scores.values())), bins)
     ax = _axes(ax)
@@ -125,13 +125,13 @@ def plot_kenyon_activity(
 ) -> "Axes":
     """How often the busiest cells of a fly model or expansion fire for each class."""
     expansion = getattr(model, "expansion", model)
-    active = expansion.encode(torch.tensor(_checks.as_array(x)).to(expansion.gain))[0].cpu().numpy()
-    classes, group = np.unique(_checks.as_array(labels).ravel(), return_inverse=True)
+    active = expansion.encode(torch.tensor(checks.as_array(x)).to(expansion.gain))[0].cpu().numpy()
+    classes, group = np.unique(checks.as_array(labels).ravel(), return_inverse=True)
     if len(group) != len(active):
         raise ValueError(f"x and labels differ in length: {len(active)} and {len(group)}")
     rates = np.zeros((len(classes), expansion.kenyon_cells))
     np.add.at(rates, (group[:, None], active), (1 / np.bincount(group))[group, None])
-    busiest = rates[:, np.argsort(-rates.max(axis=0))[: _checks.count("cells", cells)]]
+    busiest = rates[:, np.argsort(-rates.max(axis=0))[: checks.count("cells", cells)]]
     ax = _axes(ax)
     shown = busiest[:, np.argsort(busiest.argmax(axis=0), kind="stable")]
     image = ax.imshow(shown, aspect="auto", interpolation="nearest", cmap="magma")
@@ -150,10 +150,10 @@ def plot_extremes(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The most and the least familiar images, under their predicted labels or those ``names``."""
-    pictures, order = _checks.as_array(images), np.argsort(_scores(prediction, "novelty"))
+    pictures, order = checks.as_array(images), np.argsort(_scores(prediction, "novelty"))
     if len(pictures) != len(order):
         raise ValueError(f"there are {len(pictures)} images for {len(order)} predictions")
-    count, ax = min(_checks.count("count", count), len(order)), _axes(ax, (8, 2.8))
+    count, ax = min(checks.count("count", count), len(order)), _axes(ax, (8, 2.8))
     labels = getattr(prediction, "labels", None)
     for row, chosen in enumerate((order[:count], order[::-1][:count])):
         top = 1.4 * row

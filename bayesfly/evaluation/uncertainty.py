@@ -1,18 +1,11 @@
-"""Split predictive entropy into what lies in the data and what lies in the weights."""
+"""The three uncertainties, from logits that you have drawn yourself."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from bayesfly import _checks
-
-
-class Uncertainty(NamedTuple):
-    """Entropies in nats, one a row, with ``total = aleatoric + epistemic``."""
-
-    total: np.ndarray
-    aleatoric: np.ndarray
-    epistemic: np.ndarray
+from bayesfly.common import checks
+from bayesfly.likelihoods.entropy import Uncertainty, decompose
 
 
 def uncertainties(logits: Any) -> Uncertainty:
@@ -26,35 +19,9 @@ def uncertainties(logits: Any) -> Uncertainty:
     >>> uncertainties(sure_but_opposed).epistemic.round(3)
     array([0.693])
     """
-    logits = _checks.as_array(logits)
+    logits = checks.as_array(logits)
     if logits.ndim != 3 or not logits.shape[0] or not logits.shape[2]:
         raise ValueError(f"logits must have the shape (samples, rows, classes), got {logits.shape}")
     if not np.isfinite(logits.max(axis=2)).all():
         raise ValueError("logits must not hold NaN or +infinity")
     return decompose(logits)[1]
-
-
-def decompose(
-    logits: np.ndarray, shares: np.ndarray | None = None
-) -> tuple[np.ndarray, Uncertainty]:
-    """The mean probabilities (rows, classes), and their uncertainties.
-
-    ``shares`` weights the samples, which otherwise count equally.
-    """
-    shares = np.ones(len(logits)) if shares is None else shares
-    shares = shares / shares.sum()
-    # Classes go first: NumPy reduces a short last axis slowly.
-    wide = np.ascontiguousarray(np.moveaxis(logits, 2, 0), dtype=np.float64)
-    probs = np.exp(wide - wide.max(axis=0))
-    probs /= probs.sum(axis=0)
-    # Averaging the differences from one sample makes the mean of identical samples exact.
-    mean = (probs[:, :1] + np.einsum("s,csn->cn", shares, probs - probs[:, :1])[:, None]).clip(0, 1)
-    entropies = _entropy(np.concatenate([mean, probs], axis=1))
-    total = entropies[0]
-    epistemic = np.einsum("s,sn->n", shares, total - entropies[1:]).clip(0, total)
-    aleatoric = total - epistemic
-    return mean[:, 0].T.copy(), Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
-
-
-def _entropy(probs: np.ndarray) -> np.ndarray:
-    return 0.0 - (probs * np.log(np.maximum(probs, 1e-300))).sum(axis=0)

@@ -1,13 +1,9 @@
 """What runs a model: the learner, prediction and the rules."""
 
-from bayesfly.inference.calling import step_seed
-from bayesfly.inference.fit import fit_stream
-from bayesfly.inference.learner import Learner
-from bayesfly.inference.optimizers import FOOVBOptimizer, MESUOptimizer
-from bayesfly.inference.prediction import Prediction
-from bayesfly.inference.predictor import predict
-from bayesfly.inference.pyro_export import to_pyro
-from bayesfly.inference.result import FitResult
+from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
+from bayesfly.inference.bridges.pyro_export import to_pyro
+from bayesfly.inference.prepared.calling import step_seed
+from bayesfly.inference.prepared.model import predict
 from bayesfly.inference.rules import (
     EWC,
     FOOVB,
@@ -22,6 +18,10 @@ from bayesfly.inference.rules import (
     ShrinkPerturb,
     StreamingEWC,
 )
+from bayesfly.inference.training.fit import fit_stream
+from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.result import FitResult
+from bayesfly.likelihoods.prediction import Prediction
 
 __all__ = [
     "EWC",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models import passes
 from bayesfly.models.conv import GEOMETRY, BayesianConv2d
 from bayesfly.models.gaussian import GaussianParameter, Posterior, gaussians
@@ -51,7 +51,7 @@ def bayesianize(
     ['0.weight', '0.bias', '2.weight', '2.bias']
     """
     if sigma is not None:
-        _checks.positive("sigma", sigma)
+        checks.positive("sigma", sigma)
     if any(nn.parameter.is_lazy(tensor) for tensor in module.parameters()):
         raise ValueError("the network has lazy layers: run one batch through it first")
     model = copy.deepcopy(module)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 
 MAX_SYNAPSES = 2**30
 _CHUNK = 2**21  # activations held at once
@@ -78,11 +78,11 @@ class FlyExpansion(nn.Module):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = _checks.count("in_features", in_features)
-        self.kenyon_cells = cells = _checks.count("kenyon_cells", kenyon_cells)
-        self.synaptic_degree = degree = _checks.count("synaptic_degree", synaptic_degree)
-        self.coding_level = _checks.positive("coding_level", coding_level)
-        self.weights = _checks.one_of("weights", weights, ("binary", "signed", "normal"))
+        self.in_features = checks.count("in_features", in_features)
+        self.kenyon_cells = cells = checks.count("kenyon_cells", kenyon_cells)
+        self.synaptic_degree = degree = checks.count("synaptic_degree", synaptic_degree)
+        self.coding_level = checks.positive("coding_level", coding_level)
+        self.weights = checks.one_of("weights", weights, ("binary", "signed", "normal"))
         self.subtract_kth, self.unit_length = bool(subtract_kth), bool(unit_length)
         if degree > in_features:
             raise ValueError(f"synaptic_degree {degree} exceeds the {in_features} input features")
@@ -98,7 +98,7 @@ class FlyExpansion(nn.Module):
         if subtract_kth and self.active_cells == 1:
             raise ValueError("one active cell less itself is always zero: raise coding_level")
 
-        rng = np.random.default_rng(_checks.draw_seed(seed))
+        rng = np.random.default_rng(checks.draw_seed(seed))
         self.register_buffer("indices", torch.from_numpy(_wire(rng, in_features, cells, degree)))
         strengths = offsets = None
         if weights == "signed":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bayesfly import _checks, _inputs
+from bayesfly.common import checks, inputs
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
@@ -81,17 +81,17 @@ class FlyModel(Chain):
         balanced: bool = False,
         seed: int | None = None,
     ) -> None:
-        wide = _checks.count("in_features", in_features) >= WIDE
-        default = _DEFAULTS[_checks.one_of("head", head, _DEFAULTS)][wide]
+        wide = checks.count("in_features", in_features) >= WIDE
+        default = _DEFAULTS[checks.one_of("head", head, _DEFAULTS)][wide]
         cells = (
-            default.cells if kenyon_cells is None else _checks.count("kenyon_cells", kenyon_cells)
+            default.cells if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells)
         )
-        prior = default.prior if prior is None else _checks.positive("prior", prior)
+        prior = default.prior if prior is None else checks.positive("prior", prior)
         if head == "full":
             full.check_size(cells)
         if balanced and head == "mean-field":
             raise ValueError("balanced=True needs head='full' or head='dirichlet'")
-        if _checks.count("compartments", compartments) > 1 and head != "mean-field":
+        if checks.count("compartments", compartments) > 1 and head != "mean-field":
             raise ValueError("compartments need head='mean-field'")
         expansion = FlyExpansion(
             in_features,
@@ -141,14 +141,14 @@ class FlyModel(Chain):
             raise ValueError(
                 "adapt is refused once learning has begun: it would move the old codes"
             )
-        names, rows = _inputs.column_names(x), _inputs.array(x, "x")
+        names, rows = inputs.column_names(x), inputs.array(x, "x")
         if rows.ndim < 2 or not len(rows) or rows[0].size != expansion.in_features:
             raise ValueError(
                 f"adapt needs rows of {expansion.in_features} features, got the shape {rows.shape}"
             )
         try:
-            rows = _inputs.clean_numbers(rows.reshape(len(rows), -1), np.float64, names=names)
-        except _inputs.BadRowError as error:
+            rows = inputs.clean_numbers(rows.reshape(len(rows), -1), np.float64, names=names)
+        except inputs.BadRowError as error:
             raise error.located(0) from None
         centre, gain = centre_and_gain(rows, may_share=expansion.in_features >= WIDE)
         expansion.centre.copy_(torch.from_numpy(centre))

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 
 _alive: "weakref.WeakSet[GaussianParameter]" = weakref.WeakSet()
 
@@ -64,7 +64,7 @@ class GaussianParameter(nn.Module):
         self.mu = nn.Parameter(own(mu))
         self.sigma = nn.Parameter(own(spread.expand_as(mu)))
         self.register_buffer("mu_prior", own(centre.expand_as(mu) if centre.ndim else centre))
-        self.register_buffer("sigma_prior", like_mu(_checks.positive("sigma_prior", sigma_prior)))
+        self.register_buffer("sigma_prior", like_mu(checks.positive("sigma_prior", sigma_prior)))
         self.stochastic = True
 
     def sample(self, seed: int | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models import passes
 from bayesfly.models.gaussian import GaussianParameter, Posterior
 
@@ -22,10 +22,10 @@ def initial_posterior(
 ) -> Posterior:
     """Fresh Gaussians for a weight of shape (outputs, ...) and, optionally, its bias."""
     root_fan_in = math.sqrt(math.prod(shape[1:]))
-    bound, spread = (value / root_fan_in for value in INITS[_checks.one_of("init", init, INITS)])
+    bound, spread = (value / root_fan_in for value in INITS[checks.one_of("init", init, INITS)])
     if sigma is not None:
-        spread = _checks.positive("sigma", sigma)
-    source = torch.Generator().manual_seed(_checks.draw_seed(seed))
+        spread = checks.positive("sigma", sigma)
+    source = torch.Generator().manual_seed(checks.draw_seed(seed))
     mu = torch.empty(shape).uniform_(-bound, bound, generator=source)
     return Posterior(
         GaussianParameter(mu, spread),
@@ -39,7 +39,7 @@ class GaussianLayer(nn.Module, ABC):
     def __init__(self, posterior: Posterior, sampling: str) -> None:
         super().__init__()
         self.posterior = posterior
-        self.sampling = _checks.one_of("sampling", sampling, ("local", "weights"))
+        self.sampling = checks.one_of("sampling", sampling, ("local", "weights"))
 
     @abstractmethod
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.layer import GaussianLayer, initial_posterior
 
 
@@ -39,8 +39,8 @@ class BayesianLinear(GaussianLayer):
         sigma: float | None = None,
         seed: int | None = None,
     ) -> None:
-        n_in = _checks.count("in_features", in_features)
-        n_out = _checks.count("out_features", out_features)
+        n_in = checks.count("in_features", in_features)
+        n_out = checks.count("out_features", out_features)
         super().__init__(initial_posterior((n_out, n_in), bias, init, sigma, seed), sampling)
         self.in_features = n_in
         self.out_features = n_out

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.chain import Chain
 from bayesfly.models.layer import INITS
 from bayesfly.models.linear import BayesianLinear
@@ -41,10 +41,10 @@ class BayesianMLP(Chain):
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes must list at least an input and an output width, got {sizes}")
-        widths = [_checks.count("each of sizes", size) for size in sizes]
-        if _checks.one_of("init", init, ("auto", *INITS)) == "auto":
+        widths = [checks.count("each of sizes", size) for size in sizes]
+        if checks.one_of("init", init, ("auto", *INITS)) == "auto":
             init = "paper" if len(widths) <= 3 else "deep"
-        seeds = np.random.default_rng(_checks.draw_seed(seed)).integers(2**62, size=len(widths) - 1)
+        seeds = np.random.default_rng(checks.draw_seed(seed)).integers(2**62, size=len(widths) - 1)
         layers: list[nn.Module] = []
         for (n_in, n_out), own in zip(pairwise(widths), seeds, strict=True):
             layer = BayesianLinear(n_in, n_out, bias, sampling=sampling, init=init, seed=own)

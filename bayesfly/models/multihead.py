@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.record import Recorded
 
 
@@ -44,7 +44,7 @@ class MultiHead(Recorded):
             raise ValueError(f"a MultiHead model needs task=, one of {', '.join(heads)}")
         head = heads.get(str(task))
         if head is None and not isinstance(task, str):
-            position = _checks.count("task", task, minimum=0)
+            position = checks.count("task", task, minimum=0)
             head = list(heads.values())[position] if position < len(heads) else None
         if head is None:
             raise ValueError(f"there is no head for task {task!r}, only for {', '.join(heads)}")

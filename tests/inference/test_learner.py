@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from bayesfly import Learner, data, evaluation, fit_stream, models, predict
 from bayesfly.inference.engines.autograd import AutogradEngine
 from bayesfly.inference.engines.fused.engine import FusedEngine
-from bayesfly.inference.history import MAX_BINS, History
+from bayesfly.inference.training.history import MAX_BINS, History
 from tests.helpers import assert_same, blobs, differs, mlp, plain, weights
 
 

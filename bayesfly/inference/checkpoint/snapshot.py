@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
-from bayesfly.inference import calling
+from bayesfly.common import checks
 from bayesfly.inference.checkpoint import architecture
 from bayesfly.inference.checkpoint.container import CheckpointError
+from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.catalogue import RULES, option_names
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
 
 if TYPE_CHECKING:
-    from bayesfly.inference.learner import Learner
+    from bayesfly.inference.training.learner import Learner
 
 Contents = dict[str, Any]
 
@@ -65,7 +65,7 @@ def take(learner: "Learner", extra: Any) -> tuple[Contents, dict[str, Tensor]]:
 def restore(
     contents: Contents, tensors: dict[str, Tensor], model: nn.Module | None, rule: Rule | None
 ) -> "Learner":
-    from bayesfly.inference.learner import Learner
+    from bayesfly.inference.training.learner import Learner
 
     weights = {k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")}
     rule = _rule(contents["rule"], rule)
@@ -81,7 +81,7 @@ def restore(
     for name, record in _records(model).items():
         stored = Record(**contents["records"][name])
         stored.noise = np.array(stored.noise, dtype=np.float64).ravel()
-        _checks.count("steps", stored.steps, minimum=0)
+        checks.count("steps", stored.steps, minimum=0)
         vars(record).update(vars(stored))
 
     learner = Learner(model, rule, **contents["settings"])

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference import calling, fisher, likelihoods
+from bayesfly.common.inputs import Inputs
+from bayesfly.inference.engines import fisher
 from bayesfly.inference.engines.base import Engine, Outputs, Task
-from bayesfly.inference.engines.codes import fused_search
+from bayesfly.inference.prepared import calling
+from bayesfly.inference.prepared.codes import fused_search
+from bayesfly.likelihoods import base as likelihoods
 from bayesfly.models.passes import sampling
 from bayesfly.models.stack import Stack, Tap
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference.binding import Binding
-from bayesfly.inference.prediction import Outputs
+from bayesfly.common.inputs import Inputs
+from bayesfly.inference.engines.binding import Binding
+from bayesfly.likelihoods.prediction import Outputs
 
 Task = int | str | None
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from bayesfly.inference.binding import Binding
 from bayesfly.inference.engines import compartments
 from bayesfly.inference.engines.autograd import AutogradEngine
 from bayesfly.inference.engines.base import Engine
+from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.compartments import CompartmentEngine
 from bayesfly.inference.engines.conjugate import ConjugateEngine, TorchConjugateEngine
 from bayesfly.inference.engines.fused.engine import FusedEngine

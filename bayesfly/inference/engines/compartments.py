@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import torch
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference.binding import Binding
+from bayesfly.common.inputs import Inputs
 from bayesfly.inference.engines.base import Engine, Outputs, Task
-from bayesfly.inference.engines.codes import encode
+from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.fused.engine import FusedEngine
+from bayesfly.inference.prepared.codes import encode
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads import compartments

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference.binding import Binding
+from bayesfly.common.inputs import Inputs
 from bayesfly.inference.engines.base import Engine, Outputs, Task
-from bayesfly.inference.engines.codes import encode, has_fused_encoder
-from bayesfly.inference.noise import draw_logits
+from bayesfly.inference.engines.binding import Binding
+from bayesfly.inference.prepared.codes import encode, has_fused_encoder
+from bayesfly.inference.prepared.noise import draw_logits
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads.conjugate import ConjugateHead
 

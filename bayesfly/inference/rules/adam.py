@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.descent import Descent
 from bayesfly.inference.rules.primitives import Elements, sqrt
@@ -43,9 +43,9 @@ class Adam(Descent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("beta1", self.beta1, 0, 0.999999)
-        _checks.real("beta2", self.beta2, 0, 0.999999)
-        _checks.positive("eps", self.eps)
+        checks.real("beta1", self.beta1, 0, 0.999999)
+        checks.real("beta2", self.beta2, 0, 0.999999)
+        checks.positive("eps", self.eps)
 
     def update(self, p: Synapses) -> Changes:
         direction, slots = adam_direction(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules import adam
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.descent import Descent
@@ -21,10 +21,10 @@ class Anchored(Descent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if _checks.one_of("optimizer", self.optimizer, ("sgd", "adam")) == "adam":
+        if checks.one_of("optimizer", self.optimizer, ("sgd", "adam")) == "adam":
             object.__setattr__(self, "slots", (*type(self).slots, *adam.SLOTS))
             object.__setattr__(self, "fusable", False)
-        _checks.positive("lr", self.lr)
+        checks.positive("lr", self.lr)
 
     def start(self, p: Synapses) -> Changes:
         return {"anchor": p.weight}

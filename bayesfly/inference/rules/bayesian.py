@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Changes, Rule, Synapses
 from bayesfly.inference.rules.primitives import Elements, clip, limit, sqrt
 
@@ -33,11 +33,11 @@ class BayesianRule(Rule):
 
     def __post_init__(self) -> None:
         for name in ("lr_mu", "lr_sigma", "lr_plain"):
-            _checks.real(name, getattr(self, name), low=0)
+            checks.real(name, getattr(self, name), low=0)
         if self.max_step is not None:
-            _checks.positive("max_step", self.max_step, infinite=True)
-        low = _checks.positive("sigma_min", self.sigma_min)
-        if low > _checks.positive("sigma_max", self.sigma_max, infinite=True):
+            checks.positive("max_step", self.max_step, infinite=True)
+        low = checks.positive("sigma_min", self.sigma_min)
+        if low > checks.positive("sigma_max", self.sigma_max, infinite=True):
             raise ValueError(f"sigma_min {low} exceeds sigma_max {self.sigma_max}")
 
     def start(self, p: Synapses) -> Changes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.adam import Adam
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.cbp import ContinualBackprop
@@ -71,7 +71,7 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
     if isinstance(rule, Rule):
         chosen = dataclasses.replace(rule, **own) if (own := _own(rule, options)) else rule
     else:
-        kind = RULES[_checks.one_of("rule", names[0] if rule is None else rule, RULES)]
+        kind = RULES[checks.one_of("rule", names[0] if rule is None else rule, RULES)]
         chosen = kind(**_defaults(kind, model) | _own(kind, options))
     if isinstance(chosen, Exact) != (names == [Exact.name]):
         raise ValueError(
@@ -102,7 +102,7 @@ def _own(rule: Rule | type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:
             f"its options are {_listed(valid) or 'none'}"
         )
     if foreign:
-        _checks.warn(f"The rule {rule.name!r} has no option {_listed(foreign)}, which is ignored.")
+        checks.warn(f"The rule {rule.name!r} has no option {_listed(foreign)}, which is ignored.")
     return {name: value for name, value in options.items() if name in valid}
 
 

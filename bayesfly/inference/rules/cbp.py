@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.sgd import SGD
 
 
@@ -33,6 +33,6 @@ class ContinualBackprop(SGD):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("replacement_rate", self.replacement_rate, 0, 1)
-        _checks.count("maturity", self.maturity, minimum=0)
-        _checks.real("decay", self.decay, 0, 1)
+        checks.real("replacement_rate", self.replacement_rate, 0, 1)
+        checks.count("maturity", self.maturity, minimum=0)
+        checks.real("decay", self.decay, 0, 1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.primitives import Elements, limit
 
@@ -20,9 +20,9 @@ class Descent(Rule):
     clip_grad: float | None = None
 
     def __post_init__(self) -> None:
-        _checks.real("lr", self.lr, low=0)
+        checks.real("lr", self.lr, low=0)
         if self.clip_grad is not None:
-            _checks.positive("clip_grad", self.clip_grad)
+            checks.positive("clip_grad", self.clip_grad)
 
     def _clipped(self, grad: Elements) -> Elements:
         return grad if self.clip_grad is None else limit(grad, self.clip_grad)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.anchored import Anchored
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.primitives import where
@@ -36,9 +36,9 @@ class EWC(Anchored):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("lam", self.lam, low=0)
-        _checks.real("decay", self.decay, 0, 1)
-        _checks.one_of("anchors", self.anchors, ("online", "separate"))
+        checks.real("lam", self.lam, low=0)
+        checks.real("decay", self.decay, 0, 1)
+        checks.one_of("anchors", self.anchors, ("online", "separate"))
 
     def update(self, p: Synapses) -> Changes:
         _, changes = self._descend(p, self._stable(self.lam * p.fisher))

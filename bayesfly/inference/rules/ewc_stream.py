@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.anchored import Anchored
 from bayesfly.inference.rules.base import Changes, Synapses
 
@@ -30,8 +30,8 @@ class StreamingEWC(Anchored):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("lam", self.lam, low=0)
-        _checks.real("decay", self.decay, 0, 1)
+        checks.real("lam", self.lam, low=0)
+        checks.real("decay", self.decay, 0, 1)
 
     def update(self, p: Synapses) -> Changes:
         _, changes = self._descend(p, self.lam * p.fisher)

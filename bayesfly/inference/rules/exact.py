@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Rule
 
 
@@ -22,7 +22,7 @@ class Exact(Rule):
     N: float = math.inf
 
     def __post_init__(self) -> None:
-        _checks.positive("N", self.N, infinite=True)
+        checks.positive("N", self.N, infinite=True)
 
     @property
     def window(self) -> float:

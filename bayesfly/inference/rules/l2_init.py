@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.descent import Descent
 
@@ -23,7 +23,7 @@ class L2Init(Descent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("alpha", self.alpha, low=0)
+        checks.real("alpha", self.alpha, low=0)
 
     def start(self, p: Synapses) -> Changes:
         return {"initial": p.weight}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.primitives import Elements, exp, limit, sqrt, where
@@ -40,11 +40,11 @@ class MESU(BayesianRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.positive("N", self.N, infinite=True)
+        checks.positive("N", self.N, infinite=True)
         if self.mu_prior is not None:
-            _checks.real("mu_prior", self.mu_prior)
+            checks.real("mu_prior", self.mu_prior)
         if self.sigma_prior is not None:
-            _checks.positive("sigma_prior", self.sigma_prior)
+            checks.positive("sigma_prior", self.sigma_prior)
 
     @property
     def window(self) -> float:

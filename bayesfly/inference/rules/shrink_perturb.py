@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.sgd import SGD
 
@@ -28,8 +28,8 @@ class ShrinkPerturb(SGD):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("shrink", self.shrink, 0, 1)
-        _checks.real("perturb", self.perturb, low=0)
+        checks.real("shrink", self.shrink, 0, 1)
+        checks.real("perturb", self.perturb, low=0)
 
     def start(self, p: Synapses) -> Changes:
         return {"initial": p.weight}

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.inference.rules import adam
 from bayesfly.inference.rules.anchored import Anchored
 from bayesfly.inference.rules.base import Changes, Synapses
@@ -33,8 +33,8 @@ class SI(Anchored):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.real("c", self.c, low=0)
-        _checks.positive("damping", self.damping)
+        checks.real("c", self.c, low=0)
+        checks.positive("damping", self.damping)
 
     def update(self, p: Synapses) -> Changes:
         step, changes = self._descend(p, self._stable(2 * self.c * p.importance))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.heads.mean_field import MBONHead
 
 MAX_COMPARTMENTS = 64
@@ -31,7 +31,7 @@ class CompartmentHead(nn.Module):
 
     def __init__(self, kenyon_cells: int, n_classes: int, compartments: int, sigma: float) -> None:
         super().__init__()
-        count = _checks.count("compartments", compartments, 2, MAX_COMPARTMENTS)
+        count = checks.count("compartments", compartments, 2, MAX_COMPARTMENTS)
         sigmas = [sigma] + [BOLDNESS * sigma] * (count - 1)
         self.readouts: list[MBONHead] = nn.ModuleList(  # type: ignore[assignment]
             MBONHead(kenyon_cells, n_classes, sigma=own) for own in sigmas

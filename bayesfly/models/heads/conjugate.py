@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.expansion import Code
 
 # Weights stay below exp of this, far from float64's limit even after they are squared.
@@ -41,10 +41,10 @@ class ConjugateHead(nn.Module, ABC):
 
     def __init__(self, kenyon_cells: int, n_classes: int, prior: float, balanced: bool) -> None:
         super().__init__()
-        self.in_features = _checks.count("kenyon_cells", kenyon_cells)
-        self.prior = _checks.positive("prior", prior)
+        self.in_features = checks.count("kenyon_cells", kenyon_cells)
+        self.prior = checks.positive("prior", prior)
         self.balanced = bool(balanced)
-        self._statistic("totals", _checks.count("n_classes", n_classes))
+        self._statistic("totals", checks.count("n_classes", n_classes))
         self._statistic("age")
 
     @property
@@ -94,7 +94,7 @@ class ConjugateHead(nn.Module, ABC):
 
     def add_classes(self, n: int) -> None:
         """Append ``n`` classes of which nothing has been seen."""
-        if _checks.count("n", n, minimum=0):
+        if checks.count("n", n, minimum=0):
             for name in self._per_class:
                 setattr(self, name, nn.functional.pad(getattr(self, name), (0, n)))
             self._changed()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bayesfly._jit import kernel
+from bayesfly.common.jit import kernel
 
 _RECENCY = 10
 

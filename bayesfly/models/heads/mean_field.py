@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.layer import GaussianLayer, Posterior
 from bayesfly.models.linear import BayesianLinear
@@ -26,8 +26,8 @@ class MBONHead(BayesianLinear):
     """
 
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:
-        shape = _checks.count("n_classes", n_classes), _checks.count("kenyon_cells", kenyon_cells)
-        spread = _checks.positive("sigma", sigma)
+        shape = checks.count("n_classes", n_classes), checks.count("kenyon_cells", kenyon_cells)
+        spread = checks.positive("sigma", sigma)
         weight = GaussianParameter(torch.zeros(shape), spread, sigma_prior=spread)
         GaussianLayer.__init__(self, Posterior(weight, None), "local")
         self.out_features, self.in_features = shape
@@ -35,7 +35,7 @@ class MBONHead(BayesianLinear):
     @torch.no_grad()
     def add_classes(self, n: int) -> None:
         """Append ``n`` outputs at the prior. The others keep what they have learned."""
-        if not _checks.count("n", n, minimum=0):
+        if not checks.count("n", n, minimum=0):
             return
         weight = self.posterior.weight
         for name, fill in (("mu", 0.0), ("sigma", float(weight.sigma_prior))):

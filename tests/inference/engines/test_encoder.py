@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesfly.inference.engines.codes import encode, fused_search
+from bayesfly.inference.prepared.codes import encode, fused_search
 from bayesfly.models import FlyExpansion
 
 

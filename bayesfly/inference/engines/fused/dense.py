@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from bayesfly.inference.engines.fused import maths
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import F32, LANES, Code, Span, Value, inner
+from bayesfly.inference.engines.fused.simd import F32, LANES, Emitter, Span, Value, inner
 from bayesfly.models.layer import VARIANCE_FLOOR
 
 TILE = 5  # rows at once: ten running sums and their operands fill AVX2's sixteen registers
 
 
-def _both_kinds(code: Code, layer: Layer) -> Iterator[bool]:
+def _both_kinds(code: Emitter, layer: Layer) -> Iterator[bool]:
     """Emit the body twice, for a Gaussian layer and for a plain one."""
     for gaussian in (True, False):
         with code.when(layer.gaussian == gaussian):
@@ -22,7 +22,7 @@ def _both_kinds(code: Code, layer: Layer) -> Iterator[bool]:
 
 
 def dot_tile(
-    code: Code,
+    code: Emitter,
     layer: Layer,
     rows: Sequence[Value | int],
     units: Sequence[Value],
@@ -53,7 +53,7 @@ def dot_tile(
 
 
 @inner
-def project(code: Code, address: Value) -> None:
+def project(code: Emitter, address: Value) -> None:
     """Fill MEAN and VARIANCE from X and X2."""
     layer = Layer(code, address)
     for gaussian in _both_kinds(code, layer):
@@ -63,7 +63,7 @@ def project(code: Code, address: Value) -> None:
 
 
 @inner
-def activate(code: Code, address: Value) -> Value:
+def activate(code: Emitter, address: Value) -> Value:
     """Add the bias, draw the outputs and apply ReLU. Returns a sum that is finite if they are.
 
     NOISE is left divided by the deviation, which is the form in which `gather_gradient` needs it.
@@ -95,7 +95,7 @@ def activate(code: Code, address: Value) -> Value:
 
 
 @inner
-def gather_gradient(code: Code, address: Value, batch: Value) -> Value:
+def gather_gradient(code: Emitter, address: Value, batch: Value) -> Value:
     """Turn DELTA into A and B. Returns a sum that is finite if they are."""
     layer, check = Layer(code, address), code.variable()
     for gaussian in _both_kinds(code, layer):
@@ -114,7 +114,7 @@ def gather_gradient(code: Code, address: Value, batch: Value) -> Value:
 
 
 @inner
-def propagate(code: Code, address: Value, previous: Value) -> None:
+def propagate(code: Emitter, address: Value, previous: Value) -> None:
     """Fill the previous layer's DELTA from this one's A and B."""
     layer, delta = Layer(code, address), Layer(code, previous).delta
     mu, sigma = layer.slots(Field.WEIGHT, 2)
@@ -136,7 +136,7 @@ def propagate(code: Code, address: Value, previous: Value) -> None:
 
 
 @inner
-def softmax(code: Code, address: Value, copy: Value, weight: Value, total: Value) -> None:
+def softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Value) -> None:
     """Write ``weight`` times one output row's softmax to DELTA, and add it to ``total``."""
     layer, sums = Layer(code, address), code.pointer(total)
     logits, delta = layer.out(copy), layer.delta(copy)
@@ -154,7 +154,7 @@ def softmax(code: Code, address: Value, copy: Value, weight: Value, total: Value
 
 
 @inner
-def load_row(code: Code, address: Value, row: Value, source: Value) -> None:
+def load_row(code: Emitter, address: Value, row: Value, source: Value) -> None:
     """Copy one input row into X, and its squares into X2."""
     layer, values = Layer(code, address), code.pointer(source)
     for span in code.spans(layer.n_in):
@@ -163,5 +163,5 @@ def load_row(code: Code, address: Value, row: Value, source: Value) -> None:
 
 
 @inner
-def draw_noise(code: Code, out: Value, count: Value, seed: Value, step: Value) -> None:
+def draw_noise(code: Emitter, out: Value, count: Value, seed: Value, step: Value) -> None:
     maths.fill_normal(code, code.pointer(out), count, seed, step)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference.binding import Binding
+from bayesfly.common.inputs import Inputs
 from bayesfly.inference.engines.base import Engine, Outputs, Task
-from bayesfly.inference.engines.codes import encode
+from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.fused import MAX_SLOTS
+from bayesfly.inference.prepared.codes import encode
 from bayesfly.inference.rules.base import slot_names
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Stack

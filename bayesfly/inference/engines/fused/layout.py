@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.engines.fused.simd import F32, I64, LANES, Code, Pointer, Value
+from bayesfly.inference.engines.fused.simd import F32, I64, LANES, Emitter, Pointer, Value
 
 
 class Field(IntEnum):
@@ -67,7 +67,7 @@ def padded(width: Any) -> Any:
 class Layer:
     """A row of the table, as seen from inside a kernel."""
 
-    def __init__(self, code: Code, address: Value) -> None:
+    def __init__(self, code: Emitter, address: Value) -> None:
         self.code = code
         self.row = row = code.pointer(address, I64)
         self.n_in, self.n_out = row[Field.N_IN], row[Field.N_OUT]

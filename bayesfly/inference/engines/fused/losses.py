@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from bayesfly._jit import kernel
-from bayesfly.inference import likelihoods
+from bayesfly.common.jit import kernel
 from bayesfly.inference.engines.fused import dense
 from bayesfly.inference.engines.fused.layout import Field
 from bayesfly.inference.engines.fused.simd import LANES, floats
+from bayesfly.likelihoods import base as likelihoods
 
 _next_noise = kernel(likelihoods.next_noise)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from bayesfly.inference.engines.fused.simd import F32, I32, LANES, Code, Pointer, Span, Value
+from bayesfly.inference.engines.fused.simd import F32, I32, LANES, Emitter, Pointer, Span, Value
 
 _MANTISSA = 23
 
@@ -52,7 +52,7 @@ def _random_bits(counter: Value, key: Value) -> Value:
     return x ^ (x >> 16)
 
 
-def fill_normal(code: Code, out: Pointer, count: Value, seed: Value, step: Value) -> None:
+def fill_normal(code: Emitter, out: Pointer, count: Value, seed: Value, step: Value) -> None:
     """Write standard normal numbers by the Box-Muller method. ``count`` is rounded up to 16."""
     key = _mix64(_mix64(seed) + step * _signed(0x9E3779B97F4A7C15, 64))
     sine = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]

@@ -4,11 +4,11 @@ import platform
 
 from llvmlite import ir
 
-from bayesfly.inference.engines.fused.simd import I32, Code, Value, inner
+from bayesfly.inference.engines.fused.simd import I32, Emitter, Value, inner
 
 
 @inner
-def call(code: Code, address: Value, *arguments: Value) -> None:
+def call(code: Emitter, address: Value, *arguments: Value) -> None:
     """Call the C function at ``address``."""
     kind = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
     target = code.builder.inttoptr(address.ir, kind.as_pointer())
@@ -16,7 +16,7 @@ def call(code: Code, address: Value, *arguments: Value) -> None:
 
 
 @inner
-def flush_denormals(code: Code, enabled: Value) -> Value:
+def flush_denormals(code: Emitter, enabled: Value) -> Value:
     """Set whether this thread treats denormal floats as zero, and return the former setting.
 
     Decaying state drifts into that range, where x86 arithmetic can be a hundred times slower.

@@ -8,13 +8,13 @@ same order as `FlyExpansion` does it.
 
 import numpy as np
 
-from bayesfly._jit import kernel
+from bayesfly.common.jit import kernel
 from bayesfly.inference.engines.fused.simd import (
     F32,
     I16,
     I32,
     I64,
-    Code,
+    Emitter,
     Pointer,
     Span,
     Value,
@@ -29,7 +29,7 @@ _ROW = Span(0, None, BLOCK)
 
 @inner
 def _project(
-    code: Code,
+    code: Emitter,
     table: Pointer,
     stream: Pointer,
     factors: Pointer,
@@ -74,7 +74,7 @@ def _project(
 
 @inner
 def _shortlist(
-    code: Code,
+    code: Emitter,
     rough: Pointer,
     cells: Value,
     k: Value,
@@ -117,7 +117,7 @@ def _shortlist(
 
 @inner
 def _exact(
-    code: Code,
+    code: Emitter,
     x: Pointer,
     indices: Pointer,
     strengths: Pointer,
@@ -139,7 +139,7 @@ def _exact(
 
 
 @inner
-def _lowest_bit(code: Code, bits: Value) -> Value:
+def _lowest_bit(code: Emitter, bits: Value) -> Value:
     return ((bits & -bits) - 1).call("ctpop")
 
 

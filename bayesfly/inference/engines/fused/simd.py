@@ -73,7 +73,7 @@ def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
 class Value:
     """A symbolic scalar or vector. Mixed with a vector, a scalar takes the vector's type."""
 
-    def __init__(self, code: Code, value: ir.Value) -> None:
+    def __init__(self, code: Emitter, value: ir.Value) -> None:
         self.code, self.ir = code, value
         vector = isinstance(value.type, ir.VectorType)
         self.lanes: int = value.type.count if vector else 0
@@ -195,7 +195,7 @@ class Value:
 class Pointer:
     """Memory of one element type. An integer indexes a scalar, and a `Span` a vector."""
 
-    def __init__(self, code: Code, pointer: ir.Value, element: ir.Type) -> None:
+    def __init__(self, code: Emitter, pointer: ir.Value, element: ir.Type) -> None:
         self.code, self.ir, self.element = code, pointer, element
 
     def __add__(self, offset: Any) -> Pointer:
@@ -249,7 +249,7 @@ class Variable:
         self.value = a.fma(b, self.value)
 
 
-class Code:
+class Emitter:
     """The function being built: its constants, loops and branches."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
@@ -338,7 +338,7 @@ def inner(function: Callable[..., Value | None]) -> Any:
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
-            code = Code(builder)
+            code = Emitter(builder)
             values: list[Value | Pointer] = []
             for kind, value in zip(
                 arguments, cgutils.unpack_tuple(builder, packed[0]), strict=True

@@ -9,7 +9,7 @@ rule sweeps that unit's weights. A single sample needs neither, as its code is s
 
 import numpy as np
 
-from bayesfly._jit import kernel
+from bayesfly.common.jit import kernel
 from bayesfly.inference.engines.fused import MAX_SLOTS
 from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Plan
 from bayesfly.inference.engines.fused.native import call

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bayesfly._jit import kernel
+from bayesfly.common.jit import kernel
 from bayesfly.inference.engines.fused import dense, losses, sparse
 from bayesfly.inference.engines.fused.layout import Field, Plan
 from bayesfly.inference.engines.fused.native import call, flush_denormals

@@ -8,11 +8,11 @@ from numbers import Real
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from bayesfly import _jit
+from bayesfly.common import jit
 from bayesfly.inference.engines.fused import layout
 from bayesfly.inference.engines.fused.dense import dot_tile
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import F64, I64, Code, Span, Value, inner
+from bayesfly.inference.engines.fused.simd import F64, I64, Emitter, Span, Value, inner
 from bayesfly.inference.rules.base import Changes, Rule, Synapses, slot_names
 
 
@@ -61,7 +61,7 @@ def _template(layer: int, options: int, argument: int) -> None:
 
 def _compile(body: Callable[..., None], rule: Rule, label: str, cache: bool) -> Any:
     @inner
-    def traced(code: Code, address: Value, options: Value, argument: Value) -> None:
+    def traced(code: Emitter, address: Value, options: Value, argument: Value) -> None:
         symbolic, values = copy.copy(rule), code.pointer(options, F64)
         for position, name in enumerate(options_of(rule)):
             object.__setattr__(symbolic, name, values[position])
@@ -70,13 +70,13 @@ def _compile(body: Callable[..., None], rule: Rule, label: str, cache: bool) -> 
     # numba cannot cache a closure over compiled code, so the template gets its body as a global.
     function = FunctionType(_template.__code__, {"body": traced, "__name__": __name__})
     function.__qualname__ = f"{body.__name__}_{label}"
-    return _jit.c_function(function, 3, cache=cache)
+    return jit.c_function(function, 3, cache=cache)
 
 
 class _Tensor:
     """A weight or a bias with its rule's slots, as seen from inside a kernel."""
 
-    def __init__(self, code: Code, layer: Layer, field: Field, rule: Rule) -> None:
+    def __init__(self, code: Emitter, layer: Layer, field: Field, rule: Rule) -> None:
         self.code, self.rule = code, rule
         names = slot_names(rule)
         self.slots = dict(zip(names, layer.slots(field, len(names)), strict=True))
@@ -114,7 +114,7 @@ class _Tensor:
         return p | changes
 
 
-def _busy_units(code: Code, layer: Layer, rule: Rule) -> Value:
+def _busy_units(code: Emitter, layer: Layer, rule: Rule) -> Value:
     """List in UNITS first those that the rule has to visit, then the idle. Returns how many."""
     front, back = code.variable(code.constant(0, I64)), code.variable(layer.n_out - 1)
     for unit in code.range(0, layer.n_out):
@@ -128,7 +128,7 @@ def _busy_units(code: Code, layer: Layer, rule: Rule) -> Value:
     return front.value
 
 
-def _update_bias(code: Code, layer: Layer, rule: Rule, batch: Value) -> None:
+def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value) -> None:
     with code.when(layer.has_bias):
         bias = _Tensor(code, layer, Field.BIAS, rule)
         for span in code.spans(layer.n_out):
@@ -139,7 +139,7 @@ def _update_bias(code: Code, layer: Layer, rule: Rule, batch: Value) -> None:
             bias.update(0, span, (first.value, second.value), batch)
 
 
-def _update(code: Code, layer: Layer, rule: Rule, batch: Value) -> None:
+def _update(code: Emitter, layer: Layer, rule: Rule, batch: Value) -> None:
     """Sum each weight's gradient over the rows in registers, and apply the rule at once."""
     weight = _Tensor(code, layer, Field.WEIGHT, rule)
     for tile in code.tiles(_busy_units(code, layer, rule), 4):
@@ -156,7 +156,7 @@ def _update(code: Code, layer: Layer, rule: Rule, batch: Value) -> None:
     _update_bias(code, layer, rule, batch)
 
 
-def _update_and_project(code: Code, layer: Layer, rule: Rule, _: Value) -> None:
+def _update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value) -> None:
     """Learn from input row 0, and project row 1 through the new weights in the same sweep.
 
     At batch 1 the first layer's weights then cross the cache once a step instead of twice.
@@ -182,7 +182,7 @@ def _update_and_project(code: Code, layer: Layer, rule: Rule, _: Value) -> None:
     _update_bias(code, layer, rule, one)
 
 
-def _forget(code: Code, layer: Layer, rule: Rule, steps: Value) -> None:
+def _forget(code: Emitter, layer: Layer, rule: Rule, steps: Value) -> None:
     def sweep(field: Field, length: Value) -> None:
         tensor = _Tensor(code, layer, field, rule)
         for span in code.spans(length):

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from bayesfly.inference.binding import Binding
+from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.fused import layout, steps, updates
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.inference.engines.fused.simd import LANES
+from bayesfly.inference.engines.weights import Weights
 from bayesfly.inference.rules.base import slot_names
-from bayesfly.inference.weights import Weights
 from bayesfly.models.stack import Stack
 
 _CACHE_LINE = 64

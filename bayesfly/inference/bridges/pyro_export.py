@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
-from bayesfly.inference import calling
+from bayesfly.common import checks
+from bayesfly.inference.prepared import calling
 from bayesfly.models import passes
 from bayesfly.models.gaussian import gaussians
 from bayesfly.models.record import record_of
@@ -132,5 +132,5 @@ def to_pyro(
     """
     if not gaussians(model):
         raise ValueError("to_pyro needs Gaussian layers: convert the model with models.bayesianize")
-    from_posterior = _checks.one_of("prior", prior, ("original", "posterior")) == "posterior"
+    from_posterior = checks.one_of("prior", prior, ("original", "posterior")) == "posterior"
     return PyroExport(PyroModel(model, from_posterior, task), PyroGuide(model))

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from bayesfly import _checks
-from bayesfly.inference.learner import Learner
-from bayesfly.inference.result import FitResult
+from bayesfly.common import checks
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.result import FitResult
 from bayesfly.models.record import record_of
 
 
@@ -79,7 +79,7 @@ def fit_stream(
     )
     record, chosen = record_of(model), learner.rule
     if chosen.slots and record.stateful_rule == chosen.name:
-        _checks.warn(
+        checks.warn(
             f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "
             "lost. To keep it, go on with result.learner.fit(stream)."
         )
@@ -95,7 +95,7 @@ def fit_stream(
     )
     record.stateful_rule = chosen.name if chosen.slots else None
     if chosen.needs_boundaries and not learner.tasks:
-        _checks.warn(
+        checks.warn(
             f"The rule {chosen.name!r} acts at task boundaries, and this stream had none. Pass a "
             "data.Scenario, or call result.learner.end_task() and go on with that learner."
         )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
-from bayesfly._inputs import Bundle, Inputs
+from bayesfly.common.inputs import Bundle, Inputs
 from bayesfly.models.modes import in_eval_mode
 from bayesfly.models.multihead import MultiHead
 

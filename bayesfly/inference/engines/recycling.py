@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesfly.inference.engines.weights import State
 from bayesfly.inference.rules.cbp import ContinualBackprop
-from bayesfly.inference.weights import State
 from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.passes import sampling
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from bayesfly._inputs import LARGEST_VALUE, Inputs
-from bayesfly.inference import calling
+from bayesfly.common.inputs import LARGEST_VALUE, Inputs
+from bayesfly.inference.prepared import calling
 from bayesfly.models.expansion import Code, FlyExpansion, search
 
 

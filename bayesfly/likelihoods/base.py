@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesfly import _checks
+from bayesfly.common import checks
 from bayesfly.models.record import Record
 
 NAMES = ("categorical", "gaussian")
@@ -18,13 +18,13 @@ LEAST_PROBABILITY = 1e-30  # keeps the reported loss of a confident mistake fini
 def configure(record: Record, likelihood: str | None, noise: float | None) -> None:
     """Set a model's likelihood. With both arguments None, it keeps the one that it has."""
     name = record.likelihood if likelihood is None else likelihood
-    _checks.one_of("likelihood", name, NAMES)
+    checks.one_of("likelihood", name, NAMES)
     if noise is not None and name != "gaussian":
         raise ValueError(
             "noise= is the targets' standard deviation: it needs likelihood='gaussian'"
         )
     if noise is not None:
-        record.noise = np.array([math.inf, _checks.positive("noise", noise) ** 2])
+        record.noise = np.array([math.inf, checks.positive("noise", noise) ** 2])
     elif name != record.likelihood:
         record.noise = np.array([0.0, 1.0] if name == "gaussian" else [])
     record.likelihood = name

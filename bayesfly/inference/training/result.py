@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bayesfly.inference.history import History
+from bayesfly.inference.training.history import History
 
 if TYPE_CHECKING:
-    from bayesfly.inference.learner import Learner
+    from bayesfly.inference.training.learner import Learner
 
 
 @dataclass(repr=False, eq=False)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly import _checks
-from bayesfly.evaluation.uncertainty import decompose
+from bayesfly.common import checks
+from bayesfly.likelihoods.entropy import decompose
 
 Fields = dict[str, np.ndarray]
 
@@ -101,7 +101,7 @@ class Prediction:
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Regression only: the lower and upper ends of the central predictive interval."""
-        if not 0 < _checks.real("level", level) < 1:
+        if not 0 < checks.real("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, got {level}")
         half = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(self.total)
         return self.mean - half, self.mean + half

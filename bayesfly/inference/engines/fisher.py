@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_map
 
-from bayesfly._inputs import Inputs
-from bayesfly.inference import calling, likelihoods
-from bayesfly.inference.binding import Binding
-from bayesfly.inference.engines.codes import fused_search
+from bayesfly.common.inputs import Inputs
+from bayesfly.inference.engines.binding import Binding
+from bayesfly.inference.prepared import calling
+from bayesfly.inference.prepared.codes import fused_search
+from bayesfly.likelihoods import base as likelihoods
 from bayesfly.models.expansion import Code, FlyExpansion
 from bayesfly.models.modes import evaluating
 from bayesfly.models.multihead import MultiHead

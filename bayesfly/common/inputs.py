@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from bayesfly import _checks
+from bayesfly.common import checks
 
 # Squares and their sums have to fit in float32.
 LARGEST_VALUE = 1e15
@@ -60,7 +60,7 @@ def array(value: Any, what: str) -> np.ndarray:
     if hasattr(value, "toarray"):
         raise BadInputError(f"{what} is a sparse matrix: pass {what}.toarray()")
     try:
-        return _checks.as_array(value)
+        return checks.as_array(value)
     except (ValueError, TypeError) as error:
         raise BadInputError(f"{what} is not a rectangular array: {error}") from error
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
-from bayesfly.inference import calling
+from bayesfly.common import checks
+from bayesfly.inference.engines.weights import Weights
+from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.base import forgetting_period
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.catalogue import option_names
 from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.sgd import SGD
-from bayesfly.inference.weights import Weights
 from bayesfly.models.gaussian import GaussianParameter, owners
 
 
@@ -80,7 +80,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
             raise ValueError("a gradient holds NaN or an infinity, so nothing was updated")
         for group in groups:
             batch = group["batch_size"] if batch_size is None else batch_size
-            self._step_group(group, _checks.count("batch_size", batch), healthy)
+            self._step_group(group, checks.count("batch_size", batch), healthy)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,14 +108,14 @@ class _RuleOptimizer(torch.optim.Optimizer):
                 weights.forget(period, mask)
 
     def _rule_of(self, group: dict[str, Any]) -> BayesianRule:
-        _checks.one_of("reduction", group["reduction"], ("sum", "mean"))
-        _checks.count("batch_size", group["batch_size"])
-        _checks.real("lr", float(group["lr"]), low=0)
+        checks.one_of("reduction", group["reduction"], ("sum", "mean"))
+        checks.count("batch_size", group["batch_size"])
+        checks.real("lr", float(group["lr"]), low=0)
         return self._rule(**{name: group[name] for name in option_names(self._rule)})
 
     def _check_names(self, names: Iterable[str]) -> None:
         for name in names:
-            _checks.one_of("option", name, option_names(self._rule))
+            checks.one_of("option", name, option_names(self._rule))
 
 
 class MESUOptimizer(_RuleOptimizer):

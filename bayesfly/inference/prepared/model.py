@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly import _checks
-from bayesfly._inputs import BadRowError, Inputs
-from bayesfly.inference import calling
-from bayesfly.inference.engines.codes import encode, fused_search
-from bayesfly.inference.intake import Intake
-from bayesfly.inference.noise import draw_logits, stratified_noise
-from bayesfly.inference.prediction import Outputs, Prediction, summarise
+from bayesfly.common import checks
+from bayesfly.common.inputs import BadRowError, Inputs
+from bayesfly.inference.prepared import calling
+from bayesfly.inference.prepared.codes import encode, fused_search
+from bayesfly.inference.prepared.intake import Intake
+from bayesfly.inference.prepared.noise import draw_logits, stratified_noise
+from bayesfly.likelihoods.prediction import Outputs, Prediction, summarise
 from bayesfly.models.expansion import Code
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter
@@ -56,8 +56,8 @@ def predict(
     >>> result.probs.shape, result.epistemic.shape
     ((5, 3), (5,))
     """
-    samples = _checks.count("samples", samples, maximum=MAX_SAMPLES)
-    seed = _checks.draw_seed(torch.initial_seed() if seed is None else seed)
+    samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
+    seed = checks.draw_seed(torch.initial_seed() if seed is None else seed)
     intake = Intake(model)
     rows, width = intake.rows(x, task)
     stochastic = any(

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesfly import _checks
-from bayesfly._inputs import BadInputError
+from bayesfly.common import checks
+from bayesfly.common.inputs import BadInputError
 from bayesfly.data.scenario import Scenario
-from bayesfly.inference import streams
-from bayesfly.inference.progress import progress_bar
-from bayesfly.inference.result import FitResult
+from bayesfly.inference.training import streams
+from bayesfly.inference.training.progress import progress_bar
+from bayesfly.inference.training.result import FitResult
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import record_of
 
 if TYPE_CHECKING:
-    from bayesfly.inference.learner import Learner
+    from bayesfly.inference.training.learner import Learner
 
 _TEST_ALL_UP_TO = 20
 _TESTED_BY_DEFAULT = 5
@@ -42,16 +42,16 @@ class Run:
     on_bad: str
 
     def __post_init__(self) -> None:
-        _checks.count("start", self.start, minimum=0)
-        _checks.count("epochs", self.epochs)
-        _checks.one_of("on_bad", self.on_bad, ("raise", "skip"))
+        checks.count("start", self.start, minimum=0)
+        checks.count("epochs", self.epochs)
+        checks.one_of("on_bad", self.on_bad, ("raise", "skip"))
         for name in ("batch_size", "every"):
             if getattr(self, name) is not None:
-                setattr(self, name, _checks.count(name, getattr(self, name)))
+                setattr(self, name, checks.count(name, getattr(self, name)))
         if self.evaluate is False:
             self.evaluate = 0
         if self.evaluate not in (None, "all"):
-            _checks.count("evaluate, unless it is 'all',", self.evaluate, minimum=0)
+            checks.count("evaluate, unless it is 'all',", self.evaluate, minimum=0)
         if not callable(self.callback) and (self.callback is not None or self.every):
             raise TypeError("callback must be a function of the learner, and every= needs one")
         self.result = FitResult(self.learner)
@@ -82,7 +82,7 @@ class Run:
         if reached < self.start:
             raise ValueError(f"start={self.start} lies past the stream's {reached} samples")
         if self.result.skipped and not self.result.steps:
-            _checks.warn(f"Nothing was learned, as every batch was bad. The last: {self._fault}")
+            checks.warn(f"Nothing was learned, as every batch was bad. The last: {self._fault}")
         if self._engines:
             self.result.engine = self._engines.most_common(1)[0][0]
         self.result.seconds = time.perf_counter() - began

@@ -8,13 +8,13 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from bayesfly.inference import calling
-from bayesfly.inference.recycling import Recycler
+from bayesfly.inference.engines.recycling import Recycler
+from bayesfly.inference.engines.weights import State, Weights
+from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.base import Rule, forgetting_period
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.sgd import SGD
-from bayesfly.inference.weights import State, Weights
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of

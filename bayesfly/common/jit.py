@@ -11,10 +11,10 @@ import numba
 import platformdirs
 
 _SOURCES = (
-    "_jit.py",
+    "common/jit.py",
     "inference/engines/fused/*.py",
     "inference/rules/*.py",
-    "inference/likelihoods.py",
+    "likelihoods/base.py",
     "models/layer.py",
     "models/heads/kernels.py",
 )
@@ -27,7 +27,7 @@ def _cache_folder() -> str:
 
     numba notices edits only in the file that defines a kernel, not in what it calls.
     """
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     sources = [path for pattern in _SOURCES for path in package.glob(pattern)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
     root = numba.config.CACHE_DIR or platformdirs.user_cache_dir("bayesfly")  # type: ignore[attr-defined]

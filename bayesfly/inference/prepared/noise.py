@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesfly.inference.prediction import Outputs
+from bayesfly.likelihoods.prediction import Outputs
 from bayesfly.models.heads.conjugate import Belief
 
 

@@ -64,7 +64,7 @@ def as_array(value: Any) -> np.ndarray:
 
 def warn(message: str) -> None:
     """Issue a warning that points at the first caller outside the package."""
-    package, frame, level = str(Path(__file__).parent), inspect.currentframe(), 1
+    package, frame, level = str(Path(__file__).parents[1]), inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

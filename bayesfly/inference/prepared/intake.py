@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from bayesfly import _inputs as inputs
-from bayesfly._inputs import BadInputError, BadRowError, Bundle, Inputs
-from bayesfly.inference import calling, likelihoods
+from bayesfly.common import inputs
+from bayesfly.common.inputs import BadInputError, BadRowError, Bundle, Inputs
+from bayesfly.inference.prepared import calling
+from bayesfly.likelihoods import base as likelihoods
 from bayesfly.models.modes import evaluating
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
-from bayesfly._inputs import BadInputError, Bundle, Inputs
+from bayesfly.common.inputs import BadInputError, Bundle, Inputs
 from bayesfly.data.scenario import Dataset
 
 # Makes (x, y) with one row a sample out of a raw pair, given whether that is a batch.

@@ -9,23 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from bayesfly import _checks
-from bayesfly._inputs import BadInputError, BadRowError, Inputs
-from bayesfly.inference import calling, fisher, likelihoods, streams
-from bayesfly.inference.binding import Binding
+from bayesfly.common import checks
+from bayesfly.common.inputs import BadInputError, BadRowError, Inputs
+from bayesfly.common.turns import Uninterrupted
 from bayesfly.inference.checkpoint import container, snapshot
-from bayesfly.inference.engines import choice
+from bayesfly.inference.engines import choice, fisher
 from bayesfly.inference.engines.base import Engine, Task
-from bayesfly.inference.intake import Intake
-from bayesfly.inference.interrupts import Uninterrupted
-from bayesfly.inference.prediction import DeferredPrediction, Prediction
-from bayesfly.inference.predictor import MAX_SAMPLES, SAMPLES, noise_of, predict
-from bayesfly.inference.result import FitResult
+from bayesfly.inference.engines.binding import Binding
+from bayesfly.inference.engines.weights import State
+from bayesfly.inference.prepared import calling
+from bayesfly.inference.prepared.intake import Intake
+from bayesfly.inference.prepared.model import MAX_SAMPLES, SAMPLES, noise_of, predict
 from bayesfly.inference.rules import catalogue
 from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.run import Run
-from bayesfly.inference.scale import ScaleWatch
-from bayesfly.inference.weights import State
+from bayesfly.inference.training import streams
+from bayesfly.inference.training.result import FitResult
+from bayesfly.inference.training.run import Run
+from bayesfly.inference.training.scale import ScaleWatch
+from bayesfly.likelihoods import base as likelihoods
+from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.heads.conjugate import ConjugateHead
@@ -98,11 +100,11 @@ class Learner:
         calling.placement(model)
         self._model = model
         self._rule = catalogue.resolve(rule, rule_options, model)
-        self._samples = _checks.count("samples", samples, maximum=MAX_SAMPLES)
-        self._engine = _checks.one_of("engine", engine, choice.NAMES)
-        self._on_bad = _checks.one_of("on_bad", on_bad, ("raise", "skip"))
-        self._batch_size = None if batch_size is None else _checks.count("batch_size", batch_size)
-        self._seed = _checks.draw_seed(seed)
+        self._samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
+        self._engine = checks.one_of("engine", engine, choice.NAMES)
+        self._on_bad = checks.one_of("on_bad", on_bad, ("raise", "skip"))
+        self._batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+        self._seed = checks.draw_seed(seed)
         self._state: State = {}
         self._task_samples: Counter[str] = Counter()  # since the last boundary, by head
         self._scale = ScaleWatch(model)

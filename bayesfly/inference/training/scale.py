@@ -6,8 +6,8 @@ Capped steps never diverge, so a bad scale would otherwise end silently at chanc
 import numpy as np
 from torch import nn
 
-from bayesfly import _checks
-from bayesfly._inputs import Inputs
+from bayesfly.common import checks
+from bayesfly.common.inputs import Inputs
 
 _ROWS = 256  # watched at the start of a learner's life
 _ENOUGH = 8  # rows before anything but a gross excess is judged
@@ -46,7 +46,7 @@ class ScaleWatch:
         if fault or self._seen >= _ROWS:
             self.watching, self._x, self._y = False, [], []
         if fault:
-            _checks.warn(f"{fault}, a scale at which learning may fail. {_ADVICE}.")
+            checks.warn(f"{fault}, a scale at which learning may fail. {_ADVICE}.")
 
     def _judge(self) -> str | None:
         fault = self._judge_inputs(np.concatenate(self._x, dtype=float)) if self._x else None

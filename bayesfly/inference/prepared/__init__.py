@@ -1,0 +1,1 @@
+"""A model as training and prediction both see it."""

@@ -1,0 +1,1 @@
+"""The learner, and how a stream reaches an engine."""
