@@ -7,7 +7,7 @@ from bayesfly.inference import FitResult, Learner, Prediction, fit_stream, predi
 from bayesfly.loading import load
 
 if TYPE_CHECKING:
-    from bayesfly.estimator import FlyClassifier
+    from bayesfly.tables.classifier import FlyClassifier
 
 __version__ = "0.1.0"
 
@@ -28,7 +28,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "FlyClassifier":  # imported on demand, since it loads scikit-learn
-        from bayesfly.estimator import FlyClassifier
+        from bayesfly.tables.classifier import FlyClassifier
 
         return FlyClassifier
     raise AttributeError(f"module 'bayesfly' has no attribute {name!r}")

@@ -2,14 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from bayesfly.inference.checkpoint import container, snapshot
+from bayesfly.inference.prepared.calling import unwrapped
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.training.learner import Learner
+from bayesfly.likelihoods import catalogue as likelihoods
 
 
 def load(
-    path: container.FilePath, model: nn.Module | None = None, *, rule: Rule | None = None
+    path: container.FilePath,
+    model: nn.Module | None = None,
+    *,
+    rule: Rule | None = None,
+    likelihood: likelihoods.Choice = None,
 ) -> Any:
     """Bring back the `Learner` or `FlyClassifier` that ``save`` wrote, running no stored code.
 
@@ -18,9 +26,10 @@ def load(
 
     Args:
         path: The checkpoint.
-        model: Receives the weights, and decides the device. It is needed for an architecture of
-            your own. By default the model is built on the CPU.
+        model: Receives the weights, and decides the device. It is needed for an architecture or
+            a head of your own. By default the model is built on the CPU.
         rule: The rule object, if it is one of your own.
+        likelihood: The likelihood, if it is one of your own.
 
     Raises:
         ValueError: The file is damaged, comes from a newer release, or does not fit ``model``.
@@ -33,11 +42,14 @@ def load(
     >>> back.rule.N, back.extra
     (1000, {'day': 3})
     """
-    contents, tensors = container.read(path)
-    with container.understood(path):
-        learner = snapshot.restore(contents, tensors, model, rule)
-        if contents["kind"] == "learner":
-            return learner
-        from bayesfly.estimator import FlyClassifier
+    inner = None if model is None else unwrapped(model)
+    with torch.inference_mode(False):
+        contents, tensors = container.read(path)
+        with container.understood(path):
+            state = snapshot.restore(contents, tensors, inner, rule, likelihood)
+            learner = Learner.from_state(state, model)
+            if contents["kind"] == "learner":
+                return learner
+            from bayesfly.tables.classifier import FlyClassifier
 
-        return FlyClassifier._restore(learner, contents["estimator"], tensors)
+            return FlyClassifier.restore(learner, contents["estimator"], tensors)

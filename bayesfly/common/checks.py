@@ -72,3 +72,14 @@ def warn(message: str) -> None:
 
 def _is_number(value: Any) -> bool:
     return type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+
+
+def constructor_arguments(instance: Any, skip: int = 0) -> dict[str, Any]:
+    """The present values of the attributes that are named like the constructor's arguments."""
+    names = list(inspect.signature(type(instance)).parameters)[skip:]
+    return {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, except on a device that has none."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,5 +1,6 @@
 """Turn data as users hold it into arrays, and name what is wrong with it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,6 +52,8 @@ class Bundle:
 
 
 Inputs = np.ndarray | Bundle
+Shape = tuple[int, ...]
+TaskKey = int | str | None  # picks a head of a MultiHead
 
 
 def array(value: Any, what: str) -> np.ndarray:
@@ -91,15 +94,11 @@ def column_order(names: list[str], expected: list[str]) -> list[int]:
     missing = [name for name in expected if name not in names]
     unknown = [name for name in names if name not in expected]
     if missing or unknown:
-        faults = [f"missing {missing}"] * bool(missing) + [f"unexpected {unknown}"] * bool(unknown)
-        raise BadInputError(f"the columns differ from those learned from: {', '.join(faults)}")
-    if repeated := sorted(
-        {
-            name
-            for name in names + expected
-            if names.count(name) != expected.count(name) or names.count(name) > 1
-        }
-    ):
+        sides = {"missing": missing, "unexpected": unknown}
+        faults = ", ".join(f"{side} {found}" for side, found in sides.items() if found)
+        raise BadInputError(f"the columns differ from those learned from: {faults}")
+    counts = Counter(names) | Counter(expected)
+    if repeated := sorted(name for name, count in counts.items() if count > 1):
         raise BadInputError(f"the columns cannot be matched by name, since {repeated} repeat")
     return [names.index(name) for name in expected]
 
@@ -147,27 +146,3 @@ def _is_usable(value: Any) -> bool:
         return abs(float(value)) <= LARGEST_VALUE
     except (TypeError, ValueError, OverflowError):
         return False
-
-
-def clean_labels(block: np.ndarray, classes: int) -> np.ndarray:
-    """Class numbers as int64, or a `BadRowError` at the first label that is not one."""
-    if block.dtype.kind in "iub":
-        labels = block.astype(np.int64)
-        # As unsigned numbers, negative labels are huge.
-        if (0 <= labels[0] < classes) if len(labels) == 1 else labels.view("u8").max() < classes:
-            return labels
-    for row, label in enumerate(block.tolist()):
-        if not isinstance(label, int | float | np.number):
-            fault = "is not a class number. bayesfly.FlyClassifier takes labels of any type"
-        elif label != label:
-            fault = "is missing (NaN)"
-        elif label < 0:
-            fault = "is negative"
-        elif label >= classes:
-            fault = f"is out of range for a model with {classes} classes, 0 to {classes - 1}"
-        elif label != int(label):
-            fault = "is fractional. For regression, pass likelihood='gaussian'"
-        else:
-            continue
-        raise BadRowError(row, f"has the label {label!r}, which {fault}")
-    return block.astype(np.int64)

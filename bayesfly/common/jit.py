@@ -14,7 +14,7 @@ _SOURCES = (
     "common/jit.py",
     "inference/engines/fused/*.py",
     "inference/rules/*.py",
-    "likelihoods/base.py",
+    "likelihoods/gaussian.py",
     "models/layer.py",
     "models/heads/kernels.py",
 )

@@ -1,34 +1,138 @@
-"""Hold Ctrl-C back while a block is being learned, so that weights and counters stay in step."""
+"""Let threads and signal handlers meet a model only between two steps."""
 
+import os
 import signal
 import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 # signal.signal wraps this in enum conversions, which would cost a tenth of a live step.
 import _signal  # type: ignore[import-not-found]  # isort: skip
 
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK")
+_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+# The handlers as last seen, and those among them that are Python functions.
+_in_python: tuple[list[Any], dict[int, Any]] = [], {}
 
-class Uninterrupted:
-    """A context that delivers a Ctrl-C on leaving. A second Ctrl-C gets through at once."""
+
+class _HeldSignals:
+    """Stands in for Python's signal handlers, and calls them later. A second Ctrl-C never waits."""
+
+    __slots__ = ("handlers", "holding", "interruptible", "pending")
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.pending: dict[int, FrameType | None] = {}
+        self.holding = self.interruptible = False
+
+    def hold(self) -> None:
+        global _in_python
+        handlers = list(map(_signal.getsignal, _SIGNALS))
+        if handlers != _in_python[0]:
+            found = zip(_SIGNALS, handlers, strict=True)
+            _in_python = handlers, {number: h for number, h in found if callable(h)}
+        self.handlers = _in_python[1]
+        for number in self.handlers:
+            _signal.signal(number, self)
+        self.holding = True
+
+    def release(self) -> None:
+        self.holding = False
+        try:
+            for number, handler in self.handlers.items():
+                if (newer := _signal.signal(number, handler)) is not self:  # set in the meantime
+                    _signal.signal(number, newer)
+        finally:
+            if self.pending:
+                self.deliver()
+
+    def deliver(self) -> None:
+        while self.pending:
+            number, frame = self.pending.popitem()
+            self.handlers[number](number, frame)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        handler = self.handlers[number]
+        harmless = self.interruptible and handler is signal.default_int_handler
+        insisted = number == signal.SIGINT and number in self.pending
+        if self.holding and not harmless and not insisted:
+            self.pending[number] = frame
+        else:
+            self.pending.pop(number, None)
+            handler(number, frame)
+
+
+class Turns:
+    """A re-entrant lock, under which the main thread's signal handlers wait too.
+
+    A thread that has just had its turn queues behind one that is waiting, so a long ``fit`` cannot
+    starve the threads that predict. A copy, a pickle or a forked process gets a free lock.
+    """
+
+    _owner: int | None
+    _depth: int
+    _signals: _HeldSignals
+
+    def __init__(self) -> None:
+        self._reset()
+        _all.add(self)
 
     def __enter__(self) -> None:
-        self._frame: FrameType | None = None
-        self._pending = False
-        self._handler: Any = _signal.getsignal(signal.SIGINT)
-        self._armed = (
-            callable(self._handler) and threading.current_thread() is threading.main_thread()
-        )
-        if self._armed:
-            _signal.signal(signal.SIGINT, self._hold)
+        thread = threading.get_ident()
+        if self._owner == thread:
+            self._depth += 1
+            return
+        signals = _HeldSignals()
+        try:
+            if thread == threading.main_thread().ident:
+                signals.hold()
+            with self._queue:
+                self._lock.acquire()
+        except BaseException:
+            signals.release()
+            raise
+        self._owner, self._depth, self._signals = thread, 1, signals
 
     def __exit__(self, *exception: object) -> None:
-        if self._armed:
-            _signal.signal(signal.SIGINT, self._handler)
-            if self._pending:
-                self._handler(signal.SIGINT, self._frame)
+        self._depth -= 1
+        if not self._depth:
+            signals, self._owner = self._signals, None
+            self._lock.release()
+            signals.release()
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
-        again, self._pending, self._frame = self._pending, not self._pending, frame
-        if again:
-            self._handler(number, frame)
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For slow work that changes nothing: run the waiting handlers, and let Ctrl-C through."""
+        signals, before = self._signals, self._signals.interruptible
+        if self._depth == 1:  # else an outer caller may be in the middle of a change
+            signals.deliver()
+            signals.interruptible = True
+        try:
+            yield
+        finally:
+            signals.interruptible = before
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Turns, ()
+
+    def _reset(self) -> None:
+        self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._owner, self._depth, self._signals = None, 0, _HeldSignals()
+
+
+_all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+
+
+def _free_the_locks_of_lost_threads() -> None:
+    for turns in _all:
+        if turns._owner == threading.get_ident():
+            turns._queue = threading.Lock()
+        else:
+            turns._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_the_locks_of_lost_threads)

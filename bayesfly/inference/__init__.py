@@ -3,7 +3,7 @@
 from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
 from bayesfly.inference.bridges.pyro_export import to_pyro
 from bayesfly.inference.prepared.calling import step_seed
-from bayesfly.inference.prepared.model import predict
+from bayesfly.inference.prepared.predict import predict
 from bayesfly.inference.rules import (
     EWC,
     FOOVB,
@@ -21,6 +21,7 @@ from bayesfly.inference.rules import (
 from bayesfly.inference.training.fit import fit_stream
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
+from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.prediction import Prediction
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "FitResult",
     "L2Init",
     "Learner",
+    "Likelihood",
     "MESUOptimizer",
     "Prediction",
     "Rule",

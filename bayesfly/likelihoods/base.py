@@ -1,103 +1,155 @@
-"""Likelihoods: the loss that training descends, and the score of a prediction."""
+"""The base class of all likelihoods."""
 
+import copy
 import math
-from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from bayesfly.common import checks
-from bayesfly.models.record import Record
-
-NAMES = ("categorical", "gaussian")
-LEAST_PROBABILITY = 1e-30  # keeps the reported loss of a confident mistake finite
-
-
-def configure(record: Record, likelihood: str | None, noise: float | None) -> None:
-    """Set a model's likelihood. With both arguments None, it keeps the one that it has."""
-    name = record.likelihood if likelihood is None else likelihood
-    checks.one_of("likelihood", name, NAMES)
-    if noise is not None and name != "gaussian":
-        raise ValueError(
-            "noise= is the targets' standard deviation: it needs likelihood='gaussian'"
-        )
-    if noise is not None:
-        record.noise = np.array([math.inf, checks.positive("noise", noise) ** 2])
-    elif name != record.likelihood:
-        record.noise = np.array([0.0, 1.0] if name == "gaussian" else [])
-    record.likelihood = name
+from bayesfly.common import checks, inputs
+from bayesfly.common.inputs import BadInputError, BadRowError, Shape
+from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.prediction import Fields, Prediction
 
 
-def widen_noise(record: Record, outputs: int) -> None:
-    """Give each of the model's outputs a noise variance of its own."""
-    missing = 1 + outputs - len(record.noise)
-    if record.likelihood == "gaussian" and missing:
-        record.noise = np.pad(record.noise[: 1 + outputs], (0, max(missing, 0)), mode="edge")
+class Likelihood:
+    """What a target is: how it is checked, what a miss costs, and what draws say about it.
 
+    Subclass it and write `distribution`. The rest follows from that: targets have to lie in its
+    support, the loss is its negative log-probability, and a prediction has its ``mean``, with its
+    variance as the aleatoric part and the variance of its mean as the epistemic one.
 
-def next_noise(variance: Any, squared_error: Any, seen: Any, rows: int) -> Any:
-    """A running mean of the squared errors made before learning.
+    Attributes:
+        name: What checkpoints and messages call it. By default, the class's name.
+        state: Its own running estimates, a float64 vector that is saved with the model.
 
-    It leans on the latest quarter of the stream, so that the untrained model's errors fade fast,
-    and on no more than the last 2,000 rows or so, so that it follows drift.
+    >>> class Counts(Likelihood):
+    ...     def distribution(self, outputs):
+    ...         return torch.distributions.Poisson(outputs.exp())
+    >>> Counts().nll(torch.zeros(1, 1, 1), torch.ones(1, 1))
+    tensor([[1.]])
     """
-    memory = 1 / (4 / (seen + 40) + 1 / 2000)
-    return (memory * variance + rows * (squared_error + 1e-20)) / (memory + rows)
 
+    name: ClassVar[str] = "likelihood"
+    fusable: ClassVar[bool] = False  # whether `kernel` names its loss in the fused engine
+    needs_standard_targets: ClassVar[bool] = False
+    state: np.ndarray = np.zeros(0)
 
-class OnDevice(ABC):
-    """A likelihood over outputs of shape (samples, rows, width), for the autograd engine."""
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        cls.name = own.get("name", cls.__name__)
+        cls.fusable = own.get("fusable", False)  # a promise about one formula
 
-    @abstractmethod
-    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The negative log-likelihood, up to a constant, (samples, rows)."""
+    def distribution(self, outputs: Tensor) -> Distribution:
+        """The distribution of the targets, given the model's outputs, (..., outputs)."""
+        raise NotImplementedError(f"{type(self).__name__} must define distribution(self, outputs)")
 
-    @abstractmethod
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The predictive distribution's summed loss, and its number of hits."""
-
-    def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:  # noqa: B027
-        """Update the likelihood's own estimates after a step."""
-
-    def store(self, record: Record) -> None:  # noqa: B027
-        """Write those estimates back to the model's record."""
-
-
-class _Categorical(OnDevice):
-    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        labels = y.expand(outputs.shape[:2])[..., None]
-        return -outputs.log_softmax(2).gather(2, labels)[..., 0]
-
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        probs = outputs.softmax(2).mean(0)
-        loss = -probs.gather(1, y[:, None]).clamp_min(LEAST_PROBABILITY).log().sum()
-        return torch.stack([loss, (probs.argmax(1) == y).sum()])
-
-
-class _Gaussian(OnDevice):
-    def __init__(self, noise: np.ndarray, device: torch.device) -> None:
-        self._learned = math.isfinite(noise[0])
-        self._noise = torch.tensor(noise, device=device)
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, by default read from the attributes of the same names."""
+        return checks.constructor_arguments(self)
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return ((outputs - y) ** 2 / (2 * self._noise[1:].to(outputs.dtype))).sum(2)
+        """The negative log-likelihood (samples, rows) of outputs (samples, rows, ...)."""
+        log_probs = self.distribution(outputs).log_prob(y)
+        return -log_probs.reshape(*outputs.shape[:2], -1).sum(2)
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        variance = self._noise[1:] + outputs.var(0, correction=0)
-        loss = ((2 * math.pi * variance).log() + (outputs.mean(0) - y) ** 2 / variance).sum() / 2
-        return torch.stack([loss, torch.zeros_like(loss)])
+        # The predictive distribution's summed loss, and its hits or NaN.
+        loss = (math.log(len(outputs)) - (-self.nll(outputs, y)).logsumexp(0)).sum()
+        return torch.stack([loss, torch.full_like(loss, math.nan)])
+
+    def check_outputs(self, outputs: Shape) -> None:
+        # Refuse a model whose output for one row, of this shape, cannot describe a target.
+        return
+
+    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+        # `y` with one target a row, not copied. `outputs` is the shape of one row's output.
+        found = self.distribution(torch.ones(1, *outputs))
+        return reshaped(y, (*found.batch_shape, *found.event_shape)[1:])
+
+    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+        # A block that engines can trust, or a BadRowError at its first fault.
+        y = inputs.clean_numbers(y, dtype, "target")
+        support = self.distribution(torch.ones(1, *outputs)).support
+        assert support is not None
+        valid = support.check(torch.from_numpy(y)).reshape(len(y), -1).all(1)
+        if not valid.all():
+            row = int(valid.int().argmin())
+            target = y[row].squeeze().tolist()
+            raise BadRowError(row, f"has the target {target}, which {self.name} cannot produce")
+        return y
+
+    def summarise(self, outputs: Outputs) -> Fields:
+        # The fields of a prediction, by the law of total variance.
+        found = self.distribution(torch.from_numpy(outputs.draws).double())
+        means, variances = found.mean.numpy(), found.variance.numpy()
+        return moment_fields(means.mean(0), variances.mean(0), variance_of_draws(means))
+
+    def test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
+        # R^2, over blocks of predictions and their targets.
+        y = np.concatenate([targets for _, targets in tested])
+        mean = np.concatenate([prediction.mean for prediction, _ in tested]).reshape(y.shape)
+        return float(1 - np.mean((mean - y) ** 2) / y.var(axis=0).mean())
+
+    def kernel(self, y: np.ndarray) -> str:
+        # The name of the loss in the fused engine, for these clean targets.
+        return self.name
+
+    def begin(self, y: np.ndarray, outputs: Shape) -> None:
+        # Make the state ready for a clean block that is about to be learned.
+        return
+
+    @contextmanager
+    def on_device(self, device: torch.device) -> Iterator[None]:
+        # Keep the state on the device for a block of steps, so that no step has to synchronise.
+        yield
 
     def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
-        if self._learned:
-            seen, error = self._noise[:1], ((outputs.mean(0) - y) ** 2).mean(0)
-            new = torch.cat([seen + len(y), next_noise(self._noise[1:], error, seen, len(y))])
-            self._noise = torch.where(healthy, new, self._noise)
+        # Update the state after a step, unless that step overflowed.
+        return
 
-    def store(self, record: Record) -> None:
-        record.noise = self._noise.numpy(force=True)
+    def frozen(self) -> Self:
+        # The likelihood as it is now, which later steps leave alone.
+        if not len(self.state):
+            return self
+        twin = copy.copy(self)
+        twin.state = self.state.copy()
+        return twin
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
+        return f"{type(self).__name__}({listed})"
 
 
-def on_device(record: Record, device: torch.device) -> OnDevice:
-    return _Gaussian(record.noise, device) if record.likelihood == "gaussian" else _Categorical()
+def reshaped(y: np.ndarray, shape: Shape) -> np.ndarray:
+    """Targets (rows, *shape). Axes of length 1 may come and go, but none is rearranged."""
+    wanted, found = math.prod(shape), math.prod(y.shape[1:])
+    if found != wanted:
+        raise BadInputError(f"the model has {wanted} outputs, but each target has {found}")
+    given, expected = ([n for n in sizes if n != 1] for sizes in (y.shape[1:], shape))
+    if len(given) > 1 and len(expected) > 1 and given != expected:
+        raise BadInputError(f"each target has the shape {y.shape[1:]}, but its output has {shape}")
+    return y.reshape(len(y), *shape)
+
+
+def variance_of_draws(draws: np.ndarray) -> np.ndarray:
+    """Over the first axis. Subtracting one draw makes it exactly 0 where all are the same."""
+    return (draws - draws[0]).var(0, ddof=min(1, len(draws) - 1))
+
+
+def moment_fields(mean: np.ndarray, aleatoric: np.ndarray, epistemic: np.ndarray) -> Fields:
+    """A prediction of real targets from its moments, which are (rows, ...)."""
+    fields = {
+        "mean": mean,
+        "total": aleatoric + epistemic,
+        "aleatoric": aleatoric,
+        "epistemic": epistemic,
+    }
+    if mean.shape[1:] == (1,):
+        fields = {name: values[:, 0] for name, values in fields.items()}
+    return fields | {"novelty": epistemic.sum(tuple(range(1, epistemic.ndim)))}

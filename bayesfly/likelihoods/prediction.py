@@ -1,52 +1,15 @@
 """What a model says about each row, and how sure it is."""
 
+from collections.abc import Callable
 from functools import cached_property
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.likelihoods.entropy import decompose
+from bayesfly.likelihoods.outputs import IntervalScale
 
 Fields = dict[str, np.ndarray]
-
-
-class Outputs(NamedTuple):
-    """What a model puts out under draws from its posterior.
-
-    Attributes:
-        draws: (samples, rows, width).
-        novelty: The model's own score for unfamiliar rows, if it has one.
-        weights: For a mixture, the share of each part. The parts' draws follow one another.
-    """
-
-    draws: np.ndarray
-    novelty: np.ndarray | None = None
-    weights: np.ndarray | None = None
-
-
-def summarise(found: Outputs, noise: np.ndarray | None, stochastic: bool) -> Fields:
-    """The fields of a prediction. ``noise`` is each output's variance in regression, else None."""
-    outputs, novelty, weights = found
-    if noise is None:
-        shares = None if weights is None else np.repeat(weights, len(outputs) // len(weights))
-        probs, parts = decompose(outputs, shares)
-        if novelty is None:
-            novelty = parts.epistemic if stochastic else parts.total
-        return {"probs": probs, "labels": probs.argmax(1), **parts._asdict(), "novelty": novelty}
-    wide = outputs.astype(np.float64)
-    epistemic = (wide - wide[0]).var(0, ddof=min(1, len(wide) - 1))
-    aleatoric = np.broadcast_to(noise, epistemic.shape).copy()
-    fields = {
-        "mean": wide.mean(0),
-        "total": aleatoric + epistemic,
-        "aleatoric": aleatoric,
-        "epistemic": epistemic,
-    }
-    if outputs.shape[2] == 1:
-        fields = {name: values[:, 0] for name, values in fields.items()}
-    return fields | {"novelty": epistemic.sum(1)}
 
 
 class Prediction:
@@ -56,8 +19,8 @@ class Prediction:
     shaped like ``mean``. Either way ``total = aleatoric + epistemic``.
     """
 
-    def __init__(self, fields: Fields) -> None:
-        self._fields = fields
+    def __init__(self, fields: Fields, interval_scale: IntervalScale | None = None) -> None:
+        self._fields, self._interval_scale = fields, interval_scale
 
     def _get(self, name: str) -> np.ndarray:
         if name not in self._fields:
@@ -103,7 +66,7 @@ class Prediction:
         """Regression only: the lower and upper ends of the central predictive interval."""
         if not 0 < checks.real("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, got {level}")
-        half = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(self.total)
+        half = (self._interval_scale or _normal_scale)(level) * np.sqrt(self.total)
         return self.mean - half, self.mean + half
 
     def __len__(self) -> int:
@@ -116,9 +79,15 @@ class Prediction:
 class DeferredPrediction(Prediction):
     """Summarised when first read: that costs as much as a step, and many callers never look."""
 
-    def __init__(self, outputs: Outputs, noise: np.ndarray | None, stochastic: bool) -> None:
-        self._arguments = (outputs, noise, stochastic)
+    def __init__(
+        self, summarise: Callable[[], Fields], interval_scale: IntervalScale | None
+    ) -> None:
+        self._summarise, self._interval_scale = summarise, interval_scale
 
     @cached_property
     def _fields(self) -> Fields:  # type: ignore[override]
-        return summarise(*self._arguments)
+        return self._summarise()
+
+
+def _normal_scale(level: float) -> float:
+    return NormalDist().inv_cdf((1 + level) / 2)

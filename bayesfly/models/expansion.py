@@ -64,6 +64,7 @@ class FlyExpansion(nn.Module):
     centre: Tensor
     gain: Tensor
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         in_features: int,
@@ -174,7 +175,7 @@ class FlyExpansion(nn.Module):
 
 def _wire(rng: np.random.Generator, inputs: int, cells: int, degree: int) -> np.ndarray:
     """A uniform subset of the inputs for each cell, by Floyd's algorithm on all cells at once."""
-    chosen = np.empty((degree, cells), dtype=np.int16 if inputs <= 2**15 else np.int32)
+    chosen = np.empty((degree, cells), dtype=np.int32)  # torch cannot broadcast int16
     for j, top in enumerate(range(inputs - degree, inputs)):
         pick = rng.integers(top + 1, size=cells).astype(chosen.dtype)
         chosen[j] = np.where((chosen[:j] == pick).any(axis=0), top, pick)

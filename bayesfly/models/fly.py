@@ -1,7 +1,7 @@
 """The fly circuit: a sparse expansion under a Bayesian head."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,29 +10,12 @@ from bayesfly.common import checks, inputs
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
-from bayesfly.models.heads import full
-from bayesfly.models.heads.compartments import CompartmentHead
-from bayesfly.models.heads.conjugate import ConjugateHead
-from bayesfly.models.heads.dirichlet import DirichletHead
-from bayesfly.models.heads.mean_field import MBONHead
+from bayesfly.models.heads import catalogue
+from bayesfly.models.heads.base import Head
 from bayesfly.models.record import record_of
 from bayesfly.models.standardise import centre_and_gain
 
 WIDE = 128  # inputs, from which on they are wired as an image or an embedding, not as a table
-
-
-class _Defaults(NamedTuple):
-    cells: int
-    coding_level: float
-    prior: float
-
-
-# For each head: narrow inputs, then wide ones.
-_DEFAULTS = {
-    "mean-field": (_Defaults(2000, 0.05, 3.0), _Defaults(30_000, 0.01, 2.0)),
-    "full": (_Defaults(2000, 0.1, 0.1), _Defaults(7000, 0.16, 0.2)),
-    "dirichlet": (_Defaults(10_000, 0.01, 0.1), _Defaults(30_000, 0.003, 0.1)),
-}
 
 
 class FlyModel(Chain):
@@ -43,6 +26,7 @@ class FlyModel(Chain):
         n_classes: Number of classes. `add_classes` adds more later.
         head: ``"mean-field"`` for inputs that drift under fixed classes, ``"full"`` for the best
             accuracy as new classes arrive, or ``"dirichlet"`` for new classes at the least cost.
+            A `Head` of your own, as a class or an instance, may stand here too.
         kenyon_cells: Width of the code.
         synaptic_degree: Inputs a cell.
         coding_level: The fraction of cells that fire.
@@ -63,14 +47,16 @@ class FlyModel(Chain):
     """
 
     expansion: FlyExpansion
-    head: MBONHead | CompartmentHead | ConjugateHead
+    head: Head
+    lends_record = True
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         in_features: int,
         n_classes: int,
         *,
-        head: str = "mean-field",
+        head: catalogue.Choice = "mean-field",
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
@@ -82,17 +68,16 @@ class FlyModel(Chain):
         seed: int | None = None,
     ) -> None:
         wide = checks.count("in_features", in_features) >= WIDE
-        default = _DEFAULTS[checks.one_of("head", head, _DEFAULTS)][wide]
-        cells = (
-            default.cells if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells)
+        readout, default = catalogue.resolve(
+            head,
+            wide,
+            None if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells),
+            n_classes,
+            prior=None if prior is None else checks.positive("prior", prior),
+            balanced=True if balanced else None,
+            compartments=compartments if checks.count("compartments", compartments) > 1 else None,
         )
-        prior = default.prior if prior is None else checks.positive("prior", prior)
-        if head == "full":
-            full.check_size(cells)
-        if balanced and head == "mean-field":
-            raise ValueError("balanced=True needs head='full' or head='dirichlet'")
-        if checks.count("compartments", compartments) > 1 and head != "mean-field":
-            raise ValueError("compartments need head='mean-field'")
+        cells = readout.in_features
         expansion = FlyExpansion(
             in_features,
             cells,
@@ -104,21 +89,7 @@ class FlyModel(Chain):
             unit_length=True,
             seed=seed,
         )
-        readout: MBONHead | CompartmentHead | ConjugateHead
-        if compartments > 1:
-            readout = CompartmentHead(cells, n_classes, compartments, prior)
-        elif head == "mean-field":
-            readout = MBONHead(cells, n_classes, sigma=prior)
-        else:
-            kind = full.FullHead if head == "full" else DirichletHead
-            readout = kind(cells, n_classes, prior, balanced)
         super().__init__(OrderedDict(expansion=expansion, head=readout))
-        self._head_options = {
-            "head": head,
-            "prior": prior,
-            "balanced": bool(balanced),
-            "compartments": compartments,
-        }
 
     @property
     def n_classes(self) -> int:
@@ -127,7 +98,8 @@ class FlyModel(Chain):
 
     def add_classes(self, n: int) -> None:
         """Append ``n`` classes. What the model and its learner know of the others is kept."""
-        self.head.add_classes(n)
+        with record_of(self).turns:
+            self.head.add_classes(n)
 
     def adapt(self, x: Any) -> "FlyModel":
         """Fix the inputs' centre and scale from a sample of rows, and return the model.
@@ -161,8 +133,6 @@ class FlyModel(Chain):
 
         With an infinite window, the result is the posterior of one pass over both shards' data.
         """
-        if not isinstance(self.head, ConjugateHead):
-            raise ValueError("only the conjugate heads, 'full' and 'dirichlet', can be merged")
         if not isinstance(other, FlyModel) or type(other.head) is not type(self.head):
             raise ValueError("shards must be FlyModels with the same kind of head")
         mine, theirs = self.expansion.state_dict(), other.expansion.state_dict()
@@ -177,8 +147,9 @@ class FlyModel(Chain):
         record, added = record_of(self), record_of(other)
         if record.columns and added.columns and record.columns != added.columns:
             raise ValueError(f"the shards' columns differ: {record.columns} and {added.columns}")
-        assert isinstance(other.head, ConjugateHead)
-        self.head.merge(other.head)
-        record.steps += added.steps
-        record.columns = record.columns or added.columns
+        first, second = sorted((record.turns, added.turns), key=id)  # one order, so no deadlock
+        with first, second:
+            self.head.merge(other.head)
+            record.steps += added.steps
+            record.columns = record.columns or added.columns
         return self

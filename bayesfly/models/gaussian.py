@@ -69,11 +69,15 @@ class GaussianParameter(nn.Module):
 
     def sample(self, seed: int | None = None) -> Tensor:
         """One draw of the weights, differentiable in ``mu`` and ``sigma``."""
+        return self.draw(
+            None if seed is None else torch.Generator(self.mu.device).manual_seed(seed)
+        )
+
+    def draw(self, generator: torch.Generator | None) -> Tensor:
         if not self.stochastic:
             return self.mu
         mu = self.mu
-        source = None if seed is None else torch.Generator(mu.device).manual_seed(seed)
-        noise = torch.randn(mu.shape, generator=source, dtype=mu.dtype, device=mu.device)
+        noise = torch.randn(mu.shape, generator=generator, dtype=mu.dtype, device=mu.device)
         return torch.addcmul(mu, self.sigma, noise)
 
     def get_extra_state(self) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from bayesfly.models.gaussian import GaussianParameter
@@ -18,12 +19,13 @@ class Pass:
     local: bool = True
     draws: dict[GaussianParameter, Tensor] = field(default_factory=dict)
     owner: nn.Module | None = None  # the network whose hook began the pass
+    generator: torch.Generator | None = None  # the source of the draws, if not torch's own
 
     def read(self, parameter: GaussianParameter) -> Tensor:
         if not self.sample:
             return parameter.mu
         if parameter not in self.draws:
-            self.draws[parameter] = parameter.sample()
+            self.draws[parameter] = parameter.draw(self.generator)
         return self.draws[parameter]
 
 

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import Code, FlyExpansion
-from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.layer import VARIANCE_FLOOR
 from bayesfly.models.linear import BayesianLinear
@@ -19,7 +18,7 @@ from bayesfly.models.linear import BayesianLinear
 Noise = Callable[[Tensor], Tensor]
 
 
-class Tap(NamedTuple):
+class LayerCall(NamedTuple):
     """What went into a linear layer, and what came out of it before any ReLU."""
 
     x: Tensor | Code
@@ -41,12 +40,12 @@ class Dense:
         owner = self.module.posterior if isinstance(self.module, BayesianLinear) else self.module
         return [weight for weight in (owner.weight, owner.bias) if weight is not None]
 
-    def __call__(self, x: Tensor | Code, noise: Noise, taps: list[Tap] | None) -> Tensor:
+    def __call__(self, x: Tensor | Code, noise: Noise, calls: list[LayerCall] | None) -> Tensor:
         found = self.weights
         means = [w.mu if isinstance(w, GaussianParameter) else w for w in found]
         mean = _affine(x, *means)
-        if taps is not None and mean.requires_grad:
-            taps.append(Tap(x, mean, *means))
+        if calls is not None and mean.requires_grad:
+            calls.append(LayerCall(x, mean, *means))
         spreads = [w.sigma**2 for w in found if isinstance(w, GaussianParameter) and w.stochastic]
         if spreads:
             squares = Code(x.cells, x.values**2) if isinstance(x, Code) else x * x
@@ -75,33 +74,34 @@ class Stack:
         """Whether every Gaussian layer trains by local reparameterisation."""
         return all(getattr(layer.module, "sampling", "local") == "local" for layer in self.layers)
 
-    def sample(self, x: Tensor | Code, noise: Noise, taps: list[Tap] | None = None) -> Tensor:
+    def sample(
+        self, x: Tensor | Code, noise: Noise, calls: list[LayerCall] | None = None
+    ) -> Tensor:
         """Outputs (samples, rows, out_features), all samples at once, from rows or their codes."""
         if self.expansion is not None and not isinstance(x, Code):
             x = Code(*self.expansion.encode(x))
         device = (x.values if isinstance(x, Code) else x).device
         with torch.autocast(device.type, enabled=False):  # both engines keep the weights' precision
-            out = self.layers[0](x, noise, taps)
+            out = self.layers[0](x, noise, calls)
             for layer in self.layers[1:]:
-                out = layer(out, noise, taps)
+                out = layer(out, noise, calls)
         return out if out.ndim == 3 else out[None]
 
 
 def as_stack(model: nn.Module) -> Stack | str:
     """The model as a `Stack`, or the reason why it is not one."""
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+    if any(map(is_altered, model.modules())):
         return "the model has forward hooks"
     expansion = None
     layers: list[Dense] = []
-    for module in _chain(model):
-        forward = type(module).forward
-        if (isinstance(module, BayesianLinear) and forward is BayesianLinear.forward) or type(
-            module
-        ) is nn.Linear:
+    for module in in_order(model):
+        if computes_like(module, BayesianLinear) or type(module) is nn.Linear:
+            assert isinstance(module, BayesianLinear | nn.Linear)
             layers.append(Dense(module))
         elif type(module) is nn.ReLU and layers:
             layers[-1] = replace(layers[-1], relu=True)
-        elif type(module) is FlyExpansion and not layers and expansion is None:
+        elif computes_like(module, FlyExpansion) and not layers and expansion is None:
+            assert isinstance(module, FlyExpansion)
             expansion = module
         elif type(module) is nn.Flatten and not layers and expansion is None:
             continue
@@ -125,11 +125,22 @@ def as_stack(model: nn.Module) -> Stack | str:
     return Stack(expansion, tuple(layers))
 
 
-def _chain(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module).forward in (nn.Sequential.forward, Chain.forward):
+def is_altered(module: nn.Module) -> bool:
+    """Whether a hook, or a ``forward`` of the instance's own, may change what it computes."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+def computes_like(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return isinstance(module, kind) and type(module).forward is kind.forward
+
+
+def in_order(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules that a plain chain calls one after another, however it is nested."""
+    plain = computes_like(module, nn.Sequential) or computes_like(module, Chain)
+    if plain and not is_altered(module):
         assert isinstance(module, nn.Sequential)
         for child in module:
-            yield from _chain(child)
+            yield from in_order(child)
     else:
         yield module
 
@@ -144,14 +155,3 @@ def _affine(x: Tensor | Code, weight: Tensor, bias: Tensor | None = None) -> Ten
     table = columns.T.contiguous()
     out = functional.embedding_bag(cells, table, per_sample_weights=x.values, mode="sum")
     return out if bias is None else out + bias
-
-
-def dense_widths(model: nn.Module) -> tuple[int, int] | None:
-    """Input and output widths of a model that reads each sample as one flat vector, else None."""
-    if isinstance(model, FlyModel):
-        cells, read = model.expansion.kenyon_cells, model.head.in_features
-        if cells != read:  # the heads' kernels do not check their indices
-            raise ValueError(f"the expansion has {cells} cells, but the head reads {read}")
-        return model.expansion.in_features, model.n_classes
-    stack = as_stack(model)
-    return (stack.in_features, stack.out_features) if isinstance(stack, Stack) else None

@@ -130,8 +130,8 @@ def test_truncated_and_flipped_files_are_refused(saved):
 
 
 def test_a_newer_format_is_refused(saved):
-    saved.write_bytes(saved.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
-    with pytest.raises(ValueError, match="newer format version 2.*Upgrade"):
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
+    with pytest.raises(ValueError, match="newer format version 3.*Upgrade"):
         bayesfly.load(saved)
 
 
@@ -139,7 +139,8 @@ def test_a_newer_format_is_refused(saved):
 def test_sizes_that_the_header_only_claims_are_refused(tmp_path, size):
     Learner(fly("full")).save(path := tmp_path / "file")
     contents, tensors = container.read(path)
-    contents["architecture"]["arguments"][size] = 20_000 if size == "kenyon_cells" else 10**11
+    part = contents["architecture"]["children"]["expansion" if size == "in_features" else "head"]
+    part["arguments"][size] = 20_000 if size == "kenyon_cells" else 10**11
     container.write(path, contents, tensors)
     with pytest.raises(ValueError, match="claims a model of"):
         bayesfly.load(path)
@@ -160,9 +161,10 @@ def test_a_failed_save_leaves_the_previous_checkpoint(saved, monkeypatch):
 
 
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(saved):
-    script = "import os, sys, bayesfly; os.fsync = os._exit\n"
+    script = "import os, sys, bayesfly; os.fsync = lambda file: os._exit(42)\n"
     script += "bayesfly.load(sys.argv[1]).save(sys.argv[1], 'new')"
-    assert subprocess.run([sys.executable, "-c", script, saved], cwd=ROOT).returncode != 0
+    assert subprocess.run([sys.executable, "-c", script, saved], cwd=ROOT).returncode == 42
+    assert len(list(saved.parent.glob(".*.partial"))) == 1
     assert bayesfly.load(saved).extra == {"offset": 3}
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import data, fit_stream, models
+from bayesfly.inference.engines.base import Block
 from tests.helpers import HEADS, RULES, blobs, fly, mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -36,13 +37,13 @@ def test_codes_equal_the_cpus_ties_included():
 def test_synchronisations_do_not_grow_with_the_steps():
     learner = bayesfly.Learner(nn.Sequential(nn.BatchNorm1d(5), *mlp()).cuda(), N=10)
     learner.fit(blobs(8), batch_size=4)
-    engine, counts = learner._current().engines.for_batch(4), []
+    engine, counts = learner.trainer.engines().for_batch(4), []
     torch.cuda.set_sync_debug_mode("warn")
     try:
         for rows in (8, 80):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                engine.run(*blobs(rows), 4, None)
+                engine.run(Block(*blobs(rows), 4))
             counts.append(len(caught))
     finally:
         torch.cuda.set_sync_debug_mode("default")

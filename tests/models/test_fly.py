@@ -18,7 +18,9 @@ def codes(model, x):
 
 
 def belief(model, x):
-    return model.head.belief(*(part.numpy() for part in model.expansion.encode(torch.tensor(x))))
+    return model.head.belief(
+        models.CodeBlock(*(part.numpy() for part in model.expansion.encode(torch.tensor(x))))
+    )
 
 
 def test_the_default_expansion_is_the_papers():
@@ -60,7 +62,7 @@ def test_the_full_head_is_the_batch_posterior_in_any_order(seed, batch):
     mean = covariance @ z.T @ targets
     residual = ((targets - z @ mean) ** 2).sum() + 0.3 * (mean**2).sum()
     sharpness = np.pi / np.sqrt(6 * (residual + 1) / (51 * 3))
-    np.testing.assert_allclose(belief(model, new).logits, sharpness * test @ mean, atol=1e-4)
+    np.testing.assert_allclose(belief(model, new).mean, sharpness * test @ mean, atol=1e-4)
     np.testing.assert_allclose(
         predict(model, new).novelty, ((test @ covariance) * test).sum(1), rtol=1e-4
     )
@@ -73,7 +75,7 @@ def test_the_dirichlet_head_is_the_batch_posterior_in_any_order(seed, batch):
     fit_stream(model, (x[order], y[order]), batch_size=batch)
     alpha, test = codes(model, x).T @ np.eye(3)[y] + 0.1, codes(model, new)
     log_votes = np.log(test @ (alpha / alpha.sum(1, keepdims=True)) / test.sum(1, keepdims=True))
-    logits = belief(model, new).logits
+    logits = belief(model, new).mean
     np.testing.assert_allclose(logits / logits.sum(), log_votes / log_votes.sum(), rtol=1e-4)
     np.testing.assert_allclose(
         predict(model, new).novelty, test @ (1 / (alpha.sum(1) + 1)) / test.sum(1), rtol=1e-4
@@ -87,7 +89,7 @@ def test_the_dirichlet_heads_spread_is_that_of_real_draws():
     votes = sum(z[i] * rng.dirichlet(alpha[i], 5000) for i in np.flatnonzero(z)) / z.sum()
     found = belief(model, x[:1])
     expected = np.log(votes).std(0) / np.log(votes.mean(0))
-    np.testing.assert_allclose(found.deviation[0] / found.logits[0], expected, rtol=0.06)
+    np.testing.assert_allclose(found.deviation[0] / found.mean[0], expected, rtol=0.06)
 
 
 @pytest.mark.parametrize("head", CONJUGATE)

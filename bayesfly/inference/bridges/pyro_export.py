@@ -29,6 +29,7 @@ class PyroModel:
         """``size`` is that of the whole data set, when ``x`` is only a batch of it."""
         import pyro
         from pyro import distributions
+        from pyro.distributions.torch_distribution import TorchDistributionMixin
 
         draws = {}
         for name, g in gaussians(self._network).items():
@@ -39,14 +40,11 @@ class PyroModel:
         with passes.running(passes.Pass(sample=True, local=False, draws=draws)):
             output = calling.call(self._network, x, self._task)
         pyro.deterministic("output", output)
-        record = record_of(self._network)
-        likelihood: Any = distributions.Categorical(logits=output)
-        if record.likelihood == "gaussian":
-            noise = torch.as_tensor(record.noise[1:] ** 0.5).to(output)
-            likelihood = distributions.Normal(output, noise).to_event(1)
-            y = None if y is None else y.reshape(output.shape)
-        elif y is not None:
-            y = y.reshape(len(output))
+        found: Any = record_of(self._network).likelihood.distribution(output)
+        # Pyro samples from its own subclasses of torch's distributions.
+        found.__class__ = type(type(found).__name__, (type(found), TorchDistributionMixin), {})
+        likelihood = found.to_event(len(found.batch_shape) - 1)
+        y = None if y is None else y.reshape(likelihood.shape())
         with (
             pyro.plate("rows", len(output)),
             pyro.poutine.scale(scale=(size or len(output)) / len(output)),

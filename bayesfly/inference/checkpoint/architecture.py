@@ -1,16 +1,19 @@
 """Describe a network as plain data, and build it again, for the modules that are known here."""
 
+import inspect
 import math
-from collections import OrderedDict
 from typing import Any
 
 from torch import nn
 
+from bayesfly.common import checks
 from bayesfly.models import passes
 from bayesfly.models.conv import GEOMETRY, BayesianConv2d
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.heads.mean_field import MBONHead
+from bayesfly.models.heads import catalogue
+from bayesfly.models.heads.base import Head
+from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.linear import BayesianLinear
 from bayesfly.models.mlp import BayesianMLP
 from bayesfly.models.multihead import MultiHead
@@ -25,8 +28,6 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     BayesianLinear: (*_LINEAR, "sampling"),
     BayesianConv2d: (*GEOMETRY, "bias", "sampling"),
     FlyExpansion: (*_WIRING, "subtract_kth", "unit_length"),
-    MBONHead: ("kenyon_cells", "n_classes"),
-    FlyModel: (*_WIRING, "n_classes", "head", "prior", "balanced", "compartments"),
     nn.Linear: _LINEAR,
     nn.Conv2d: (*GEOMETRY, "bias"),
     nn.BatchNorm1d: _NORM,
@@ -39,47 +40,73 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.GELU: ("approximate",),
     **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.Identity), ()),
 }
-_CONTAINERS = (nn.Sequential, BayesianMLP, MultiHead, nn.ModuleList, nn.ModuleDict)
-_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS)}
+_CONTAINERS = (nn.Sequential, BayesianMLP, FlyModel, MultiHead, nn.ModuleList, nn.ModuleDict)
+_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *catalogue.KINDS)}
 
 
 def describe(model: nn.Module) -> Spec | None:
-    """None if the model has a class, a hook or a tie that a description cannot bring back."""
+    """None if the model has a class, a hook, a tie or a tensor that `build` cannot bring back."""
     everywhere = list(model.named_parameters(remove_duplicate=False))
-    return _describe(model) if len(everywhere) == len(list(model.parameters())) else None
+    spec = _describe(model) if len(everywhere) == len(list(model.parameters())) else None
+    return spec if spec is not None and _shapes(build(spec)) == _shapes(model) else None
+
+
+def configuration(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """The arguments of each expansion and head, which their tensors alone do not show."""
+    parts = ((n, m) for n, m in model.named_modules() if isinstance(m, FlyExpansion | Head))
+    return {
+        name: {key: value for key, value in _arguments(part).items() if _is_plain(value)}
+        for name, part in parts
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, str | int | float)
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {name: tuple(t.shape) for name, t in tensors if not name.endswith("mu_prior")}
 
 
 def _describe(module: nn.Module) -> Spec | None:
     kind = type(module)
     hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
-    if _BY_NAME.get(kind.__name__) is not kind or hooks - {passes.enter, passes.leave}:
+    altered = hooks - {passes.enter, passes.leave} or "forward" in vars(module)
+    if _BY_NAME.get(kind.__name__) is not kind or altered:
         return None
     spec: Spec = {"type": kind.__name__, "one_pass": bool(hooks)}
-    if kind in _LAYERS:
-        return spec | {"arguments": {name: _argument(module, name) for name in _LAYERS[kind]}}
-    children = {
-        name: _describe(child) for name, child in module._modules.items() if child is not None
-    }
+    if kind not in _CONTAINERS:
+        spec["arguments"] = _arguments(module)
+    if isinstance(module, GaussianLayer):
+        return spec | {"sampling": module.sampling}
+    children = {name: _describe(c) for name, c in module._modules.items() if c is not None}
     return None if None in children.values() else spec | {"children": children}
 
 
+def _arguments(module: Any) -> dict[str, Any]:
+    """From the module as it is now, whatever it was built with."""
+    if isinstance(module, Head):
+        sizes = {"kenyon_cells": module.in_features, "n_classes": module.out_features}
+        return sizes | module.options()
+    kind = next(base for base in type(module).__mro__ if base in _LAYERS)
+    return {name: _argument(module, name) for name in _LAYERS[kind]}
+
+
 def _argument(module: Any, name: str) -> Any:
-    if isinstance(module, FlyModel):
-        if name in _WIRING:
-            return _argument(module.expansion, name)
-        return module.n_classes if name == "n_classes" else module._head_options[name]
-    if isinstance(module, MBONHead):
-        return module.in_features if name == "kenyon_cells" else module.out_features
     if name in ("bias", "offset"):
         return getattr(module, "bias" if name == "bias" else "offsets") is not None
+    if name == "coding_level":
+        cells, active = module.kenyon_cells, module.active_cells
+        stated = module.coding_level
+        return stated if max(1, round(stated * cells)) == active else active / cells
     return getattr(module, name)
 
 
 def claimed_elements(spec: Spec) -> int:
     """A lower bound on what the network stores, of the same order as what building it allocates."""
-    if "children" in spec:
-        return sum(map(claimed_elements, spec["children"].values()))
-    given = spec["arguments"]
+    given, kind = spec.get("arguments", {}), _BY_NAME[spec["type"]]
+    inside = sum(map(claimed_elements, spec.get("children", {}).values()))
 
     def size(*names: str) -> int:
         values = [given.get(name, 0) for name in names]
@@ -88,30 +115,36 @@ def claimed_elements(spec: Spec) -> int:
             raise ValueError(f"the sizes {names} must be whole numbers")
         return math.prod(flat)
 
-    readouts = size("compartments") or 1
+    if issubclass(kind, Head):
+        size("kenyon_cells", "n_classes")  # refuses what is not a whole number
+        return max(inside, kind.stored_numbers(**given))
     return (
-        size("in_features", "out_features")
+        inside
+        + size("in_features", "out_features")
         + size("in_channels", "out_channels", "kernel_size") // (size("groups") or 1)
         + size("num_features") * bool(given.get("affine") or given.get("track_running_stats"))
         + size("kenyon_cells", "synaptic_degree")
         + size("in_features") * ("kenyon_cells" in given)
-        + size("kenyon_cells", "n_classes") * readouts
-        + size("kenyon_cells", "kenyon_cells") // 2 * (given.get("head") == "full")
     )
 
 
 def build(spec: Spec) -> nn.Module:
-    """The network with fresh weights."""
+    """The network with arbitrary weights. It draws none of torch's random numbers."""
     kind: Any = _BY_NAME[spec["type"]]
-    if kind in _LAYERS:
-        given = {name: spec["arguments"][name] for name in _LAYERS[kind]}
-        module = kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
-    else:
-        children = OrderedDict((name, build(child)) for name, child in spec["children"].items())
+    if kind in _CONTAINERS:
         module = kind.__new__(kind)
         nn.Module.__init__(module)
-        for name, child in children.items():
-            module.add_module(name, child)
+    else:
+        given = {k: tuple(v) if isinstance(v, list) else v for k, v in spec["arguments"].items()}
+        takes = inspect.signature(kind).parameters
+        if "seed" in takes:
+            module = kind(**given, seed=0)
+        else:
+            module = nn.utils.skip_init(kind, **given) if "device" in takes else kind(**given)
+    if "sampling" in spec:
+        module.sampling = checks.one_of("sampling", spec["sampling"], ("local", "weights"))
+    for name, child in spec.get("children", {}).items():
+        module._modules[name] = build(child)
     if spec["one_pass"]:
         passes.hook(module)
     return module

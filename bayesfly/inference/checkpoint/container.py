@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-VERSION = 1
+from bayesfly.inference.checkpoint import migrations
+
+VERSION = 2
 MAX_HEADER_BYTES = 2**26
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
@@ -50,6 +53,8 @@ def write(path: FilePath, contents: dict[str, Any], tensors: dict[str, Tensor]) 
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             file.write(data)
             file.seek(mark.start(1))
             file.write(hashlib.sha256(data).hexdigest().encode())
@@ -61,7 +66,7 @@ def write(path: FilePath, contents: dict[str, Any], tensors: dict[str, Tensor]) 
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The contents and the tensors, which own their memory."""
+    """The contents in the present format, and the tensors, which own their memory."""
     with Path(path).expanduser().open("rb") as file, understood(path):
         start, size = file.read(9), os.fstat(file.fileno()).st_size
         end = 8 + int.from_bytes(start[:8], "little")
@@ -85,7 +90,8 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
         digest.update(memoryview(data)[end:])
         if digest.hexdigest() != metadata["sha256"]:
             raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match")
-        return json.loads(metadata["contents"]), safetensors.torch.load(data)
+        contents = migrations.upgrade(json.loads(metadata["contents"]), int(metadata["version"]))
+        return contents, safetensors.torch.load(data)
 
 
 @contextmanager

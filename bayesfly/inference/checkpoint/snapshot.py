@@ -1,9 +1,10 @@
-"""A learner as plain data and tensors, and back."""
+"""A learner's state as plain data and tensors, and back."""
 
 import dataclasses
 import json
+import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 from bayesfly.common import checks
 from bayesfly.inference.checkpoint import architecture
 from bayesfly.inference.checkpoint.container import CheckpointError
+from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.catalogue import RULES, option_names
+from bayesfly.inference.training.state import LearnerState, Settings
+from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import Record, record_of
-
-if TYPE_CHECKING:
-    from bayesfly.inference.training.learner import Learner
+from bayesfly.models.record import COLUMNS_KEY, Record, record_of
 
 Contents = dict[str, Any]
 
@@ -35,72 +37,103 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=convert))
 
 
-def take(learner: "Learner", extra: Any) -> tuple[Contents, dict[str, Tensor]]:
-    model, rule, built_in = learner.model, learner.rule, type(learner.rule) in RULES.values()
-    dtype = learner._current().binding.dtype
+def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
+    """The tensors are the live ones, so the caller keeps the model's turn while it writes them."""
+    model, rule = state.model, state.rule
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}: a checkpoint holds only tensors")
-    for name, slots in learner._state.items():
+    for name, slots in state.slots.items():
         tensors |= {f"rule/{slot}/{name}": tensor for slot, tensor in slots.items()}
+    built_in = type(rule) in RULES.values()
     options = {name: getattr(rule, name) for name in option_names(rule)} if built_in else None
+    is_the_models = state.likelihood is record_of(model).likelihood
     contents = {
         "kind": "learner",
         "architecture": architecture.describe(model),
-        "float64": dtype == torch.float64,
+        "configuration": architecture.configuration(model),
+        "float64": calling.placement(model)[1] == torch.float64,
         "frozen": [name for name, tensor in model.named_parameters() if not tensor.requires_grad],
         "evaluating": [name for name, module in model.named_modules() if not module.training],
-        "records": {name: dataclasses.asdict(record) for name, record in _records(model).items()},
+        "records": {name: _describe(record) for name, record in _records(model).items()},
         "rule": {"name": rule.name, "options": options},
-        "settings": learner._settings,
-        "position": learner.position,
-        "tasks": learner.tasks,
-        "task_samples": learner._task_samples,
-        "extra": extra,
+        "likelihood": None if is_the_models else likelihoods.describe(state.likelihood),
+        "settings": dataclasses.asdict(state.settings),
+        "position": state.position,
+        "tasks": state.tasks,
+        "task_samples": state.task_samples,
+        "extra": state.extra if extra is None else extra,
     }
     return plain(contents), tensors
 
 
 def restore(
-    contents: Contents, tensors: dict[str, Tensor], model: nn.Module | None, rule: Rule | None
-) -> "Learner":
-    from bayesfly.inference.training.learner import Learner
-
+    contents: Contents,
+    tensors: dict[str, Tensor],
+    model: nn.Module | None,
+    rule: Rule | None,
+    likelihood: likelihoods.Choice = None,
+) -> LearnerState:
+    """All that can be refused is refused first, so that a user's model is never half loaded."""
     weights = {k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")}
-    rule = _rule(contents["rule"], rule)
+    rule, settings = _rule(contents["rule"], rule), Settings(**contents["settings"])
+    stored_records, stored_own = contents["records"], contents["likelihood"]
+    records = {name: _record(stored, likelihood) for name, stored in stored_records.items()}
+    own = records[""].likelihood if stored_own is None else _likelihood(stored_own, likelihood)
     if model is None:
         model = _build(contents, sum(tensor.numel() for tensor in weights.values()))
+    else:
+        _check_configuration(model, contents["configuration"])
+    prefix = _wrapper_prefix(model, weights)
+    weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
     _check_fits(model, weights)
-    model.load_state_dict(weights)
-    frozen, evaluating = set(contents["frozen"]), set(contents["evaluating"])
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name not in frozen)
-    for name, module in model.named_modules():
-        module.training = name not in evaluating
-    for name, record in _records(model).items():
-        stored = Record(**contents["records"][name])
-        stored.noise = np.array(stored.noise, dtype=np.float64).ravel()
-        checks.count("steps", stored.steps, minimum=0)
-        vars(record).update(vars(stored))
 
-    learner = Learner(model, rule, **contents["settings"])
-    state: dict[str, dict[str, Tensor]] = {}
+    with record_of(model).turns:
+        model.load_state_dict(weights)
+        frozen, evaluating = set(contents["frozen"]), set(contents["evaluating"])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(prefix + name not in frozen)
+        for name, module in model.named_modules():
+            module.training = (prefix + name).rstrip(".") not in evaluating
+        for name, record in _records(model).items():
+            for field in ("steps", "likelihood", "columns", "stateful_rule"):
+                setattr(record, field, getattr(records[name], field))
+
+    slots: Slots = {}
     for key, tensor in tensors.items():
         if key.startswith("rule/"):
             _, slot, name = key.split("/", 2)
-            state.setdefault(name, {})[slot] = tensor
-    learner._state, learner._parts = state, None
-    learner._current()
-    learner._task_samples = Counter(contents["task_samples"])
-    learner.position, learner.tasks = contents["position"], contents["tasks"]
-    learner.extra = contents["extra"]
-    return learner
+            slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
+    progress = Counter(contents["task_samples"]), contents["position"], contents["tasks"]
+    return LearnerState(model, rule, own, settings, slots, *progress, contents["extra"])
 
 
 def _records(model: nn.Module) -> dict[str, Record]:
     heads = model.heads.named_children() if isinstance(model, MultiHead) else ()
     return {"": record_of(model)} | {name: record_of(head) for name, head in heads}
+
+
+def _describe(record: Record) -> Contents:
+    return {
+        "steps": record.steps,
+        "likelihood": likelihoods.describe(record.likelihood),
+        "columns": record.columns,
+        "stateful_rule": record.stateful_rule,
+    }
+
+
+def _record(stored: Contents, given: likelihoods.Choice) -> Record:
+    steps = checks.count("steps", stored["steps"], minimum=0)
+    likelihood = _likelihood(stored["likelihood"], given)
+    return Record(steps, likelihood, stored["columns"], stored["stateful_rule"])
+
+
+def _likelihood(stored: Contents, given: likelihoods.Choice) -> Likelihood:
+    try:
+        return likelihoods.build(stored, given if stored["own"] else None)
+    except likelihoods.MismatchError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def _rule(stored: Contents, given: Rule | None) -> Rule:
@@ -126,18 +159,37 @@ def _build(contents: Contents, stored: int) -> nn.Module:
             f"the checkpoint is damaged: it claims a model of {claimed:,} numbers, "
             f"and holds {stored:,}"
         )
-    with calling.own_randomness(torch.device("cpu")):
-        model = architecture.build(spec)
+    model = architecture.build(spec)
     return model.double() if contents["float64"] else model
 
 
+def _wrapper_prefix(model: nn.Module, weights: dict[str, Tensor]) -> str:
+    """Format 1 stored a model that was inside one of torch's wrappers under the wrapper's names."""
+    for name in ("module", "_orig_mod"):
+        if name not in model._modules and all(key.startswith(f"{name}.") for key in weights):
+            return f"{name}."
+    return ""
+
+
+def _check_configuration(model: nn.Module, stored: dict[str, Contents]) -> None:
+    for path, options in architecture.configuration(model).items():
+        for name, here in plain(options).items():
+            there = stored.get(path, {}).get(name, here)
+            numbers = isinstance(here, float) and isinstance(there, float)
+            if not (math.isclose(here, there, rel_tol=1e-6) if numbers else here == there):
+                label = "prior (sigma)" if name == "sigma" else name
+                raise CheckpointError(
+                    f"the checkpoint does not fit the model: the {label} of {path} is "
+                    f"{there!r} in the file and {here!r} in the model"
+                )
+
+
 def _check_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Refuse before anything is copied, so that the user's model is never left half loaded."""
     own = model.state_dict()
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else None for side in (own, weights))
         resizes = name.endswith(("mu_prior", "_extra_state")) and None not in (here, there)
-        if here != there and not resizes:
+        if here != there and not resizes and not name.endswith(COLUMNS_KEY):
             raise CheckpointError(
                 f"the checkpoint does not fit the model: the shape of {name} is "
                 f"{there or 'absent'} in the file and {here or 'absent'} in the model"

@@ -1,14 +1,32 @@
 """What the learner asks of an engine."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly.common.inputs import Inputs
+from bayesfly.common.inputs import Inputs, TaskKey
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.likelihoods.prediction import Outputs
+from bayesfly.likelihoods.outputs import Outputs
 
-Task = int | str | None
+
+class Block(NamedTuple):
+    """Clean rows, to be learned in consecutive steps of ``batch``.
+
+    Attributes:
+        x: The model's inputs, or its front's features.
+        weights: How many times each row counts, for a head that learns in closed form.
+        probs: Receives each row's predicted probabilities, from an engine that takes gradients.
+        keep_outputs: Whether `Engine.outputs` will be asked for.
+    """
+
+    x: Inputs
+    y: np.ndarray
+    batch: int
+    task: TaskKey = None
+    weights: np.ndarray | None = None
+    probs: np.ndarray | None = None
+    keep_outputs: bool = False
 
 
 class Engine(ABC):
@@ -22,26 +40,24 @@ class Engine(ABC):
         self.seed = seed
 
     @staticmethod
-    def obstacle(binding: Binding) -> str | None:
+    def why_unsupported(binding: Binding) -> str | None:
         """Why this engine cannot run the model, or None if it can."""
         return None
 
     @abstractmethod
-    def run(
-        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Learn from consecutive batches of ``batch`` rows, advancing the model's clock.
+    def run(self, block: Block) -> np.ndarray:
+        """Learn from the block, advancing the model's clock.
 
         Returns the summed loss and the number of hits of each step's prediction, (steps, 2). If a
-        step overflows, it changes nothing, and only the steps before it are returned. An engine
-        that learns by gradients also writes each row's predicted probabilities to ``probs``.
+        step overflows, it changes nothing, and only the steps before it are returned.
         """
 
-    def prepare(self, batch: int) -> None:  # noqa: B027
-        """Do what is slow and changes nothing, such as compiling, while Ctrl-C still works."""
+    def is_ready(self, block: Block) -> bool:
+        """Whether `prepare` has nothing to do."""
+        return True
 
-    def prepare_outputs(self, x: Inputs) -> None:  # noqa: B027
-        """Called before a step whose `outputs` are wanted, for engines that learn without them."""
+    def prepare(self, block: Block) -> None:  # noqa: B027
+        """Do what is slow and changes nothing, such as compiling, while Ctrl-C still works."""
 
     @abstractmethod
     def outputs(self) -> Outputs:

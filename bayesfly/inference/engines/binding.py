@@ -1,78 +1,77 @@
-"""Tie a rule to a model's tensors, and notice when those tensors are replaced."""
+"""Tie a rule and a likelihood to a model's tensors."""
 
 import copy
 import dataclasses
-import itertools
-import operator
 from typing import Self
 
 from torch import Tensor, nn
 
+from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.engines.recycling import Recycler
-from bayesfly.inference.engines.weights import State, Weights
-from bayesfly.inference.prepared import calling
+from bayesfly.inference.engines.weights import Slots, Weights
+from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.rules.base import Rule, forgetting_period
 from bayesfly.inference.rules.cbp import ContinualBackprop
-from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.sgd import SGD
+from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
-from bayesfly.models.stack import as_stack
-
-_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Binding:
     """A model as it is now, with every trainable tensor under a rule.
 
-    Kernels hold raw addresses. So before each block the learner asks `is_current`, and binds anew
-    if the user has moved, grown, frozen or replaced anything.
+    Kernels hold raw addresses. So before each block the learner checks that ``prepared`` is
+    still current, and binds anew if not.
     """
 
-    def __init__(self, model: nn.Module, rule: Rule, earlier: State) -> None:
+    def __init__(
+        self, model: nn.Module, rule: Rule, likelihood: Likelihood, earlier: Slots
+    ) -> None:
         self.period = forgetting_period(rule.window)
-        self.model, self.rule = model, rule
-        self.device, self.dtype = calling.placement(model)
-        self.record = record_of(model)
-        self.stack = as_stack(model)
+        self.model, self.rule, self.likelihood = model, rule, likelihood
+        self.prepared = prepared = prepare(model)
+        self.device, self.dtype = prepared.caller.device, prepared.caller.dtype
+        self.record, self.stack = prepared.record, prepared.structure.stack
+        self._memory = [tensor.detach() for tensor in prepared.tensors]  # so no address is reused
         self._gaussians = gaussians(model)
-        self._by_source = self._collect()
+        self._by_source = {} if prepared.structure.learns_itself else self._collect()
         self.weights = list(self._by_source.values())
-        if not self.weights and not isinstance(rule, Exact):
+        if not self.weights and not prepared.structure.learns_itself:
             raise ValueError("the model has no trainable weights: are they all frozen?")
-        self.state: State = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
+        self.slots: Slots = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
         self.recycler = None
         if isinstance(rule, ContinualBackprop):
             self.recycler = Recycler(model, rule, earlier)
-            self.state |= self.recycler.state
+            self.slots |= self.recycler.state
         self._trained = [g for g in self._gaussians.values() if id(g) in self._by_source]
         if not rule.bayesian:
             self._trained = list(self._gaussians.values())
 
-        self._tables = [getattr(m, table).values() for m in model.modules() for table in _TABLES]
-        self._members = list(itertools.chain(*self._tables))
-        self._tensors = [member for member in self._members if isinstance(member, Tensor)]
-        self._memory = [tensor.detach() for tensor in self._tensors]  # so no address is reused
-        self._layout = self._read_layout()
-
-    def part(self, model: nn.Module, source: GaussianParameter, rule: Rule, period: int) -> Self:
-        """A piece of the model that trains only ``source``, under its own options and clock.
+    def part(self, model: nn.Module, rule: Rule, period: int) -> Self:
+        """A piece of the model that trains only its own layer, under its own options and clock.
 
         The rule's state stays the whole model's, which is what is saved and carried over.
         """
+        part = copy.copy(self)
+        part.model, part.rule, part.period, part.prepared = model, rule, period, prepare(model)
+        part.record, part.stack = part.prepared.record, part.prepared.structure.stack
+        assert not isinstance(part.stack, str), part.stack
+        source = part.stack.layers[0].weights[0]
         if (weights := self.find(source)) is None:
             raise ValueError("a compartment is frozen: train all of them, or none")
-        part = copy.copy(self)
-        part.model, part.rule, part.period = model, rule, period
-        part.record, part.stack = record_of(model), as_stack(model)
         part.weights = [dataclasses.replace(weights, rule=rule, clock=part.record)]
         part._by_source = {id(source): part.weights[0]}
         return part
 
-    def is_current(self) -> bool:
-        return self._read_layout() == self._layout
+    @property
+    def trained(self) -> nn.Module:
+        """What reads a block's rows: the model, or the part of it that follows its front."""
+        structure = self.prepared.structure
+        if structure.has_front and structure.expansion and structure.head:
+            return nn.Sequential(structure.expansion, structure.head)
+        return self.model
 
     def mark_sampling(self) -> None:
         """Tell the Gaussians whether their sigma takes part, as the rule decides."""
@@ -86,7 +85,7 @@ class Binding:
     def weights_of(self, source: GaussianParameter | Tensor) -> Weights:
         return self._by_source[id(source)]
 
-    def clocks(self, task: int | str | None) -> list[Record]:
+    def clocks(self, task: TaskKey) -> list[Record]:
         """The records that a step on this task advances: the model's, and its head's."""
         if isinstance(self.model, MultiHead):
             return [self.record, record_of(self.model.head(task))]
@@ -98,15 +97,6 @@ class Binding:
             return ""
         assert isinstance(self.model, MultiHead)
         return next(name for name, h in self.model.heads.named_children() if record_of(h) is clock)
-
-    def _read_layout(self) -> list[int]:
-        """This runs at every live step, hence loops that stay inside the interpreter's C code."""
-        return [
-            *map(id, itertools.chain(*self._tables)),
-            *map(Tensor.data_ptr, self._tensors),
-            *map(Tensor.numel, self._tensors),
-            *map(_requires_grad, self._tensors),
-        ]
 
     def _collect(self) -> dict[int, Weights]:
         rule = self.rule

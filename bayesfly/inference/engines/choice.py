@@ -2,15 +2,12 @@
 
 import torch
 
-from bayesfly.inference.engines import compartments
+from bayesfly.inference.engines import mixture
 from bayesfly.inference.engines.autograd import AutogradEngine
 from bayesfly.inference.engines.base import Engine
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.compartments import CompartmentEngine
-from bayesfly.inference.engines.conjugate import ConjugateEngine, TorchConjugateEngine
+from bayesfly.inference.engines.closed_form import ClosedFormEngine, TorchClosedFormEngine
 from bayesfly.inference.engines.fused.engine import FusedEngine
-from bayesfly.inference.rules.exact import Exact
-from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.stack import Stack
 
 NAMES = ("auto", "fused", "autograd")
@@ -24,17 +21,20 @@ class Engines:
     """The engines that may run one binding, built when they are first needed."""
 
     def __init__(self, binding: Binding, wanted: str, samples: int, seed: int) -> None:
-        self._binding, self._wanted, self._samples, self._seed = binding, wanted, samples, seed
-        self._exact = isinstance(binding.rule, Exact)
-        self._divided = isinstance(getattr(binding.model, "head", None), CompartmentHead)
-        self._parts = compartments.split(binding) if self._divided else [binding]
+        self.binding, self._wanted, self._samples, self._seed = binding, wanted, samples, seed
+        structure = binding.prepared.structure
+        self._closed_form = structure.learns_itself
+        self._mixed = structure.head is not None and len(structure.head.layers()) > 1
+        self._parts = mixture.split(binding) if self._mixed else [binding]
+        self.block_steps: dict[int, int] = {}  # for each batch size, as many as a block should take
         self._built: dict[type[Engine], Engine] = {}
         self._chosen: dict[int, Engine] = {}
-        fast = ConjugateEngine if self._exact else FusedEngine
-        self._obstacle = next(filter(None, map(fast.obstacle, self._parts)), None)
-        if wanted == "fused" and self._obstacle:
+        fast = ClosedFormEngine if self._closed_form else FusedEngine
+        self._why_not_fused = next(filter(None, map(fast.why_unsupported, self._parts)), None)
+        if wanted == "fused" and self._why_not_fused:
             raise ValueError(
-                f"the fused engine cannot run this model: {self._obstacle}. Use engine='autograd'"
+                f"the fused engine cannot run this model: {self._why_not_fused}. "
+                "Use engine='autograd'"
             )
 
     def for_batch(self, batch: int) -> Engine:
@@ -44,16 +44,16 @@ class Engines:
             if kind not in self._built:
                 parts = [kind(part, self._samples, self._seed) for part in self._parts]
                 self._built[kind] = (
-                    CompartmentEngine(self._binding, parts) if self._divided else parts[0]
+                    mixture.MixtureEngine(self.binding, parts) if self._mixed else parts[0]
                 )
             self._chosen[batch] = self._built[kind]
         return self._chosen[batch]
 
     def _kind(self, batch: int) -> type[Engine]:
-        if self._obstacle or self._wanted == "autograd":
-            return TorchConjugateEngine if self._exact else AutogradEngine
-        if self._exact:
-            return ConjugateEngine
+        if self._why_not_fused or self._wanted == "autograd":
+            return TorchClosedFormEngine if self._closed_form else AutogradEngine
+        if self._closed_form:
+            return ClosedFormEngine
         if self._wanted == "fused" or _fused_is_faster(self._parts[0], batch, self._samples):
             return FusedEngine
         return AutogradEngine

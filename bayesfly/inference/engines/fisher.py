@@ -9,35 +9,39 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_map
 
-from bayesfly.common.inputs import Inputs
+from bayesfly.common.inputs import Inputs, TaskKey
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.codes import fused_search
-from bayesfly.likelihoods import base as likelihoods
+from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.expansion import Code, FlyExpansion
 from bayesfly.models.modes import evaluating
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
-from bayesfly.models.stack import Stack, Tap
+from bayesfly.models.stack import LayerCall, Stack
 
 Loss = Callable[[slice], Tensor]  # the mean over some rows of the batch
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, MultiHead)
 
 
-def from_taps(taps: Sequence[Tap], deltas: Sequence[Tensor | None]) -> dict[Tensor, Tensor]:
+def from_calls(calls: Sequence[LayerCall], deltas: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """For linear layers, whose gradient for one sample is an outer product, in one product each.
 
-    ``deltas`` are the gradients of the batch's mean loss in the tapped outputs.
+    ``deltas`` are the gradients of the batch's mean loss in the layers' outputs.
     """
     squares = {}
     with torch.no_grad():
-        for (x, _, weight, bias), delta in zip(taps, deltas, strict=True):
-            assert delta is not None
-            x = x.dense(weight.shape[1]) if isinstance(x, Code) else x
-            weighted = delta * delta * len(delta)
-            squares[weight] = weighted.T @ (x * x)
+        for (x, _, weight, bias), delta in zip(calls, deltas, strict=True):
+            x, rows = x.dense(weight.shape[1]) if isinstance(x, Code) else x, delta.shape[-2]
+            if delta.ndim == 3:  # several draws, whose sum is one sample's gradient
+                total = torch.zeros_like(weight)
+                for row in range(rows):
+                    total += (delta[:, row].T @ x[:, row]).square() * rows
+                squares[weight], delta = total, delta.sum(0)
+            else:
+                squares[weight] = (delta * delta * rows).T @ (x * x)
             if bias is not None:
-                squares[bias] = weighted.sum(0)
+                squares[bias] = (delta * delta * rows).sum(0)
     return squares
 
 
@@ -46,8 +50,8 @@ def of_module(
     leaves: Sequence[Tensor],
     x: calling.Tensors,
     y: Tensor,
-    likelihood: likelihoods.OnDevice,
-    task: int | str | None,
+    likelihood: Likelihood,
+    task: TaskKey,
 ) -> dict[Tensor, Tensor]:
     """For any module. Evaluation mode keeps the samples independent."""
 
@@ -84,13 +88,13 @@ def _layer_by_layer(model: nn.Module, loss: Loss, count: int) -> dict[Tensor, Te
     """In one pass. None if some layer does not see one vector or one image a sample."""
     calls: list[tuple[Any, Tensor, Tensor]] = []
 
-    def tap(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if any(p.requires_grad for p in layer.parameters()):
             calls.append((layer, inputs[0].detach(), output))
         return output.clone()  # the next layer may work in place
 
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    hooks = [layer.register_forward_hook(tap) for layer in layers]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
     try:
         mean = loss(slice(None))
     finally:
@@ -103,7 +107,7 @@ def _layer_by_layer(model: nn.Module, loss: Loss, count: int) -> dict[Tensor, Te
     for (layer, x, output), delta in zip(calls, deltas, strict=True):
         x, delta = x.to(layer.weight.dtype), delta.to(layer.weight.dtype)  # after any autocast
         if isinstance(layer, nn.Linear):
-            squares |= from_taps([Tap(x, output, layer.weight, layer.bias)], [delta])
+            squares |= from_calls([LayerCall(x, output, layer.weight, layer.bias)], [delta])
         else:
             squares |= _of_convolution(layer, x, delta)
     return squares
@@ -136,23 +140,25 @@ def _row_by_row(leaves: Sequence[Tensor], loss: Loss, count: int) -> dict[Tensor
 
 
 def second_pass(
-    binding: Binding, blocks: Iterable[tuple[Inputs, np.ndarray]], task: int | str | None
+    binding: Binding, blocks: Iterable[tuple[Inputs, np.ndarray]], task: TaskKey
 ) -> dict[Tensor, Tensor]:
     """The Fisher of a whole data set at the present weights. The model is left as it was."""
     binding.mark_sampling()
     leaves = [leaf for weights in binding.weights for leaf in weights.leaves]
-    likelihood = likelihoods.on_device(binding.record, binding.device)
+    likelihood = binding.likelihood
     totals: dict[Tensor, Tensor] = {}
     rows = 0
     for block in blocks:
         x, y = (calling.to_device(part, binding.device, binding.dtype) for part in block)
         if isinstance(binding.stack, Stack):
-            taps: list[Tap] = []
+            calls: list[LayerCall] = []
             with torch.enable_grad():
-                loss = likelihood.nll(binding.stack.sample(x, torch.zeros_like, taps), y).mean()
-                squares = from_taps(taps, torch.autograd.grad(loss, [tap.output for tap in taps]))
+                loss = likelihood.nll(binding.stack.sample(x, torch.zeros_like, calls), y).mean()
+                squares = from_calls(
+                    calls, torch.autograd.grad(loss, [call.output for call in calls])
+                )
         else:
-            squares = of_module(binding.model, leaves, x, y, likelihood, task)
+            squares = of_module(binding.trained, leaves, x, y, likelihood, task)
         for leaf, square in squares.items():
             totals[leaf] = totals.get(leaf, 0) + square * len(y)
         rows += len(y)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bayesfly.inference.engines.weights import State
+from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.passes import sampling
@@ -24,11 +24,11 @@ class _Call(NamedTuple):
 class Recycler:
     """Watches a forward pass to find the hidden units, then replaces the least useful."""
 
-    def __init__(self, model: nn.Module, rule: ContinualBackprop, earlier: State) -> None:
+    def __init__(self, model: nn.Module, rule: ContinualBackprop, earlier: Slots) -> None:
         self._rule = rule
         self._calls: list[_Call] = []
         self._layers: dict[str, Any] = {}
-        self.state: State = {}
+        self.state: Slots = {}
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear | nn.Conv2d | GaussianLayer):
                 with sampling(False):

@@ -11,7 +11,7 @@ from bayesfly.inference.rules.primitives import Elements
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.record import Record
 
-State = dict[str, dict[str, Tensor]]  # for each weight's name, the rule's slots
+Slots = dict[str, dict[str, Tensor]]  # for each weight's name, the rule's slots
 
 _GRADIENTS = {"weight": "grad", "mu": "grad_mu", "sigma": "grad_sigma"}
 
@@ -84,7 +84,7 @@ class Weights:
             if (tensor := self.slots.get(slot)) is not None and slot not in self.rule.slots:
                 grad = grads[tensor] if tensor in grads else torch.zeros_like(tensor)
                 given[label] = grad / batch if self.summed else grad
-                if tensor in squares:
+                if tensor in squares and slot != "sigma":
                     given["grad_squared"] = squares[tensor]
         self._write(self.rule.update(self._view(**given)), mask)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,18 +13,60 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
-from bayesfly.common.inputs import Bundle, Inputs
-from bayesfly.models.modes import in_eval_mode
+from bayesfly.common.inputs import Bundle, Inputs, TaskKey
+from bayesfly.common.turns import Turns
+from bayesfly.models.modes import evaluating, in_eval_mode
 from bayesfly.models.multihead import MultiHead
 
 # A tensor, or a dict or tuple of them.
 Tensors = Any
 
+# Users' modules may share layers, and all share torch's generator. So they run one at a time.
+_users_modules = Turns()
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside ``DistributedDataParallel``, ``DataParallel`` or ``torch.compile``."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    inner = model.module if isinstance(model, _WRAPPERS) else model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+class Caller:
+    """Runs a model on clean arrays. It does not keep the model alive, which keeps it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self.device, self.dtype = placement(model)
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
+
+    def serves(self, model: nn.Module) -> bool:
+        return self._model() is model
+
+    def __call__(self, x: Inputs, task: TaskKey) -> Tensor:
+        return call(self.model, to_device(x, self.device, self.dtype), task)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode without gradients, after which each module has its own mode back."""
+        with (
+            _users_modules,
+            _users_modules.interruptible(),
+            evaluating(self.model),
+            torch.no_grad(),
+        ):
+            yield
+
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and float type of a model. Half precision is refused."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
     modules = list(model.modules())
     tables = [module._parameters for module in modules] + [module._buffers for module in modules]
     floats = [
@@ -48,10 +91,10 @@ def to_device(x: Inputs, device: torch.device, dtype: torch.dtype) -> Tensors:
     return tree_map(move, x.tree if isinstance(x, Bundle) else x)
 
 
-def call(model: nn.Module, x: Tensors, task: int | str | None) -> Tensor:
+def call(model: nn.Module, x: Tensors, task: TaskKey) -> Tensor:
     """The model's output as (rows, width), however it takes its input and wraps its result."""
     extra = {"task": task} if isinstance(model, MultiHead) else {}
-    receiver = model.body if isinstance(model, MultiHead) else model
+    receiver = unwrapped(model.body) if isinstance(model, MultiHead) else model
     torch.clear_autocast_cache()  # under a user's autocast, it holds the weights of earlier steps
     if isinstance(x, Tensor) or not _unpacks(type(receiver).forward, _keys(x)):
         result = model(x, **extra)
@@ -97,7 +140,7 @@ def training(model: nn.Module, batch: int) -> Iterator[None]:
         if isinstance(module, _BatchNorm)
         and (batch == 1 or (module.affine and not module.weight.requires_grad))
     ]
-    with in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
+    with _users_modules, in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
         yield
 
 
@@ -120,12 +163,13 @@ def own_randomness(device: torch.device) -> Iterator[Callable[[int, int], None]]
         for generator in generators:
             generator.manual_seed(step_seed(seed, step))
 
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield reseed
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+    with _users_modules:
+        states = [generator.get_state() for generator in generators]
+        try:
+            yield reseed
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
 
 def step_seed(seed: int, step: int) -> int:

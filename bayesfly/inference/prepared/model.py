@@ -1,135 +1,153 @@
-"""Prediction with uncertainty, for any model."""
+"""A model as training and prediction both see it: built once, and again when the model changes."""
 
-import functools
 import itertools
-from collections.abc import Callable
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from bayesfly.common import checks
-from bayesfly.common.inputs import BadRowError, Inputs
-from bayesfly.inference.prepared import calling
-from bayesfly.inference.prepared.codes import encode, fused_search
-from bayesfly.inference.prepared.intake import Intake
-from bayesfly.inference.prepared.noise import draw_logits, stratified_noise
-from bayesfly.likelihoods.prediction import Outputs, Prediction, summarise
-from bayesfly.models.expansion import Code
-from bayesfly.models.fly import FlyModel
+from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
+from bayesfly.inference.prepared.calling import Caller
+from bayesfly.inference.prepared.codes import Coder
+from bayesfly.inference.prepared.front import Front
+from bayesfly.inference.prepared.head_route import HeadRoute
+from bayesfly.inference.prepared.intake import Intake, Rows
+from bayesfly.inference.prepared.module_route import ModuleRoute
+from bayesfly.inference.prepared.route import Route
+from bayesfly.inference.prepared.stack_route import StackRoute
+from bayesfly.inference.prepared.structure import recognise
+from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.heads.compartments import CompartmentHead
-from bayesfly.models.heads.conjugate import ConjugateHead
-from bayesfly.models.modes import evaluating
-from bayesfly.models.passes import sampling
 from bayesfly.models.record import record_of
-from bayesfly.models.stack import Dense, Stack, as_stack
+from bayesfly.models.stack import Stack
 
-SAMPLES = 32
-MAX_SAMPLES = 10**6
-_VALUES_AT_ONCE = 2**20
+_ATTRIBUTE = "_bayesfly_prepared"
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
-def predict(
-    model: nn.Module,
-    x: Any,
-    samples: int = SAMPLES,
-    seed: int | None = None,
-    *,
-    task: int | str | None = None,
-) -> Prediction:
-    """Predict, and split the uncertainty into its aleatoric and epistemic parts.
+class PreparedModel:
+    """All that follows from a model's structure. It holds nothing that has been learned.
 
-    Every row meets the same draws, so its result does not depend on the rows beside it. The model,
-    its modes and torch's random state are left as they were.
-
-    Args:
-        model: Any module, trained or not.
-        x: Rows, as an array, tensor, list or DataFrame. One sample counts as one row.
-        samples: Draws from the posterior.
-        seed: Fixes the draws. By default it is the seed last given to ``torch.manual_seed``.
-        task: The head of a `MultiHead`.
-
-    >>> from bayesfly.models import BayesianMLP
-    >>> result = predict(BayesianMLP([4, 16, 3]), np.ones((5, 4)))
-    >>> result.probs.shape, result.epistemic.shape
-    ((5, 3), (5,))
+    Rows go through ``intake``, then `features`, and then to an engine or to ``route``.
     """
-    samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
-    seed = checks.draw_seed(torch.initial_seed() if seed is None else seed)
-    intake = Intake(model)
-    rows, width = intake.rows(x, task)
-    stochastic = any(
-        isinstance(m, ConjugateHead) or (isinstance(m, GaussianParameter) and m.stochastic)
-        for m in model.modules()
-    )
-    chunk, draw = _sampler(model, samples if stochastic else 1, seed, task)
-    noise, parts = noise_of(model), []
-    with torch.no_grad():
-        for start in range(0, len(rows), chunk):
+
+    def __init__(self, model: nn.Module) -> None:
+        self.caller = Caller(model)
+        self.record = record_of(model)
+        self.structure = structure = recognise(model)
+        self.front = Front(self.caller, structure) if structure.has_front else None
+        self.coder = None if structure.expansion is None else Coder(structure.expansion)
+        self.intake = Intake(self.caller, structure, self.front)
+        self.route = self._route()
+        trained = structure.head or model
+        self._gaussians = [m for m in trained.modules() if isinstance(m, GaussianParameter)]
+
+        self._tables = [getattr(m, table).values() for m in model.modules() for table in _TABLES]
+        self._members = list(itertools.chain(*self._tables))  # so that no id is reused
+        self.tensors = [member for member in self._members if isinstance(member, Tensor)]
+        self._layout = self._read_layout()
+
+    def is_current(self) -> bool:
+        """False once the user has moved, grown, frozen, hooked or replaced anything."""
+        return self._read_layout() == self._layout
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the model has a posterior to draw from."""
+        return self.structure.learns_itself or any(g.stochastic for g in self._gaussians)
+
+    def features(self, x: Inputs) -> Inputs:
+        """What the trained part of the model reads of these clean rows."""
+        return x if self.front is None else self.front.features(x)
+
+    def check(self, likelihood: Likelihood) -> None:
+        if self.structure.head is not None:
+            self.structure.head.check(likelihood)
+
+    def check_learning(self, likelihood: Likelihood, rows: Rows) -> None:
+        if self.structure.head is None:  # a head may start with one class, and grow
+            likelihood.check_outputs(rows.outputs)
+        if self.front is not None:
+            self.front.check_targets(rows.y)
+
+    def predict(
+        self, x: Any, samples: int, seed: int, task: TaskKey, likelihood: Likelihood
+    ) -> Prediction:
+        """The caller has the model's turn."""
+        self.check(likelihood)
+        rows, shape, columns = self.intake.rows(x, task)
+        parts, scale = [], None
+        for outputs in self._outputs(rows, shape, columns, samples, seed, task):
+            parts.append(likelihood.summarise(outputs))
+            scale = outputs.interval_scale
+        if len(parts) == 1:
+            return Prediction(parts[0], scale)
+        return Prediction(
+            {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}, scale
+        )
+
+    def _outputs(
+        self,
+        rows: Inputs,
+        shape: Shape,
+        columns: list[str] | None,
+        samples: int,
+        seed: int,
+        task: TaskKey,
+    ) -> Iterator[Outputs]:
+        if not len(rows):
+            yield Outputs(np.zeros((1, 0, *shape)))
+        stochastic = self.stochastic
+        samples = samples if stochastic else 1
+        size = self.route.rows_at_once(samples)
+        for start in range(0, len(rows), size):
             try:
-                outputs = draw(intake.clean_rows(rows[start : start + chunk]))
-                if not np.isfinite(outputs.draws).all():
-                    row = int(np.isfinite(outputs.draws).all(axis=(0, 2)).argmin())
-                    raise BadRowError(row, "overflows the model's output: is its scale too large?")
+                with self.record.turns.interruptible():
+                    x = self.intake.clean_inputs(rows[start : start + size], columns)
+                    outputs = self.route.sample(self.features(x), samples, seed, task)
+                    if self.front is not None:
+                        outputs = self.front.finish(x, outputs)
+                _check_finite(outputs.draws)
             except BadRowError as error:
                 raise error.located(start) from None
-            parts.append(summarise(outputs, noise, stochastic))
-    parts = parts or [summarise(Outputs(np.zeros((1, 0, width))), noise, stochastic)]
-    return Prediction({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+            yield outputs._replace(stochastic=stochastic)
+
+    def _route(self) -> Route:
+        stack, head = self.structure.stack, self.structure.head
+        if isinstance(stack, Stack):
+            return StackRoute(stack, self.coder)
+        if head is not None and self.coder is not None:
+            return HeadRoute(head, self.coder)
+        return ModuleRoute(self.caller, self.intake)
+
+    def _read_layout(self) -> list[int]:
+        """This runs at every live step, hence loops that stay inside the interpreter's C code."""
+        return [
+            *map(id, itertools.chain(*self._tables)),
+            *map(Tensor.data_ptr, self.tensors),
+            *map(Tensor.numel, self.tensors),
+            *map(_requires_grad, self.tensors),
+        ]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a copied or pickled model is prepared anew
 
 
-def noise_of(model: nn.Module) -> np.ndarray | None:
-    """A copy of each output's noise variance in regression, else None."""
-    record = record_of(model)
-    return record.noise[1:].copy() if record.likelihood == "gaussian" else None
+def prepare(model: nn.Module) -> PreparedModel:
+    """The model's prepared form, which it keeps until it changes. The caller has its turn."""
+    prepared: PreparedModel | None = vars(model).get(_ATTRIBUTE)
+    if prepared is None or not prepared.caller.serves(model) or not prepared.is_current():
+        prepared = vars(model)[_ATTRIBUTE] = PreparedModel(model)
+    return prepared
 
 
-def _sampler(
-    model: nn.Module, samples: int, seed: int, task: int | str | None
-) -> tuple[int, Callable[[Inputs], Outputs]]:
-    """How many rows to take at once, and the function that draws their outputs."""
-
-    def through_layers(stack: Stack, rows: Tensor | Code) -> np.ndarray:
-        layers = itertools.count()
-
-        def noise(mean: Tensor) -> Tensor:
-            return stratified_noise(samples, mean.shape[-1], seed, next(layers)).to(mean)
-
-        return stack.sample(rows, noise).numpy(force=True)
-
-    def through_head(model: FlyModel, x: Inputs) -> Outputs:
-        code, head = encode(model.expansion, x), model.head
-        if isinstance(head, ConjugateHead):
-            return draw_logits(head.belief(*code.on_host()), samples, seed)
-        if not isinstance(head, CompartmentHead):
-            return Outputs(through_layers(Stack(None, (Dense(head),)), code))
-        parts = [through_layers(Stack(None, (Dense(part),)), code) for part in head.readouts]
-        return Outputs(np.concatenate(parts), weights=head.weights)
-
-    def through_stack(stack: Stack, x: Inputs) -> Outputs:
-        rows = (
-            encode(stack.expansion, x) if stack.expansion else calling.to_device(x, device, dtype)
-        )
-        return Outputs(through_layers(stack, rows))
-
-    def through_module(x: Inputs) -> Outputs:
-        outputs = []
-        with evaluating(model), calling.own_randomness(device) as reseed:
-            for sample in range(samples):
-                reseed(seed, -1 - sample)
-                with sampling(local=False), fused_search():
-                    outputs.append(calling.call(model, calling.to_device(x, device, dtype), task))
-        return Outputs(torch.stack(outputs).numpy(force=True))
-
-    def rows_for(width: int) -> int:
-        return min(max(_VALUES_AT_ONCE // (samples * width), 16), 1024)
-
-    if isinstance(model, FlyModel):
-        return rows_for(model.n_classes), functools.partial(through_head, model)
-    device, dtype = calling.placement(model)
-    if isinstance(stack := as_stack(model), Stack):
-        widest = max(layer.module.out_features for layer in stack.layers)
-        return rows_for(widest), functools.partial(through_stack, stack)
-    return 256, through_module
+def _check_finite(draws: np.ndarray) -> None:
+    if not np.isfinite(draws).all():
+        finite = np.isfinite(draws).all(0).reshape(draws.shape[1], -1).all(1)
+        fault = "overflows the model's output: is its scale too large?"
+        raise BadRowError(int(finite.argmin()), fault)

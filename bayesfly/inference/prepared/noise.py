@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesfly.likelihoods.prediction import Outputs
-from bayesfly.models.heads.conjugate import Belief
+from bayesfly.likelihoods.outputs import Belief, Outputs
 
 
 @functools.lru_cache(maxsize=32)
@@ -24,7 +23,7 @@ def stratified_noise(samples: int, width: int, seed: int, layer: int) -> Tensor:
     return torch.special.ndtri(torch.from_numpy(levels))[:, None]
 
 
-def draw_logits(belief: Belief, samples: int, seed: int) -> Outputs:
-    """Logits (samples, rows, classes) from a conjugate head's posterior."""
-    noise = stratified_noise(samples, belief.logits.shape[1], seed, 0).numpy()
-    return Outputs(belief.logits + belief.deviation * noise, belief.novelty)
+def draw_from(belief: Belief, samples: int, seed: int) -> Outputs:
+    """Outputs (samples, rows, width) from a head's belief."""
+    noise = stratified_noise(samples, belief.mean.shape[1], seed, 0).numpy()
+    return Outputs(belief.mean + belief.deviation * noise, belief=belief)

@@ -41,7 +41,8 @@ class Rule:
         fusable: Whether the fused engine may compile `update` and `forget`. They must then use
             only arithmetic, comparisons, ``clip``, ``limit``, ``sqrt``, ``exp`` and ``where``, and
             never branch on a float option, which is a run-time argument.
-        rests: Whether a zero gradient changes nothing, so that idle units can be skipped.
+        skips_zero_gradient: Whether a zero gradient changes nothing, so that idle units can be
+            skipped. ``rests`` is another name for it.
 
     >>> @dataclass(frozen=True)
     ... class Momentum(Rule):
@@ -61,6 +62,7 @@ class Rule:
     needs_boundaries: ClassVar[bool] = False
     needs_fisher: ClassVar[bool] = False
     fusable: ClassVar[bool] = False
+    skips_zero_gradient: ClassVar[bool] = False
     rests: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -70,7 +72,9 @@ class Rule:
         # These are promises about one formula, so a new formula has to make them again.
         if "update" in own or "forget" in own:
             cls.fusable = own.get("fusable", False)
-            cls.rests = own.get("rests", False)
+        if own.keys() & {"update", "forget", "skips_zero_gradient", "rests"}:
+            skips = own.get("skips_zero_gradient", own.get("rests", False))
+            cls.skips_zero_gradient = cls.rests = skips
 
     def __post_init__(self) -> None:
         """Check the hyper-parameters."""

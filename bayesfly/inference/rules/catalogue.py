@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from bayesfly.common import checks
+from bayesfly.inference.prepared.structure import recognise
 from bayesfly.inference.rules.adam import Adam
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.cbp import ContinualBackprop
@@ -21,7 +22,6 @@ from bayesfly.inference.rules.shrink_perturb import ShrinkPerturb
 from bayesfly.inference.rules.si import SI
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import gaussians
-from bayesfly.models.heads.conjugate import ConjugateHead
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule
@@ -57,7 +57,7 @@ def option_names(rule: Rule | type[Rule]) -> list[str]:
 
 def suitable(model: nn.Module) -> list[str]:
     """The names of the rules that can train this model, its own first."""
-    if isinstance(getattr(model, "head", None), ConjugateHead):
+    if recognise(model).learns_itself:
         return [Exact.name]
     gaussian = any(g.mu.requires_grad or g.sigma.requires_grad for g in gaussians(model).values())
     return [n for n, rule in RULES.items() if rule is not Exact and (gaussian or not rule.bayesian)]
@@ -75,8 +75,9 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
         chosen = kind(**_defaults(kind, model) | _own(kind, options))
     if isinstance(chosen, Exact) != (names == [Exact.name]):
         raise ValueError(
-            f"the rule {chosen.name!r} cannot train this model: 'exact' is the rule of the "
-            f"'full' and 'dirichlet' heads, and of nothing else. Use one of {_listed(names)}"
+            f"the rule {chosen.name!r} cannot train this model: 'exact' is the rule of the heads "
+            f"that learn in closed form, such as 'full' and 'dirichlet', and of nothing else. "
+            f"Use one of {_listed(names)}"
         )
     if chosen.bayesian and not RULES[names[0]].bayesian:
         raise ValueError(
@@ -88,7 +89,9 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
 
 def _defaults(rule: type[Rule], model: nn.Module) -> dict[str, Any]:
     """Settings in which a fly model differs: its codes have length 1, an MNIST image 28."""
-    return _FLY_DEFAULTS.get(rule, {}) if isinstance(model, FlyModel) else {}
+    inside = any(isinstance(module, FlyModel) for module in model.modules())
+    is_fly = isinstance(model, FlyModel) or (inside and recognise(model).head is not None)
+    return _FLY_DEFAULTS.get(rule, {}) if is_fly else {}
 
 
 def _own(rule: Rule | type[Rule], options: Mapping[str, Any]) -> dict[str, Any]:

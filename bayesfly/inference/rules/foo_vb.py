@@ -24,7 +24,7 @@ class FOOVB(BayesianRule):
 
     name = "foo-vb"
     fusable = True
-    rests = True
+    skips_zero_gradient = True
 
     def update(self, p: Synapses) -> Changes:
         a = limit(0.5 * self.lr_sigma * p.grad_sigma * p.sigma, 1e18)  # its square stays finite

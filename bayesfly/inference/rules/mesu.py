@@ -32,7 +32,7 @@ class MESU(BayesianRule):
 
     name = "mesu"
     fusable = True
-    rests = True
+    skips_zero_gradient = True
 
     N: float = 300_000
     mu_prior: float | None = None

@@ -12,7 +12,7 @@ class SGD(Descent):
 
     name = "sgd"
     fusable = True
-    rests = True
+    skips_zero_gradient = True
 
     def update(self, p: Synapses) -> Changes:
         return {"weight": p.weight - self.lr * self._clipped(p.grad)}

@@ -9,7 +9,7 @@ from bayesfly.common import checks
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
-from bayesfly.models.record import record_of
+from bayesfly.likelihoods import catalogue as likelihoods
 
 
 def fit_stream(
@@ -22,7 +22,7 @@ def fit_stream(
     batched: bool | None = None,
     task: int | str | None = None,
     samples: int = 10,
-    likelihood: str | None = None,
+    likelihood: likelihoods.Choice = None,
     noise: float | None = None,
     seed: int | None = None,
     engine: str = "auto",
@@ -32,7 +32,7 @@ def fit_stream(
     every: int | None = None,
     on_bad: str = "raise",
     **rule_options: Any,
-) -> FitResult:
+) -> FitResult[Learner]:
     """Train ``model`` in place on a stream, in order, on the model's device.
 
     Args:
@@ -45,7 +45,7 @@ def fit_stream(
         batched: Whether an iterable's items are batches, for when their shapes leave it open.
         task: The head of a `MultiHead`. A scenario picks heads by itself.
         samples: Draws from the posterior at each step, and in a scenario's tests.
-        likelihood: ``"categorical"`` or ``"gaussian"``. None keeps the model's.
+        likelihood: ``"categorical"``, ``"gaussian"``, or a `Likelihood`. None keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.
         engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
@@ -77,7 +77,7 @@ def fit_stream(
         on_bad=on_bad,
         **rule_options,
     )
-    record, chosen = record_of(model), learner.rule
+    record, chosen = learner.trainer.record, learner.rule
     if chosen.slots and record.stateful_rule == chosen.name:
         checks.warn(
             f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "

@@ -23,13 +23,10 @@ class History:
             self._sums = np.concatenate([merged, np.zeros_like(merged)])
             self._width *= 2
         if len(scores) == 1:
-            row, (loss, hits) = self._sums[self._steps // self._width].data, scores.tolist()[0]
-            row[0], row[1], row[2], row[3] = (
-                row[0] + 1,
-                row[1] + batch,
-                row[2] + loss,
-                row[3] + hits,
-            )
+            loss, hits = scores.tolist()[0]
+            sums = self._sums[self._steps // self._width].data  # a memoryview is quicker to index
+            for column, value in enumerate((1, batch, loss, hits)):
+                sums[column] += value
         else:
             bins = np.arange(self._steps, self._steps + len(scores)) // self._width
             counts = np.broadcast_to((1, batch), scores.shape)

@@ -3,18 +3,24 @@
 import html
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.history import History
 
-if TYPE_CHECKING:
-    from bayesfly.inference.training.learner import Learner
+
+class _HasRule(Protocol):
+    @property
+    def rule(self) -> Rule: ...
+
+
+LearnerT = TypeVar("LearnerT", bound=_HasRule)
 
 
 @dataclass(repr=False, eq=False)
-class FitResult:
+class FitResult(Generic[LearnerT]):
     """The outcome of one call of ``fit`` or ``fit_stream``.
 
     Attributes:
@@ -29,7 +35,7 @@ class FitResult:
         online_accuracy: The mean predict-then-learn accuracy on each of those tasks.
     """
 
-    learner: "Learner"
+    learner: LearnerT
     engine: str = "none"
     steps: int = 0
     samples: int = 0

@@ -4,45 +4,49 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
 from bayesfly.data.scenario import Scenario
+from bayesfly.inference.engines.choice import Engines
+from bayesfly.inference.prepared import front
+from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.training import streams
 from bayesfly.inference.training.progress import progress_bar
 from bayesfly.inference.training.result import FitResult
+from bayesfly.inference.training.trainer import BLOCK_ROWS, OVERFLOW, Trainer
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import record_of
 
-if TYPE_CHECKING:
-    from bayesfly.inference.training.learner import Learner
-
+_BLOCK_SECONDS = 0.1  # signals, and other threads, wait for a block
 _TEST_ALL_UP_TO = 20
 _TESTED_BY_DEFAULT = 5
 
+_running: ContextVar[tuple["Run", ...]] = ContextVar("bayesfly_runs", default=())
+
 
 @dataclass
-class Run:
-    """The options of ``Learner.fit``, and its progress."""
+class Options:
+    """The arguments of ``Learner.fit``, checked."""
 
-    learner: "Learner"
     start: int
     batch_size: int | None
     epochs: int
     batched: bool | None
-    task: int | str | None
+    task: TaskKey
     progress: bool | None
     evaluate: int | str | None
-    callback: Callable[["Learner"], object] | None
+    callback: Callable[[Any], object] | None
     every: int | None
     on_bad: str
 
     def __post_init__(self) -> None:
-        checks.count("start", self.start, minimum=0)
+        self.start = checks.count("start", self.start, minimum=0)
         checks.count("epochs", self.epochs)
         checks.one_of("on_bad", self.on_bad, ("raise", "skip"))
         for name in ("batch_size", "every"):
@@ -54,123 +58,185 @@ class Run:
             checks.count("evaluate, unless it is 'all',", self.evaluate, minimum=0)
         if not callable(self.callback) and (self.callback is not None or self.every):
             raise TypeError("callback must be a function of the learner, and every= needs one")
-        self.result = FitResult(self.learner)
-        self._regression = record_of(self.learner.model).likelihood == "gaussian"
-        self._engines: Counter[str] = Counter()
-        self._hits = 0.0
-        self._bar: Any = None
-        self._counts_samples = True
 
-    def fit(self, stream: Any) -> FitResult:
-        began, learner = time.perf_counter(), self.learner
-        scenario = isinstance(stream, Scenario)
-        total = len(stream) if scenario else (streams.length(stream) or 0) * self.epochs or None
-        self._bar = progress_bar(self.progress, total, "task" if scenario else "sample")
-        self._counts_samples = not scenario
-        learner.position = 0
+
+class Run:
+    """The progress of one call. It owns its position, and shows it in the learner's state."""
+
+    def __init__(self, trainer: Trainer, options: Options, result: FitResult[Any]) -> None:
+        self._trainer, self._options, self._result = trainer, options, result
+        self._position = 0
+        self._rows_by_engine: Counter[str] = Counter()
+        self._task_hits = 0.0
+        self._task_bar: Any = None
+        self._sample_bar: Any = None
+        self._last_fault: BadInputError | None = None
+
+    def fit(self, stream: Any) -> None:
+        began, options, result = time.perf_counter(), self._options, self._result
+        outer = _running.get()  # a callback may fit the same learner to other data
+        token = _running.set((*outer, self))
         try:
-            if scenario:
+            self._advance(0)
+            if isinstance(stream, Scenario):
+                self._task_bar = progress_bar(options.progress, len(stream), "task")
                 self._fit_scenario(stream)
             else:
-                self._fit_part(stream, self.task)
-                if self.callback and not self.every:
-                    self.callback(learner)
+                total = (streams.length(stream) or 0) * options.epochs
+                self._sample_bar = progress_bar(options.progress, total or None, "sample")
+                self._fit_part(stream, options.task)
+                self._call_back_at_end()
         finally:
-            if self._bar is not None:
-                self._bar.close()
-            reached, learner.position = learner.position, max(learner.position, self.start)
-        if reached < self.start:
-            raise ValueError(f"start={self.start} lies past the stream's {reached} samples")
-        if self.result.skipped and not self.result.steps:
-            checks.warn(f"Nothing was learned, as every batch was bad. The last: {self._fault}")
-        if self._engines:
-            self.result.engine = self._engines.most_common(1)[0][0]
-        self.result.seconds = time.perf_counter() - began
-        return self.result
+            _running.reset(token)
+            for run in outer:
+                run._advance(0)
+            for bar in (self._task_bar, self._sample_bar):
+                if bar is not None:
+                    bar.close()
+        if self._position < options.start:
+            raise ValueError(
+                f"start={options.start} lies past the stream's {self._position} samples"
+            )
+        if result.skipped and not result.steps:
+            checks.warn(
+                f"Nothing was learned, as every batch was bad. The last: {self._last_fault}"
+            )
+        if self._rows_by_engine:
+            result.engine = self._rows_by_engine.most_common(1)[0][0]
+        result.seconds = time.perf_counter() - began
 
-    def steps_to_callback(self) -> float:
-        return self.every - self.learner.steps % self.every if self.every else math.inf
+    def _advance(self, rows: int) -> None:
+        self._position += rows
+        self._trainer.state.position = max(self._position, self._options.start)
 
-    def learned(self, scores: np.ndarray, batch: int, engine: str) -> None:
-        """Book a block. This runs with Ctrl-C held back."""
-        rows = len(scores) * batch
-        if self._regression:
-            scores[:, 1] = np.nan
-        self.result.steps += len(scores)
-        self.result.samples += rows
-        self.result.history.add(scores, batch)
-        self._engines[engine] += rows
-        if not self._counts_samples:
-            self._hits += scores[:, 1].sum()
-        elif self._bar is not None:
-            self._bar.update(rows)
-
-    def after_block(self) -> None:
-        if self.every and self.callback and self.learner.steps % self.every == 0:
-            self.callback(self.learner)
-
-    def refuse(self, error: BadInputError, rows: int) -> None:
-        """Raise the error, or count it and move past its batch."""
-        if self.on_bad == "raise":
-            raise error from error.__cause__
-        self._fault = error
-        self.result.skipped += 1
-        self.learner.position += rows
-
-    def _fit_part(self, stream: Any, task: int | str | None) -> None:
-        streams.check(stream, self.epochs)
-        learner, before = self.learner, self.learner.position
-
-        def shape(x: Any, y: Any, batched: bool | None) -> Any:
-            return learner._current().intake.pair(x, y, batched, task)
-
-        for _ in range(self.epochs):
-            for chunk in streams.chunks(stream, shape, self.batch_size, self.batched):
-                behind = self.start - learner.position
+    def _fit_part(self, stream: Any, task: TaskKey) -> None:
+        options, before = self._options, self._position
+        streams.check(stream, options.epochs)
+        pair = partial(self._trainer.pair, task=task)
+        for _ in range(options.epochs):
+            for chunk in streams.chunks(stream, pair, options.batch_size, options.batched):
+                behind = max(0, options.start - self._position)
                 if isinstance(chunk, streams.Fault):
-                    if behind > 0:
-                        learner.position += chunk.rows
+                    if behind:
+                        self._advance(1)
                     else:
-                        self.refuse(*chunk)
+                        self._refuse(chunk.error, 1)
                     continue
-                x, y, batch = chunk
-                if behind > 0:
-                    learner.position += min(behind, len(y))
-                    x, y = x[behind:], y[behind:]
-                learner._learn(x, y, batch, task, self)
-        if learner.position == before:
+                rows = chunk.rows
+                if behind:
+                    self._advance(min(behind, len(rows.y)))
+                    rows = rows.part(behind)
+                self._learn(rows, chunk.batch, task)
+        if self._position == before:
             raise BadInputError("the stream is empty. Was it an iterator that had been used up?")
 
+    def _learn(self, rows: Rows, size: int, task: TaskKey) -> None:
+        """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
+        trainer, options = self._trainer, self._options
+        while len(rows.y):
+            batch, origin = min(size, len(rows.y)), self._position
+            with trainer.turns:
+                engines = trainer.engines()
+                if engines.binding.prepared.intake is not rows.intake:  # the model has changed
+                    rows = trainer.pair(rows.x, rows.y, True, task)._replace(columns=rows.columns)
+                done, fault = self._learn_block(engines, rows, batch, task)
+                due = done and options.every and trainer.record.steps % options.every == 0
+            if due and options.callback:
+                options.callback(self._result.learner)
+            if fault:
+                self._refuse(fault.located(origin), batch)
+                done += 1
+            if done * batch == len(rows.y):
+                return
+            rows = rows.part(done * batch)
+
+    def _learn_block(
+        self, engines: Engines, rows: Rows, batch: int, task: TaskKey
+    ) -> tuple[int, BadRowError | None]:
+        """The number of steps taken, and the fault in the next one if that ended the block."""
+        trainer, prepared = self._trainer, engines.binding.prepared
+        available, paced = len(rows.y) // batch, engines.block_steps.get(batch, 1)
+        if prepared.front is not None:  # its rounding depends on the block, which must not be timed
+            paced = _steps_to_multiple(trainer.record.steps, max(1, front.ROWS_AT_ONCE // batch))
+        steps = min(available, paced, _steps_to_multiple(trainer.record.steps, self._options.every))
+        began, before = time.perf_counter(), trainer.record.steps
+        scores, fault = np.zeros((0, 2)), None
+        try:
+            while steps:
+                try:
+                    block = rows if steps * batch == len(rows.y) else rows.part(0, steps * batch)
+                    clean = prepared.intake.clean(block, trainer.state.likelihood)
+                    scores = trainer.learn(engines, clean, batch, task)
+                    break
+                except BadRowError as error:
+                    fault, steps = error, error.row // batch
+        finally:  # a user's module may raise after some steps of the block have been taken
+            self._advance((trainer.record.steps - before) * batch)
+        if done := len(scores):
+            self._book(scores, batch, engines.for_batch(batch).name)
+        if done < steps:
+            fault = BadRowError(done * batch, OVERFLOW)
+        if fault or steps == paced < available:
+            growth = min(_BLOCK_SECONDS / max(time.perf_counter() - began, 1e-6), 4)
+            wanted = done if fault else done * growth
+            engines.block_steps[batch] = max(1, int(min(wanted, BLOCK_ROWS / batch)))
+        return done, fault
+
+    def _book(self, scores: np.ndarray, batch: int, engine: str) -> None:
+        rows = len(scores) * batch
+        self._result.steps += len(scores)
+        self._result.samples += rows
+        self._result.history.add(scores, batch)
+        self._rows_by_engine[engine] += rows
+        self._task_hits += scores[0, 1] if len(scores) == 1 else scores[:, 1].sum()
+        if self._sample_bar is not None:
+            self._sample_bar.update(rows)
+
+    def _refuse(self, error: BadInputError, rows: int) -> None:
+        """Raise the error, or count it and move past its batch."""
+        if self._options.on_bad == "raise":
+            raise error from error.__cause__
+        self._last_fault = error
+        self._result.skipped += 1
+        self._advance(rows)
+
+    def _call_back_at_end(self) -> None:
+        if self._options.callback and not self._options.every:
+            self._options.callback(self._result.learner)
+
     def _fit_scenario(self, scenario: Scenario) -> None:
-        learner, result = self.learner, self.result
+        trainer, result, start = self._trainer, self._result, self._options.start
         for index, task in enumerate(scenario):
-            samples, self._hits = result.samples, 0.0
+            samples, self._task_hits = result.samples, 0.0
             self._fit_part(task.train, self._head(scenario, index))
             learned = result.samples - samples
             result.task_names.append(task.name or f"task {index + 1}")
-            result.online_accuracy.append(self._hits / learned if learned else math.nan)
+            result.online_accuracy.append(self._task_hits / learned if learned else math.nan)
             # A run that was stopped on a task's last sample still owes that boundary.
-            owed = learner.position == self.start and learner._in_task
-            if learner.position > self.start or owed:
-                learner.end_task()
+            owed = self._position == start and trainer.state.task_samples
+            if self._position > start or owed:
+                result.learner.end_task()
                 self._test(scenario, index)
-                if self.callback and not self.every:
-                    self.callback(learner)
-            if self._bar is not None:
-                self._bar.update()
+                self._call_back_at_end()
+            if self._task_bar is not None:
+                self._task_bar.update()
 
-    def _head(self, scenario: Scenario, index: int) -> int | str | None:
-        if self.task is not None or not isinstance(self.learner.model, MultiHead):
-            return self.task
+    def _head(self, scenario: Scenario, index: int) -> TaskKey:
+        if self._options.task is not None or not isinstance(self._trainer.state.model, MultiHead):
+            return self._options.task
         head = scenario[index].head
         return index if head is None else head
 
     def _test(self, scenario: Scenario, after: int) -> None:
-        count = self.evaluate
+        count = self._options.evaluate
         if count is None and len(scenario) > _TEST_ALL_UP_TO:
             count = _TESTED_BY_DEFAULT
         first = 0 if count is None or isinstance(count, str) else max(0, after + 1 - count)
         for index in range(first, after + 1):
             if (test := scenario[index].test) is not None:
-                score = self.learner._test(test, self._head(scenario, index))
-                self.result._tested[after, index] = score
+                score = self._trainer.test(test, self._head(scenario, index))
+                self._result._tested[after, index] = score
+
+
+def _steps_to_multiple(steps: int, period: int | None) -> int:
+    return BLOCK_ROWS if period is None else period - steps % period

@@ -7,26 +7,25 @@ import numpy as np
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
-from bayesfly.common.inputs import BadInputError, Bundle, Inputs
+from bayesfly.common.inputs import BadInputError, Bundle
 from bayesfly.data.scenario import Dataset
+from bayesfly.inference.prepared.intake import Rows
 
-# Makes (x, y) with one row a sample out of a raw pair, given whether that is a batch.
-Shape = Callable[[Any, Any, bool | None], tuple[Inputs, np.ndarray]]
+# Makes one row a sample out of a raw x and y, given whether that is a batch.
+Pairing = Callable[[Any, Any, bool | None], Rows]
 
 
 class Chunk(NamedTuple):
     """Rows to be learned ``batch`` at a time."""
 
-    x: Inputs
-    y: np.ndarray
+    rows: Rows
     batch: int
 
 
 class Fault(NamedTuple):
-    """An item of the stream that could not be read. It counts as ``rows`` samples."""
+    """An item of the stream that could not be read. It counts as one sample."""
 
     error: BadInputError
-    rows: int
 
 
 def is_arrays(stream: Any) -> bool:
@@ -59,35 +58,36 @@ def length(stream: Any) -> int | None:
 
 
 def chunks(
-    stream: Any, shape: Shape, batch_size: int | None, batched: bool | None
+    stream: Any, pair: Pairing, batch_size: int | None, batched: bool | None
 ) -> Iterator[Chunk | Fault]:
     """Arrays are one chunk. An iterable's batches are one each, and its samples are grouped."""
     if is_arrays(stream):
-        yield Chunk(*shape(stream[0], stream[1], True), batch_size or 1)
+        yield Chunk(pair(stream[0], stream[1], True), batch_size or 1)
         return
     if batched is None and isinstance(stream, DataLoader):
         batched = stream.batch_sampler is not None or None
-    waiting: list[Chunk] = []
+    waiting: list[Rows] = []
     for number, item in enumerate(stream):
         try:
-            x, y = shape(*_pair(item), batched)
+            rows = pair(*_x_and_y(item), batched)
         except BadInputError as error:
-            yield Fault(BadInputError(f"item {number + 1} (index {number}): {error}"), 1)
+            yield Fault(BadInputError(f"item {number + 1} (index {number}): {error}"))
             continue
-        if len(y) > 1 or (batch_size or 1) == 1:
+        if len(rows.y) > 1 or (batch_size or 1) == 1:
             if waiting:
                 yield _joined(waiting)
-            yield Chunk(x, y, batch_size or len(y))
+            yield Chunk(rows, batch_size or len(rows.y))
             continue
         # Copied, since a live source may fill the same buffer again.
-        waiting.append(Chunk(x.map(np.copy) if isinstance(x, Bundle) else x.copy(), y.copy(), 1))
+        x = rows.x.map(np.copy) if isinstance(rows.x, Bundle) else rows.x.copy()
+        waiting.append(rows._replace(x=x, y=rows.y.copy()))
         if len(waiting) == batch_size:
             yield _joined(waiting)
     if waiting:
         yield _joined(waiting)
 
 
-def _pair(item: Any) -> tuple[Any, Any]:
+def _x_and_y(item: Any) -> tuple[Any, Any]:
     if isinstance(item, tuple | list) and len(item) == 2:
         return item[0], item[1]
     if isinstance(item, Mapping) and "labels" in item:
@@ -99,10 +99,11 @@ def _pair(item: Any) -> tuple[Any, Any]:
     )
 
 
-def _joined(waiting: list[Chunk]) -> Chunk:
+def _joined(waiting: list[Rows]) -> Chunk:
     """Make one batch of the waiting samples, and empty the list."""
-    trees = [chunk.x.tree if isinstance(chunk.x, Bundle) else chunk.x for chunk in waiting]
+    trees = [rows.x.tree if isinstance(rows.x, Bundle) else rows.x for rows in waiting]
     x = tree_map(lambda *parts: np.concatenate(parts), *trees)
-    y = np.concatenate([chunk.y for chunk in waiting])
+    y = np.concatenate([rows.y for rows in waiting])
+    joined = waiting[0]._replace(x=x if isinstance(x, np.ndarray) else Bundle(x), y=y)
     waiting.clear()
-    return Chunk(x if isinstance(x, np.ndarray) else Bundle(x), y, len(y))
+    return Chunk(joined, len(y))

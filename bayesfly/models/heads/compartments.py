@@ -1,12 +1,14 @@
 """Several mean-field readouts of one code, each with its own memory window."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.models.heads.base import Head
 from bayesfly.models.heads.mean_field import MBONHead
 
 MAX_COMPARTMENTS = 64
@@ -18,7 +20,7 @@ DISCOUNT = 0.997  # what a compartment's count of hits keeps at each sample
 SHARPNESS = 0.3  # the log-odds of weight that one hit is worth
 
 
-class CompartmentHead(nn.Module):
+class CompartmentHead(Head):
     """Readouts with windows from N down to 30 steps, mixed by how often each was right lately.
 
     Each learns alone, so the mixture does about as well as the window that suits the stream.
@@ -30,7 +32,7 @@ class CompartmentHead(nn.Module):
     hits: Tensor
 
     def __init__(self, kenyon_cells: int, n_classes: int, compartments: int, sigma: float) -> None:
-        super().__init__()
+        super().__init__(kenyon_cells, n_classes)
         count = checks.count("compartments", compartments, 2, MAX_COMPARTMENTS)
         sigmas = [sigma] + [BOLDNESS * sigma] * (count - 1)
         self.readouts: list[MBONHead] = nn.ModuleList(  # type: ignore[assignment]
@@ -38,18 +40,22 @@ class CompartmentHead(nn.Module):
         )
         self.register_buffer("hits", torch.zeros(count))
 
-    @property
-    def in_features(self) -> int:
-        return self.readouts[0].in_features
+    def options(self) -> dict[str, Any]:
+        first = self.readouts[0]  # a plain layer after to_deterministic
+        prior = first.options() if isinstance(first, Head) else {"sigma": 1.0}
+        return {"compartments": len(self.readouts), **prior}
 
-    @property
-    def out_features(self) -> int:
-        return self.readouts[0].out_features
+    @classmethod
+    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+        return kenyon_cells * n_classes * checks.count("compartments", options["compartments"])
+
+    def layers(self) -> list[nn.Module]:
+        return list(self.readouts)
 
     @property
     def weights(self) -> np.ndarray:
         """Each compartment's present share of the prediction."""
-        return (SHARPNESS * self.hits.double()).softmax(0).numpy(force=True)
+        return (SHARPNESS * self.hits.cpu().double()).softmax(0).numpy(force=True)
 
     def windows(self, longest: float) -> list[float]:
         """Each compartment's window, in equal ratios. Below an endless one they start from 1e6."""
@@ -61,6 +67,15 @@ class CompartmentHead(nn.Module):
     def add_classes(self, n: int) -> None:
         for readout in self.readouts:
             readout.add_classes(n)
+        self.out_features += n
+
+    def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
+        from bayesfly.models.heads import kernels
+
+        scores, hits = np.zeros((steps, 2)), self.hits.numpy(force=True)
+        kernels.mix_compartments(probs, y, hits, SHARPNESS, DISCOUNT, scores)
+        self.hits.copy_(torch.from_numpy(hits))
+        return scores
 
     def forward(self, code: Tensor) -> Tensor:
         """The mixture's log-probabilities, (n, classes)."""

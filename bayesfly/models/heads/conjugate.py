@@ -1,75 +1,62 @@
 """What the heads with a closed-form posterior share."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.models.expansion import Code
+from bayesfly.models.heads.base import CodeBlock, Head
 
 # Weights stay below exp of this, far from float64's limit even after they are squared.
 _LARGEST_AGE = 100.0
 
 
-class Belief(NamedTuple):
-    """The posterior of each row's logits, which are independent Gaussians, and its novelty."""
-
-    logits: np.ndarray  # (n, classes)
-    deviation: np.ndarray  # (n, classes), or (n, 1)
-    novelty: np.ndarray  # (n,)
-
-
-class ConjugateHead(nn.Module, ABC):
+class ConjugateHead(Head):
     """A head whose posterior follows from sums over the samples.
 
-    The sums are float64 and stay in host memory, wherever the rest of the model is moved.
+    Declare the sums with `add_statistic`, and write `update` and `belief`. Forgetting, growth,
+    merging and saving then come by themselves. The sums are float64 and stay in host memory,
+    wherever the rest of the model is moved.
 
     Forgetting costs nothing: instead of the old sums decaying, each new sample is stored with the
-    weight exp(age), where the age is the time in windows, and readers divide by that.
+    weight exp(age), where the age is the time in windows. `remembered` divides by that.
 
-    Attributes:
-        balanced: Whether each class is weighted by the inverse of its count.
+    Args:
+        kenyon_cells: Width of the code.
+        n_classes: Number of classes.
     """
 
-    totals: Tensor
     age: Tensor
+    clocks: ClassVar[tuple[str, ...]] = ("age",)  # the buffers that are not sums
 
-    def __init__(self, kenyon_cells: int, n_classes: int, prior: float, balanced: bool) -> None:
-        super().__init__()
-        self.in_features = checks.count("kenyon_cells", kenyon_cells)
-        self.prior = checks.positive("prior", prior)
-        self.balanced = bool(balanced)
-        self._statistic("totals", checks.count("n_classes", n_classes))
-        self._statistic("age")
+    def __init__(self, kenyon_cells: int, n_classes: int) -> None:
+        super().__init__(kenyon_cells, n_classes)
+        self._per_class: list[str] = []
+        self.add_statistic("age")
 
-    @property
-    def out_features(self) -> int:
-        return len(self.totals)
+    def add_statistic(self, name: str, *shape: int, per_class: bool = False) -> None:
+        """Declare a sum that starts at zero. ``per_class`` appends an axis for the classes."""
+        if per_class:
+            shape = (*shape, self.out_features)
+            self._per_class.append(name)
+        with torch.inference_mode(False):
+            self.register_buffer(name, torch.from_numpy(np.zeros(shape)))
 
-    @property
-    def class_counts(self) -> np.ndarray:
-        """The samples of each class that the head still remembers."""
-        return self.totals.numpy() / math.exp(self.age.item())
+    def remembered(self, name: str) -> np.ndarray:
+        """A sum as it stands after forgetting, in units of one fresh sample."""
+        return getattr(self, name).numpy() / math.exp(self.age.item())
 
-    @abstractmethod
-    def belief(self, cells: np.ndarray, values: np.ndarray) -> Belief:
-        """What the posterior says about codes, given as active cells and activities (n, k)."""
+    def update(
+        self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int
+    ) -> np.ndarray | None:
+        """Add the rows to the sums in place, each times its weight. It may return their scores."""
+        raise NotImplementedError(f"{type(self).__name__} must define update")
 
-    @abstractmethod
-    def _add(
-        self, cells: np.ndarray, values: np.ndarray, y: np.ndarray, weights: np.ndarray, batch: int
-    ) -> np.ndarray:
-        """Add weighted rows to the sums. Returns each step's loss and hits, or NaN if unknown."""
-
-    def absorb(
-        self, cells: np.ndarray, values: np.ndarray, y: np.ndarray, batch: int, window: float
-    ) -> np.ndarray:
-        """Learn from steps of ``batch`` codes. Returns each step's summed loss and hits."""
+    def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
         scores, age = [], self.age.numpy()
         increment = min(1 / window, _LARGEST_AGE / 2)
         while len(y):
@@ -79,13 +66,13 @@ class ConjugateHead(nn.Module, ABC):
             ages = np.cumsum(np.append(age, np.full(len(y) // batch, increment)))[1:]
             ages = ages[ages <= _LARGEST_AGE]
             rows, weights = len(ages) * batch, np.repeat([math.exp(a) for a in ages], batch)
-            scores.append(self._add(cells[:rows], values[:rows], y[:rows], weights, batch))
+            found = self.update(code[:rows], y[:rows], weights, batch)
+            scores.append(np.full((len(ages), 2), np.nan) if found is None else found)
             age[...] = ages[-1]
-            cells, values, y = cells[rows:], values[rows:], y[rows:]
+            code, y = code[rows:], y[rows:]
         return np.concatenate(scores)
 
     def merge(self, other: Self) -> None:
-        """Add what ``other`` remembers now."""
         self.add_classes(max(0, other.out_features - self.out_features))
         factor = math.exp(self.age.item() - other.age.item())
         for name, sums in other._sums().items():
@@ -93,31 +80,14 @@ class ConjugateHead(nn.Module, ABC):
         self._changed()
 
     def add_classes(self, n: int) -> None:
-        """Append ``n`` classes of which nothing has been seen."""
         if checks.count("n", n, minimum=0):
             for name in self._per_class:
                 setattr(self, name, nn.functional.pad(getattr(self, name), (0, n)))
+            self.out_features += n
             self._changed()
 
-    def forward(self, code: Tensor) -> Tensor:
-        """Mean logits (n, classes) of dense codes (n, kenyon_cells). They carry no gradient."""
-        if code.shape[1:] != (self.in_features,):
-            raise ValueError(f"expected codes of {self.in_features} cells, got {tuple(code.shape)}")
-        active = max(1, int((code != 0).sum(1).max()))
-        cells = code.abs().topk(active).indices.sort().values
-        found = Code(cells, code.gather(1, cells)).on_host()
-        return torch.from_numpy(self.belief(*found).logits).to(code)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, prior={self.prior}"
-
-    _per_class: tuple[str, ...] = ("totals",)  # sums whose last axis is the class
-
-    def _statistic(self, name: str, *shape: int) -> None:
-        self.register_buffer(name, torch.from_numpy(np.zeros(shape)))
-
     def _sums(self) -> dict[str, Tensor]:
-        return {name: sums for name, sums in self.named_buffers() if "age" not in name}
+        return {name: sums for name, sums in self.named_buffers() if name not in self.clocks}
 
     def _rebase(self) -> None:
         for sums in self._sums().values():
@@ -134,3 +104,24 @@ class ConjugateHead(nn.Module, ABC):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._changed()
+
+
+class ClassCountingHead(ConjugateHead):
+    """What the full and the Dirichlet head share: a prior, and a count of each class.
+
+    Attributes:
+        balanced: Whether each class is weighted by the inverse of its count.
+    """
+
+    totals: Tensor
+
+    def __init__(self, kenyon_cells: int, n_classes: int, prior: float, balanced: bool) -> None:
+        super().__init__(kenyon_cells, n_classes)
+        self.prior = checks.positive("prior", prior)
+        self.balanced = bool(balanced)
+        self.add_statistic("totals", per_class=True)
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        """The samples of each class that the head still remembers."""
+        return self.remembered("totals")

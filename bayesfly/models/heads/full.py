@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bayesfly.models.heads.conjugate import Belief, ConjugateHead
+from bayesfly.likelihoods.outputs import Belief
+from bayesfly.models.heads.base import CodeBlock, Defaults
+from bayesfly.models.heads.conjugate import ClassCountingHead
 from bayesfly.models.heads.solution import Solution
 
 MAX_CELLS = 25_000
 BYTES_PER_CELL_SQUARED = 12  # half a float64 matrix of sums, and a whole one for the solution
 
 
-class FullHead(ConjugateHead):
+class FullHead(ClassCountingHead):
     """Ridge regression with its posterior covariance: precision = prior + sum z z^T.
 
     Its mean is the classifier of RanPAC and Fly-CL. The noise variance is the conjugate estimate,
@@ -35,22 +37,29 @@ class FullHead(ConjugateHead):
     gram: Tensor
     sums: Tensor
     prior_age: Tensor
-    _per_class = ("totals", "sums")
+    clocks = ("age", "prior_age")
+    defaults = Defaults(2000, 0.1, 0.1), Defaults(7000, 0.16, 0.2)
 
     def __init__(
         self, kenyon_cells: int, n_classes: int, prior: float = 0.1, balanced: bool = False
     ) -> None:
         super().__init__(kenyon_cells, n_classes, prior, balanced)
-        check_size(kenyon_cells)
-        self._statistic("gram", kenyon_cells * (kenyon_cells + 1) // 2)
-        self._statistic("sums", kenyon_cells, n_classes)
-        self._statistic("prior_age")
+        _check_size(kenyon_cells)
+        self.add_statistic("gram", kenyon_cells * (kenyon_cells + 1) // 2)
+        self.add_statistic("sums", kenyon_cells, per_class=True)
+        self.add_statistic("prior_age")
         self._solution: Solution | None = None
         self._backlog: list[tuple[np.ndarray, np.ndarray, int, float]] = []
+        self._sag = 1 / 16  # how far the prior's precision may decay, in windows
 
-    def belief(self, cells: np.ndarray, values: np.ndarray) -> Belief:
+    @classmethod
+    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+        return kenyon_cells * (kenyon_cells // 2 + n_classes)
+
+    def belief(self, code: CodeBlock) -> Belief:
         from bayesfly.models.heads import kernels
 
+        cells, values = code.cells, code.values
         weight, totals = math.exp(self.age.item()), self.totals.numpy()
         if not totals.any():
             mean, residual = np.zeros((len(cells), len(totals))), 0.0
@@ -67,22 +76,20 @@ class FullHead(ConjugateHead):
         novelty = np.where(values.any(axis=1), spread, 1 / self.prior)
         found = mean * (gumbel / math.sqrt(noise)), gumbel * np.sqrt(spread)[:, None], novelty
         # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
-        return Belief(*(part.astype(np.float32) for part in found))
+        logits, deviation, novelty = (part.astype(np.float32) for part in found)
+        return Belief(logits, deviation, novelty)
 
-    def absorb(
-        self, cells: np.ndarray, values: np.ndarray, y: np.ndarray, batch: int, window: float
-    ) -> np.ndarray:
+    def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
         self._sag = min(max(1 / 16, 32 / window), 1.0)
-        return super().absorb(cells, values, y, batch, window)
+        return super().learn(code, y, batch, window)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solution": None, "_backlog": []}
 
-    def _add(
-        self, cells: np.ndarray, values: np.ndarray, y: np.ndarray, weights: np.ndarray, batch: int
-    ) -> np.ndarray:
+    def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
         from bayesfly.models.heads import kernels
 
+        cells, values = code.cells, code.values
         kernels.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
         kernels.add_to_classes(self.sums.numpy(), self.totals.numpy(), cells, values, y, weights)
         restored = math.floor(math.log(weights[-1]) / self._sag) * self._sag
@@ -93,7 +100,6 @@ class FullHead(ConjugateHead):
             self._backlog += zip(
                 cells[:, None].copy(), values[:, None].copy(), y, weights, strict=True
             )
-        return np.full((len(y) // batch, 2), np.nan)
 
     def _solved(self) -> Solution:
         from bayesfly.models.heads import kernels
@@ -117,7 +123,7 @@ class FullHead(ConjugateHead):
         self._solution, self._backlog = None, []
 
 
-def check_size(cells: int) -> None:
+def _check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise ValueError(
             f"a full-covariance head of {cells:,} cells would need "

@@ -1,15 +1,18 @@
 """The mean-field Gaussian head."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.layer import GaussianLayer, Posterior
+from bayesfly.models.heads.base import Defaults, Head
+from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import BayesianLinear
 
 
-class MBONHead(BayesianLinear):
+class MBONHead(BayesianLinear, Head):
     """A Gaussian on each synapse from a Kenyon cell to an output neuron, for codes of length 1.
 
     It starts at its prior, so a cell that has never fired is as uncertain as it can be.
@@ -25,12 +28,20 @@ class MBONHead(BayesianLinear):
     torch.Size([5, 2000])
     """
 
+    likelihoods = None
+    defaults = Defaults(2000, 0.05, 3.0), Defaults(30_000, 0.01, 2.0)
+
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:
-        shape = checks.count("n_classes", n_classes), checks.count("kenyon_cells", kenyon_cells)
-        spread = checks.positive("sigma", sigma)
-        weight = GaussianParameter(torch.zeros(shape), spread, sigma_prior=spread)
-        GaussianLayer.__init__(self, Posterior(weight, None), "local")
-        self.out_features, self.in_features = shape
+        Head.__init__(self, kenyon_cells, n_classes)
+        spread, means = checks.positive("sigma", sigma), torch.zeros(n_classes, kenyon_cells)
+        self.posterior = Posterior(GaussianParameter(means, spread, sigma_prior=spread), None)
+        self.sampling = "local"
+
+    def options(self) -> dict[str, Any]:
+        return {"sigma": float(self.posterior.weight.sigma_prior)}
+
+    def layers(self) -> list[nn.Module]:
+        return [self]
 
     @torch.no_grad()
     def add_classes(self, n: int) -> None:

@@ -1,6 +1,7 @@
 """Arrange an expansion's wiring for the screening kernel, and run that kernel on threads."""
 
 import weakref
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -26,6 +27,7 @@ class Encoder:
         indices, width = expansion.indices.numpy(), expansion.in_features
         if not 0 <= indices.min() <= indices.max() < width:
             raise ValueError(f"the expansion's wiring points outside its {width} inputs")
+        indices = indices.astype(np.int16 if width <= 2**15 else np.int32)
         cells, degree = indices.shape
         strengths = (
             np.ones_like(indices, np.int8)
@@ -87,7 +89,12 @@ def encoder_for(expansion: FlyExpansion) -> Encoder:
 def _fingerprint(expansion: FlyExpansion) -> list[object]:
     tensors = [tensor for tensor in expansion._buffers.values() if tensor is not None]
     settings = expansion.active_cells, expansion.subtract_kth, expansion.unit_length
-    return [settings, *((tensor.data_ptr(), tensor._version) for tensor in tensors)]
+    return [settings, *((tensor.data_ptr(), _version(tensor)) for tensor in tensors)]
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """What changes with each write. A tensor made in inference mode has no counter for that."""
+    return zlib.crc32(tensor.numpy().data) if tensor.is_inference() else tensor._version
 
 
 def _tiled(

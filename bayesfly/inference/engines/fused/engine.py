@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from bayesfly.common.inputs import Inputs
-from bayesfly.inference.engines.base import Engine, Outputs, Task
+from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.prepared.codes import encode
 from bayesfly.inference.rules.base import slot_names
+from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Stack
 
@@ -30,13 +29,17 @@ class FusedEngine(Engine):
         super().__init__(binding, samples, seed)
         assert isinstance(binding.stack, Stack)
         self._stack = binding.stack
-        self._workspaces: dict[int, Workspace] = {}
+        self._workspaces: dict[tuple[int, str], Workspace] = {}
 
     @staticmethod
-    def obstacle(binding: Binding) -> str | None:
+    def why_unsupported(binding: Binding) -> str | None:
         rule, stack = binding.rule, binding.stack
         if not rule.fusable or len(slot_names(rule)) > MAX_SLOTS:
             return f"the rule {rule.name!r} has no fused form with these options"
+        if rule.bayesian and rule.needs_fisher:
+            return "it has no squared gradients under a Bayesian rule"
+        if not binding.likelihood.fusable:
+            return f"the likelihood {binding.likelihood.name!r} has no fused form"
         if isinstance(stack, str):
             return stack
         if binding.device.type != "cpu":
@@ -56,40 +59,37 @@ class FusedEngine(Engine):
             return "it draws pre-activations, and a layer has sampling='weights'"
         return None
 
-    def run(
-        self, x: Inputs, y: np.ndarray, batch: int, task: Task, probs: np.ndarray | None = None
-    ) -> np.ndarray:
+    def run(self, block: Block) -> np.ndarray:
+        x, coder = block.x, self.binding.prepared.coder
         assert isinstance(x, np.ndarray)
-        expansion = self._stack.expansion
-        cells, values = (_NO_CELLS, x) if expansion is None else encode(expansion, x).on_host()
-        return self.run_codes(cells, values, y, batch, probs)
+        return self.run_codes(*((_NO_CELLS, x) if coder is None else coder.sparse(x)), block)
 
-    def run_codes(
-        self,
-        cells: np.ndarray,
-        values: np.ndarray,
-        y: np.ndarray,
-        batch: int,
-        probs: np.ndarray | None,
-    ) -> np.ndarray:
+    def run_codes(self, cells: np.ndarray, values: np.ndarray, block: Block) -> np.ndarray:
         """`run` on rows that are already encoded."""
-        self._latest = self._workspaces[batch]
-        scores = np.empty((len(y) // batch, 2))
-        done = self._latest.run(values, cells, y, scores, probs)
+        self._latest = self._workspaces[self._key(block)]
+        scores = np.empty((len(block.y) // block.batch, 2))
+        done = self._latest.run(values, cells, block.y, scores, block.probs)
         self.binding.record.steps += done
         return scores[:done]
 
     def outputs(self) -> Outputs:
         return Outputs(self._latest.outputs())
 
-    def prepare(self, batch: int) -> None:
-        if batch in self._workspaces:
+    def is_ready(self, block: Block) -> bool:
+        return self._key(block) in self._workspaces
+
+    def prepare(self, block: Block) -> None:
+        if self.is_ready(block):
             return
         from bayesfly.inference.engines.fused.workspace import Workspace
 
         if len(self._workspaces) == _KEPT_WORKSPACES:
             del self._workspaces[next(iter(self._workspaces))]
-        workspace = Workspace(self.binding, self._stack, batch, self.samples, self.seed)
+        key = self._key(block)
+        workspace = Workspace(self.binding, self._stack, *key, self.samples, self.seed)
         no_rows = np.zeros((0, 0), np.float32)
         workspace.run(no_rows, _NO_CELLS, no_rows, np.zeros((0, 2)), None)  # compiles the loop
-        self._workspaces[batch] = workspace
+        self._workspaces[key] = workspace
+
+    def _key(self, block: Block) -> tuple[int, str]:
+        return block.batch, self.binding.likelihood.kernel(block.y)

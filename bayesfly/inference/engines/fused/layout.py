@@ -57,6 +57,9 @@ class Plan(IntEnum):
     UPDATE = 7  # addresses of the rule's kernels
     UPDATE_AND_PROJECT = 8
     FORGET = 9
+    LOSS = 10  # address of the likelihood's kernel
+    TOTAL = 11  # address of working memory for it: one padded output row
+    SCORE = 12  # address of its float64 results
 
 
 def padded(width: Any) -> Any:

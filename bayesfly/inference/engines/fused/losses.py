@@ -1,77 +1,88 @@
-"""Each likelihood's gradient in the last layer's output, and the score of the prediction."""
+"""The fused forms of the built-in likelihoods, each a C function that is compiled when needed.
 
+A loss takes four addresses: the last layer, the plan, the batch's targets, and its rows of
+probabilities or 0. It fills the layer's DELTA with the gradient. In the plan's SCORE it leaves
+the summed loss and the hits of the prediction. After those stands a copy of the likelihood's
+state, which it may update, and which is kept if the step succeeds.
+"""
+
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
-from bayesfly.common.jit import kernel
+from bayesfly.common import jit
 from bayesfly.inference.engines.fused import dense
-from bayesfly.inference.engines.fused.layout import Field
-from bayesfly.inference.engines.fused.simd import LANES, floats
-from bayesfly.likelihoods import base as likelihoods
+from bayesfly.inference.engines.fused.layout import Field, Plan, padded
+from bayesfly.inference.engines.fused.simd import doubles, floats, longs
+from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
+from bayesfly.likelihoods.gaussian import next_noise
 
-_next_noise = kernel(likelihoods.next_noise)
+_next_noise, _padded = jit.kernel(next_noise), jit.kernel(padded)
 
 
-@kernel
-def categorical(
-    last: np.ndarray,
-    labels: np.ndarray,
-    samples: int,
-    weight: float,
-    total: np.ndarray,
-    probs: np.ndarray,
-) -> tuple[float, float]:
-    """Fill DELTA, each row counting ``weight``. Returns the summed loss and the number of hits."""
-    delta, classes = floats(last[Field.DELTA]), last[Field.N_OUT]
+def _categorical(layer: int, settings: int, targets: int, probabilities: int) -> None:
+    last, plan, labels, probs = longs(layer), longs(settings), longs(targets), floats(probabilities)
+    delta, total, score = (
+        floats(last[Field.DELTA.value]),
+        floats(plan[Plan.TOTAL.value]),
+        doubles(plan[Plan.SCORE.value]),
+    )
+    rows, samples, classes = (
+        plan[Plan.BATCH.value],
+        plan[Plan.SAMPLES.value],
+        last[Field.N_OUT.value],
+    )
+    weight, stride = 1.0 if last[Field.GAUSSIAN.value] else 1 / rows, _padded(classes)
     loss = hits = 0.0
-    for row in range(len(labels)):
-        total[:] = 0
+    for row in range(rows):
+        for label in range(stride):
+            total[label] = 0
         for copy in range(row * samples, (row + 1) * samples):
-            dense.softmax(last.ctypes.data, copy, weight / samples, total.ctypes.data)
-            delta[copy * len(total) + labels[row]] -= np.float32(weight / samples)
+            dense.softmax(layer, copy, weight / samples, plan[Plan.TOTAL.value])
+            delta[copy * stride + labels[row]] -= np.float32(weight / samples)
         best = 0
         for label in range(1, classes):
             best = label if total[label] > total[best] else best
-        for label in range(probs.shape[1]):
-            probs[row, label] = total[label] / weight
+        for label in range(classes if probabilities else 0):
+            probs[row * classes + label] = total[label] / weight
         hits += best == labels[row]
-        loss -= math.log(max(total[labels[row]] / weight, likelihoods.LEAST_PROBABILITY))
-    return loss, hits
+        loss -= math.log(max(total[labels[row]] / weight, LEAST_PROBABILITY))
+    score[0], score[1] = loss, hits
 
 
-@kernel
-def gaussian(
-    last: np.ndarray,
-    targets: np.ndarray,
-    samples: int,
-    weight: float,
-    noise: np.ndarray,
-    errors: np.ndarray,
-) -> float:
-    """Fill DELTA, and ``errors`` with each output's mean squared error. Returns the summed loss."""
-    out, delta = floats(last[Field.OUT]), floats(last[Field.DELTA])
-    rows, width = targets.shape
-    stride = (width + LANES - 1) // LANES * LANES
-    loss = 0.0
-    errors[:] = 0
-    for row in range(rows):
-        for i in range(width):
+def _gaussian(layer: int, settings: int, targets: int, unused: int) -> None:
+    last, plan, y = longs(layer), longs(settings), floats(targets)
+    out, delta, score = (
+        floats(last[Field.OUT.value]),
+        floats(last[Field.DELTA.value]),
+        doubles(plan[Plan.SCORE.value]),
+    )
+    rows, samples, width = plan[Plan.BATCH.value], plan[Plan.SAMPLES.value], last[Field.N_OUT.value]
+    weight, stride = 1.0 if last[Field.GAUSSIAN.value] else 1 / rows, _padded(width)
+    loss, seen = 0.0, score[2]
+    for i in range(width):
+        noise, squared_error = score[3 + i], 0.0
+        for row in range(rows):
             mean = square = 0.0
             for copy in range(row * samples, (row + 1) * samples):
-                error = np.float64(out[copy * stride + i]) - targets[row, i]
-                delta[copy * stride + i] = error * weight / (samples * noise[1 + i])
+                error = np.float64(out[copy * stride + i]) - y[row * width + i]
+                delta[copy * stride + i] = error * weight / (samples * noise)
                 mean += error / samples
                 square += error * error / samples
-            variance = noise[1 + i] + max(square - mean * mean, 0.0)
+            variance = noise + max(square - mean * mean, 0.0)
             loss += (math.log(2 * math.pi * variance) + mean * mean / variance) / 2
-            errors[i] += mean * mean / rows
-    return loss
+            squared_error += mean * mean / rows
+        if math.isfinite(seen):
+            score[3 + i] = _next_noise(noise, squared_error, seen, rows)
+    score[0], score[1], score[2] = loss, math.nan, seen + rows
 
 
-@kernel
-def track_noise(noise: np.ndarray, errors: np.ndarray, rows: int) -> None:
-    if math.isfinite(noise[0]):
-        for i in range(len(noise) - 1):
-            noise[1 + i] = _next_noise(noise[1 + i], errors[i], noise[0], rows)
-        noise[0] += rows
+_LOSSES = {"categorical": _categorical, "gaussian": _gaussian}
+
+
+@functools.cache
+def compiled(name: str) -> Any:
+    """The loss that a likelihood's ``kernel`` names."""
+    return jit.c_function(_LOSSES[name], 4, cache=True)

@@ -357,17 +357,17 @@ def inner(function: Callable[..., Value | None]) -> Any:
     return intrinsic(typer)
 
 
-def _floats(typing_context: Any, address: Any) -> Any:
-    """The float32 memory at an address, for a numba kernel to index."""
-    kind = types.CPointer(types.float32)
+def _memory(element: Any) -> Any:
+    """A function from an address to the memory there, for a numba kernel to index."""
+    kind = types.CPointer(element)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
-    return kind(address), generate
+    return intrinsic(lambda typing_context, address: (kind(address), generate))
 
 
-floats: Any = intrinsic(_floats)
+floats, doubles, longs = map(_memory, (types.float32, types.float64, types.int64))
 
 
 def _suffix(kind: ir.Type) -> str:

@@ -1,6 +1,6 @@
 """Feed sparse codes to the first layer, in one of two ways.
 
-Narrowing suits a rule that rests at zero gradient, on small batches. The active columns are copied
+Narrowing suits a rule that skips zero gradients, on small batches. The active columns are copied
 into a small dense layer, trained by the ordinary kernels and copied back.
 
 Scattering suits other batches. One unit at a time, the gradient is added up in a dense row, and the

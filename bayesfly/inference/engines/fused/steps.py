@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bayesfly.common.jit import kernel
-from bayesfly.inference.engines.fused import dense, losses, sparse
+from bayesfly.inference.engines.fused import dense, sparse
 from bayesfly.inference.engines.fused.layout import Field, Plan
 from bayesfly.inference.engines.fused.native import call, flush_denormals
 
@@ -15,14 +15,13 @@ def run(
     plan: np.ndarray,
     table: np.ndarray,
     single: np.ndarray,
-    total: np.ndarray,
+    score: np.ndarray,
     places: np.ndarray,
     columns: np.ndarray,
-    noise: np.ndarray,
+    state: np.ndarray,
     clock: int,
     x: np.ndarray,
     cells: np.ndarray,
-    labels: np.ndarray,
     targets: np.ndarray,
     scores: np.ndarray,
     probs: np.ndarray,
@@ -33,25 +32,22 @@ def run(
         plan: The settings, indexed by `Plan`.
         table: A row a layer, then a row for the first layer at its full width.
         single: The layer through which codes are scattered, or empty if they are not.
-        total: Working memory, one padded output row.
+        score: Where the loss leaves its results, as `losses` describes.
         places: Working memory for sparse input, (2, cells).
         columns: Working memory for sparse input, (batch, k).
-        noise: The regression noise of the model's record.
+        state: The likelihood's own estimates.
         clock: The number of the first step.
         x: Input rows, or the activities of their codes.
         cells: The codes' cells, or no columns at all for dense input.
-        labels: The classes, or empty for regression.
-        targets: The regression targets, or empty.
+        targets: The bytes of each row's target, which only the loss reads.
         scores: Receives each step's summed loss and number of hits.
         probs: Receives each row's predicted probabilities, unless it is empty.
     """
-    batch, samples, options = plan[Plan.BATCH], plan[Plan.SAMPLES], plan[Plan.OPTIONS]
+    batch, options = plan[Plan.BATCH], plan[Plan.OPTIONS]
     depth, slots, period = len(table) - 1, plan[Plan.NARROW_SLOTS], plan[Plan.PERIOD]
-    first, last, whole, active = table[0], table[depth - 1], table[depth], places[1]
+    first, whole, active = table[0], table[depth], places[1]
     base, size = np.int64(table.ctypes.data), table.strides[0]
-    weight = 1.0 if first[Field.GAUSSIAN] else 1 / batch
     pipelined = batch == 1 and slots == 0
-    errors = np.zeros(targets.shape[1])
     units = np.arange(first[Field.N_OUT] if slots else 0)
     busy = np.empty_like(units)
     flushing = flush_denormals(1)
@@ -76,18 +72,16 @@ def run(
             if layer or not projected:
                 dense.project(base + layer * size)
             check += dense.activate(base + layer * size)
-        if len(labels):
-            loss, hits = losses.categorical(
-                last, labels[start:stop], samples, weight, total, probs[start:stop]
-            )
-        else:
-            loss = losses.gaussian(last, targets[start:stop], samples, weight, noise, errors)
-            hits = 0.0
+        for i in range(len(state)):
+            score[2 + i] = state[i]
+        wanted = np.int64(targets.ctypes.data) + start * targets.strides[0]
+        kept = np.int64(probs.ctypes.data) + start * probs.strides[0] if len(probs) else 0
+        call(plan[Plan.LOSS], base + (depth - 1) * size, np.int64(plan.ctypes.data), wanted, kept)
         for layer in range(depth - 1, -1, -1):
             check += dense.gather_gradient(base + layer * size, batch)
             if layer:
                 dense.propagate(base + layer * size, base + (layer - 1) * size)
-        if not math.isfinite(check + loss):
+        if not math.isfinite(check + score[0]):
             break
 
         listed = sparse.list_busy_units(first, busy) if slots else 0
@@ -101,9 +95,9 @@ def run(
             sparse.copy_columns(whole, first, busy[:listed], active, slots, True)
         elif len(single):
             sparse.update_units(plan, whole, single, x[start:stop], cells[start:stop])
-        if not len(labels):
-            losses.track_noise(noise, errors, batch)
-        scores[done, 0], scores[done, 1] = loss, hits
+        for i in range(len(state)):
+            state[i] = score[2 + i]
+        scores[done, 0], scores[done, 1] = score[0], score[1]
         projected = pipelined
         done += 1
 

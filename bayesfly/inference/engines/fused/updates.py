@@ -118,7 +118,7 @@ def _busy_units(code: Emitter, layer: Layer, rule: Rule) -> Value:
     """List in UNITS first those that the rule has to visit, then the idle. Returns how many."""
     front, back = code.variable(code.constant(0, I64)), code.variable(layer.n_out - 1)
     for unit in code.range(0, layer.n_out):
-        signal = code.variable(abs(layer.a(0)[unit]) + (0 if rule.rests else 1))
+        signal = code.variable(abs(layer.a(0)[unit]) + (0 if rule.skips_zero_gradient else 1))
         for row in code.range(1, layer.rows):
             signal.value += abs(layer.a(row)[unit])
         busy = (signal.value != 0).select(1, 0)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.fused import layout, steps, updates
+from bayesfly.inference.engines.fused import layout, losses, steps, updates
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.inference.engines.fused.simd import LANES
 from bayesfly.inference.engines.weights import Weights
@@ -13,27 +13,31 @@ from bayesfly.inference.rules.base import slot_names
 from bayesfly.models.stack import Stack
 
 _CACHE_LINE = 64
-_NO_LABELS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
+_NO_PROBS = np.zeros((0, 0), np.float32)
 
 
 class Workspace:
     """The table and buffers of one stack. Its addresses are valid as long as the binding."""
 
-    def __init__(self, binding: Binding, stack: Stack, batch: int, samples: int, seed: int) -> None:
+    def __init__(
+        self, binding: Binding, stack: Stack, batch: int, loss: str, samples: int, seed: int
+    ) -> None:
         rule, expansion = binding.rule, stack.expansion
         self._kernels = updates.kernels_for(rule)
         self._options = np.array([*updates.options_of(rule).values(), 0.0])
-        self._record = binding.record
+        self._record, self._likelihood = binding.record, binding.likelihood
         self._buffers: dict[int, np.ndarray] = {}
 
         k = expansion.active_cells if expansion else 0
         width = stack.layers[0].module.in_features
         # Narrowing multiplies batch rows by batch x k columns, and scattering sweeps the width.
-        narrow = expansion is not None and rule.rests and batch * batch * k <= 4 * width
+        narrow = (
+            expansion is not None and rule.skips_zero_gradient and batch * batch * k <= 4 * width
+        )
         scatter = expansion is not None and batch > 1 and not narrow
         self._places = np.zeros((2, width if narrow else 0), np.int32)
         self._columns = np.zeros((batch, k), np.int32)
-        self._total = np.zeros(padded(stack.out_features), np.float32)
+        self._score = np.zeros(2 + max(len(binding.likelihood.state), 1 + stack.out_features))
         self._table = table = np.zeros((len(stack.layers) + 1, Field.SIZE), np.int64)
 
         widths = [padded(layer.module.out_features) for layer in stack.layers]
@@ -76,7 +80,11 @@ class Workspace:
 
         self._plan = plan = np.zeros(len(Plan), np.int64)
         plan[: Plan.OPTIONS] = batch, samples, seed, draws, binding.period, slots
-        plan[Plan.OPTIONS :] = self._options.ctypes.data, *(f.address for f in self._kernels)
+        plan[Plan.OPTIONS] = self._options.ctypes.data
+        plan[Plan.UPDATE : Plan.TOTAL] = [
+            f.address for f in (*self._kernels, losses.compiled(loss))
+        ]
+        plan[Plan.TOTAL], plan[Plan.SCORE] = self._zeros(widths[-1]), self._score.ctypes.data
 
     def run(
         self,
@@ -87,10 +95,10 @@ class Workspace:
         probs: np.ndarray | None,
     ) -> int:
         """Take one step for each row of ``scores``, and return how many succeeded."""
-        labels, targets = (y, _NO_TARGETS) if y.ndim == 1 else (_NO_LABELS, y)
-        memory = self._plan, self._table, self._single, self._total, self._places, self._columns
-        record, results = self._record, (scores, _NO_TARGETS if probs is None else probs)
-        return steps.run(*memory, record.noise, record.steps, x, cells, labels, targets, *results)
+        targets = y.view(np.uint8).reshape(len(y), y.nbytes // max(len(y), 1))
+        memory = self._plan, self._table, self._single, self._score, self._places, self._columns
+        state, results = self._likelihood.state, (scores, _NO_PROBS if probs is None else probs)
+        return steps.run(*memory, state, self._record.steps, x, cells, targets, *results)
 
     def outputs(self) -> np.ndarray:
         """The latest step's outputs, (samples, batch, out_features)."""

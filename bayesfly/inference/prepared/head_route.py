@@ -1,0 +1,27 @@
+"""Draw the outputs of a head that is more than one linear layer."""
+
+import numpy as np
+
+from bayesfly.common.inputs import Inputs, TaskKey
+from bayesfly.inference.prepared.codes import Coder
+from bayesfly.inference.prepared.noise import draw_from
+from bayesfly.inference.prepared.route import Route
+from bayesfly.inference.prepared.stack_route import device_code, through_layers
+from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.models.heads.base import Head
+from bayesfly.models.stack import Dense, Stack
+
+
+class HeadRoute(Route):
+    """From the head's belief, or from each of its layers as the parts of a mixture."""
+
+    def __init__(self, head: Head, coder: Coder) -> None:
+        self._head, self._coder, self.width = head, coder, head.out_features
+        self._parts = [Stack(None, (Dense(layer),)) for layer in head.layers()]  # type: ignore[arg-type]
+
+    def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
+        if not self._parts:
+            return draw_from(self._head.belief(self._coder.block(x)), samples, seed)
+        code = device_code(self._coder, x)
+        draws = [through_layers(part, code, samples, seed) for part in self._parts]
+        return Outputs(np.concatenate(draws), shares=self._head.weights)

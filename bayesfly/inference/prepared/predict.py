@@ -1,0 +1,54 @@
+"""Prediction with uncertainty, for any model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from bayesfly.common import checks
+from bayesfly.common.inputs import TaskKey
+from bayesfly.inference.prepared.calling import unwrapped
+from bayesfly.inference.prepared.model import prepare
+from bayesfly.likelihoods import catalogue
+from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.models.record import record_of
+
+SAMPLES = 32
+MAX_SAMPLES = 10**6
+
+
+def predict(
+    model: nn.Module,
+    x: Any,
+    samples: int = SAMPLES,
+    seed: int | None = None,
+    *,
+    task: TaskKey = None,
+    likelihood: catalogue.Choice = None,
+) -> Prediction:
+    """Predict, and split the uncertainty into its aleatoric and epistemic parts.
+
+    Every row meets the same draws, so its result does not depend on the rows beside it. The model,
+    its modes and torch's random state are left as they were.
+
+    Args:
+        model: Any module, trained or not.
+        x: Rows, as an array, tensor, list or DataFrame. One sample counts as one row.
+        samples: Draws from the posterior.
+        seed: Fixes the draws. By default it is the seed last given to ``torch.manual_seed``.
+        task: The head of a `MultiHead`.
+        likelihood: How to read the outputs of a model that was trained in your own loop. By
+            default it is the one under which the model last learned, or else ``"categorical"``.
+
+    >>> from bayesfly.models import BayesianMLP
+    >>> result = predict(BayesianMLP([4, 16, 3]), torch.ones(5, 4))
+    >>> result.probs.shape, result.epistemic.shape
+    ((5, 3), (5,))
+    """
+    samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
+    seed = checks.draw_seed(torch.initial_seed() if seed is None else seed)
+    model = unwrapped(model)
+    record = record_of(model)
+    with record.turns:
+        chosen = catalogue.resolve(likelihood, None, record.likelihood)
+        return prepare(model).predict(x, samples, seed, task, chosen)

@@ -1,0 +1,57 @@
+"""All that a learner keeps between calls, as one plain object. Checkpoints store exactly this."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from bayesfly.common import checks
+from bayesfly.inference.engines import choice
+from bayesfly.inference.engines.weights import Slots
+from bayesfly.inference.prepared.predict import MAX_SAMPLES
+from bayesfly.inference.rules.base import Rule
+from bayesfly.likelihoods.base import Likelihood
+
+
+@dataclass
+class Settings:
+    """The learner's arguments of the same names, checked."""
+
+    batch_size: int | None
+    samples: int
+    seed: int
+    engine: str
+    on_bad: str
+
+    def __post_init__(self) -> None:
+        self.samples = checks.count("samples", self.samples, maximum=MAX_SAMPLES)
+        self.seed = checks.draw_seed(self.seed)
+        checks.one_of("engine", self.engine, choice.NAMES)
+        checks.one_of("on_bad", self.on_bad, ("raise", "skip"))
+        if self.batch_size is not None:
+            self.batch_size = checks.count("batch_size", self.batch_size)
+
+
+@dataclass
+class LearnerState:
+    """A learner without anything that can be derived.
+
+    Attributes:
+        model: The model itself, outside any of torch's wrappers.
+        slots: The rule's state for each weight, those that are frozen for now included.
+        task_samples: Samples since the last boundary, for the model ("") and each of its heads.
+        position: Samples of the latest stream that lie behind.
+        tasks: Task boundaries passed.
+        extra: The user's own data.
+    """
+
+    model: nn.Module
+    rule: Rule
+    likelihood: Likelihood
+    settings: Settings
+    slots: Slots = field(default_factory=dict)
+    task_samples: Counter[str] = field(default_factory=Counter)
+    position: int = 0
+    tasks: int = 0
+    extra: Any = None

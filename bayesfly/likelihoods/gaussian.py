@@ -1,0 +1,111 @@
+"""Real targets under Gaussian noise."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from bayesfly.common import checks, inputs
+from bayesfly.common.inputs import Shape
+from bayesfly.likelihoods.base import Likelihood, moment_fields, reshaped, variance_of_draws
+from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.prediction import Fields
+
+
+def next_noise(variance: Any, squared_error: Any, seen: Any, rows: int) -> Any:
+    """A running mean of the squared errors made before learning.
+
+    It leans on the latest quarter of the stream, so that the untrained model's errors fade fast,
+    and on no more than the last 2,000 rows or so, so that it follows drift.
+    """
+    memory = 1 / (4 / (seen + 40) + 1 / 2000)
+    return (memory * variance + rows * (squared_error + 1e-20)) / (memory + rows)
+
+
+class Gaussian(Likelihood):
+    """``y ~ N(output, noise^2)``.
+
+    The state is the number of rows that the noise estimate has seen, which is infinite if the
+    noise was given, and then each output's noise variance.
+    """
+
+    name = "gaussian"
+    fusable = True
+    needs_standard_targets = True
+
+    def __init__(self, noise: float | None = None) -> None:
+        if noise is None:
+            self.state = np.array([0.0, 1.0])
+        else:
+            self.state = np.array([math.inf, checks.positive("noise", noise) ** 2])
+        self._device_state: Tensor | None = None
+
+    @property
+    def noise(self) -> float | None:
+        """The standard deviation that was given, or None if it is learned."""
+        return None if math.isfinite(self.state[0]) else math.sqrt(self.state[1])
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return Normal(outputs, self._variances(outputs).to(outputs.dtype).sqrt())
+
+    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ((outputs - y) ** 2 / (2 * self._variances(outputs).to(outputs.dtype))).sum(2)
+
+    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
+        variance = self._variances(outputs) + outputs.var(0, correction=0)
+        loss = ((2 * math.pi * variance).log() + (outputs.mean(0) - y) ** 2 / variance).sum() / 2
+        return torch.stack([loss, torch.full_like(loss, math.nan)])
+
+    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+        return reshaped(y, outputs)
+
+    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+        return inputs.clean_numbers(y, dtype, "target")
+
+    def summarise(self, outputs: Outputs) -> Fields:
+        belief, noise = outputs.belief, self._widened(outputs.draws.shape[2])[1:]
+        if belief is None:
+            draws = outputs.draws.astype(np.float64)
+            mean, epistemic = draws.mean(0), variance_of_draws(draws)
+        else:
+            mean = belief.mean.astype(np.float64)
+            epistemic = np.broadcast_to(belief.deviation, mean.shape).astype(np.float64) ** 2
+            noise = noise if belief.noise is None else belief.noise
+        fields = moment_fields(mean, np.broadcast_to(noise, mean.shape).astype(float), epistemic)
+        return fields if outputs.novelty is None else fields | {"novelty": outputs.novelty}
+
+    def begin(self, y: np.ndarray, outputs: Shape) -> None:
+        self.state = self._widened(math.prod(outputs))
+
+    @contextmanager
+    def on_device(self, device: torch.device) -> Iterator[None]:
+        self._device_state = torch.tensor(self.state, dtype=checks.widest_float(device)).to(device)
+        try:
+            yield
+        finally:
+            self.state = self._device_state.numpy(force=True).astype(np.float64)
+            self._device_state = None
+
+    def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
+        state = self._device_state
+        if self.noise is None and state is not None:
+            seen, error = state[:1], ((outputs.mean(0) - y) ** 2).mean(0)
+            new = torch.cat([seen + len(y), next_noise(state[1:], error, seen, len(y))])
+            self._device_state = torch.where(healthy, new, state)
+
+    def _variances(self, outputs: Tensor) -> Tensor:
+        if self._device_state is not None:
+            return self._device_state[1:]
+        return outputs.new_tensor(self._widened(outputs.shape[-1])[1:])
+
+    def _widened(self, outputs: int) -> np.ndarray:
+        """The state with one variance an output. New outputs start from the last one's."""
+        missing = 1 + outputs - len(self.state)
+        if not missing:
+            return self.state
+        return np.pad(self.state[: 1 + outputs], (0, max(missing, 0)), mode="edge")

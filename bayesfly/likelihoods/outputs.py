@@ -1,0 +1,61 @@
+"""What a model puts out, before a likelihood has read it as a prediction."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+# From an interval's level to its half-width, in predictive standard deviations.
+IntervalScale = Callable[[float], float]
+
+
+class Belief(NamedTuple):
+    """A head's posterior over each row's outputs, as independent Gaussians.
+
+    Attributes:
+        mean: The logits, or in regression the targets, (n, outputs).
+        deviation: Their standard deviations, (n, outputs) or (n, 1).
+        novelty: The head's own score for unfamiliar rows, (n,), if it has one.
+        probs: The class probabilities, if the head knows them better than draws would.
+        noise: In regression, the noise variance of each row, if the head estimates it.
+        interval_scale: In regression, a function from an interval's level to its half-width in
+            standard deviations, in place of the normal distribution's.
+    """
+
+    mean: np.ndarray
+    deviation: np.ndarray
+    novelty: np.ndarray | None = None
+    probs: np.ndarray | None = None
+    noise: np.ndarray | None = None
+    interval_scale: IntervalScale | None = None
+
+
+class Outputs(NamedTuple):
+    """A model's outputs under draws from its posterior.
+
+    Attributes:
+        draws: (samples, rows, ...).
+        stochastic: False if the model has no posterior, so that all draws are the same.
+        shares: For a mixture, the weight of each part. The parts' draws follow one another.
+        belief: What the draws were taken from, if that is known in closed form.
+    """
+
+    draws: np.ndarray
+    stochastic: bool = True
+    shares: np.ndarray | None = None
+    belief: Belief | None = None
+
+    @property
+    def draw_weights(self) -> np.ndarray | None:
+        """The weight of each draw, or None if all count equally."""
+        if self.shares is None:
+            return None
+        return np.repeat(self.shares, len(self.draws) // len(self.shares))
+
+    @property
+    def novelty(self) -> np.ndarray | None:
+        return None if self.belief is None else self.belief.novelty
+
+    @property
+    def interval_scale(self) -> IntervalScale | None:
+        return None if self.belief is None else self.belief.interval_scale

@@ -1,0 +1,144 @@
+"""The base class of all heads, and the codes that they read."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bayesfly.common import checks
+from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.outputs import Belief
+
+
+@dataclass(frozen=True)
+class CodeBlock:
+    """The sparse codes of some rows, as NumPy arrays.
+
+    Attributes:
+        cells: Each row's active cells in rising order, (n, k) int32.
+        values: Their activities, (n, k) float32.
+        inputs: What the expansion read, after its centre and gain, (n, in_features).
+        weights: How many times each row counts, (n,), or None for once.
+    """
+
+    cells: np.ndarray
+    values: np.ndarray
+    inputs: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    def dense(self, kenyon_cells: int) -> np.ndarray:
+        """The codes with their zeros, (n, kenyon_cells)."""
+        dense = np.zeros((len(self), kenyon_cells), self.values.dtype)
+        np.put_along_axis(dense, self.cells, self.values, axis=1)
+        return dense
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, rows: slice) -> "CodeBlock":
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+
+
+class Defaults(NamedTuple):
+    """The size of the code that suits a head, and its prior."""
+
+    cells: int
+    coding_level: float
+    prior: float | None = None
+
+
+class Head(nn.Module):
+    """A posterior over the fly's code, for ``FlyModel(head=...)``.
+
+    A head that learns by itself writes `learn` and `belief`, and keeps what it knows in buffers,
+    which checkpoints save. Its rule is ``"exact"``, which only gives it the window. If its
+    posterior follows from sums over the samples, `ConjugateHead` does most of this.
+
+    Args:
+        kenyon_cells: Width of the code.
+        n_classes: Number of outputs.
+
+    Attributes:
+        likelihoods: The names of those that it can learn under, or None for any.
+        defaults: The cells, coding level and prior that suit it: for narrow inputs, then wide.
+    """
+
+    likelihoods: ClassVar[tuple[str, ...] | None] = ("categorical",)
+    defaults: ClassVar[tuple[Defaults, Defaults]] = Defaults(2000, 0.1), Defaults(10_000, 0.05)
+
+    def __init__(self, kenyon_cells: int, n_classes: int) -> None:
+        super().__init__()
+        self.in_features = checks.count("kenyon_cells", kenyon_cells)
+        self.out_features = checks.count("n_classes", n_classes)
+
+    def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
+        """Learn from steps of ``batch`` rows, forgetting over ``window`` steps.
+
+        Returns (steps, 2): the summed loss and the hits of what each step would have predicted
+        before it learned, or NaN where the head does not work that out.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define learn")
+
+    def belief(self, code: CodeBlock) -> Belief:
+        """What the posterior says about these rows. It must change nothing."""
+        raise NotImplementedError(f"{type(self).__name__} must define belief")
+
+    def add_classes(self, n: int) -> None:
+        """Append ``n`` classes of which nothing has been seen."""
+        raise ValueError(f"{type(self).__name__} cannot grow: it defines no add_classes")
+
+    def merge(self, other: Self) -> None:
+        """Add what a head of the same kind has learned from other rows."""
+        raise ValueError("only the conjugate heads, 'full' and 'dirichlet', can be merged")
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's further arguments, by default from the attributes of those names."""
+        return checks.constructor_arguments(self, skip=2)
+
+    def check(self, likelihood: Likelihood) -> None:
+        # Refuse a likelihood that the head cannot learn or predict under.
+        if self.likelihoods is not None and likelihood.name not in self.likelihoods:
+            only = (
+                "classifies"
+                if self.likelihoods == ("categorical",)
+                else f"takes {self.likelihoods}"
+            )
+            raise ValueError(f"this head only {only}: use head='mean-field' with one compartment")
+
+    @classmethod
+    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+        # At least how many numbers such a head saves, to refuse a forged checkpoint unbuilt.
+        return kenyon_cells * n_classes
+
+    def layers(self) -> list[nn.Module]:
+        # The linear layers that a rule trains, each on the whole code. None if it learns by itself.
+        return []
+
+    def windows(self, longest: float) -> list[float]:
+        # The window of each of its memories, given the rule's.
+        return [longest]
+
+    @property
+    def weights(self) -> np.ndarray:
+        # Each memory's present share of the prediction.
+        return np.ones(1)
+
+    def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
+        # With several layers: score their probabilities (layers, rows, classes), and reweigh them.
+        raise NotImplementedError(f"{type(self).__name__} must define mix")
+
+    def forward(self, code: Tensor) -> Tensor:
+        # Mean outputs (n, classes) of dense codes (n, kenyon_cells). They carry no gradient.
+        if code.shape[1:] != (self.in_features,):
+            raise ValueError(f"expected codes of {self.in_features} cells, got {tuple(code.shape)}")
+        active = max(1, int((code != 0).sum(1).max()))
+        cells = code.abs().topk(active).indices.sort().values
+        values = code.gather(1, cells).float()
+        block = CodeBlock(cells.int().numpy(force=True), values.numpy(force=True))
+        return torch.from_numpy(self.belief(block).mean).to(code)
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.options().items())
+        return ", ".join([str(self.in_features), str(self.out_features), *options])
