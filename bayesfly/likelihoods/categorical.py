@@ -54,8 +54,11 @@ class Categorical(Likelihood):
 
     def summarise(self, outputs: Outputs) -> Fields:
         probs, parts = decompose(outputs.draws, outputs.draw_weights)
-        if outputs.belief is not None and outputs.belief.probs is not None:
-            probs = outputs.belief.probs.astype(np.float64)
+        better = None if outputs.belief is None else outputs.belief.probs
+        if better is None and outputs.calibration is not None:
+            better = outputs.calibration(probs)
+        if better is not None:
+            probs = better.astype(np.float64)
             total = torch.special.entr(torch.from_numpy(probs)).sum(1).numpy()
             epistemic = np.minimum(parts.epistemic, total)
             parts = Uncertainty(total, total - epistemic, epistemic)

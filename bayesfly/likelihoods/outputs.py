@@ -7,6 +7,8 @@ import numpy as np
 
 # From an interval's level to its half-width, in predictive standard deviations.
 IntervalScale = Callable[[float], float]
+# From probabilities (n, classes) to corrected ones, which keep each row's most probable class.
+Calibration = Callable[[np.ndarray], np.ndarray]
 
 
 class Belief(NamedTuple):
@@ -30,6 +32,16 @@ class Belief(NamedTuple):
     interval_scale: IntervalScale | None = None
 
 
+class DeferredBelief(NamedTuple):
+    """Each row's most probable class, and a function that works out the rest if it is wanted.
+
+    That function gives the belief of this moment, whenever and from whichever thread it is called.
+    """
+
+    labels: np.ndarray
+    resolve: Callable[[], Belief]
+
+
 class Outputs(NamedTuple):
     """A model's outputs under draws from its posterior.
 
@@ -38,12 +50,14 @@ class Outputs(NamedTuple):
         stochastic: False if the model has no posterior, so that all draws are the same.
         shares: For a mixture, the weight of each part. The parts' draws follow one another.
         belief: What the draws were taken from, if that is known in closed form.
+        calibration: The head's correction of the draws' mean probabilities.
     """
 
     draws: np.ndarray
     stochastic: bool = True
     shares: np.ndarray | None = None
     belief: Belief | None = None
+    calibration: Calibration | None = None
 
     @property
     def draw_weights(self) -> np.ndarray | None:
@@ -59,3 +73,14 @@ class Outputs(NamedTuple):
     @property
     def interval_scale(self) -> IntervalScale | None:
         return None if self.belief is None else self.belief.interval_scale
+
+
+class DeferredOutputs(NamedTuple):
+    """The outputs that follow from a `DeferredBelief`."""
+
+    labels: np.ndarray
+    resolve: Callable[[], Outputs]
+
+
+def resolved(found: Belief | DeferredBelief) -> Belief:
+    return found.resolve() if isinstance(found, DeferredBelief) else found

@@ -10,6 +10,7 @@ from bayesfly.common import checks
 from bayesfly.likelihoods.outputs import IntervalScale
 
 Fields = dict[str, np.ndarray]
+Scorer = Callable[[Fields], np.ndarray]  # works out `Prediction.ood_score`
 
 
 class Prediction:
@@ -19,8 +20,13 @@ class Prediction:
     shaped like ``mean``. Either way ``total = aleatoric + epistemic``.
     """
 
-    def __init__(self, fields: Fields, interval_scale: IntervalScale | None = None) -> None:
-        self._fields, self._interval_scale = fields, interval_scale
+    def __init__(
+        self,
+        fields: Fields,
+        interval_scale: IntervalScale | None = None,
+        scorer: Scorer | None = None,
+    ) -> None:
+        self._fields, self._interval_scale, self._scorer = fields, interval_scale, scorer
 
     def _get(self, name: str) -> np.ndarray:
         if name not in self._fields:
@@ -62,6 +68,14 @@ class Prediction:
         """The model's best score for unfamiliar input, (n,). Higher is less familiar."""
         return self._get("novelty")
 
+    @cached_property
+    def ood_score(self) -> np.ndarray:
+        """The recommended score for unfamiliar input, (n,) in [0, 1].
+
+        About 5% of familiar rows exceed 0.95, and likewise for any other threshold.
+        """
+        return self._get("ood_score") if self._scorer is None else self._scorer(self._fields)
+
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Regression only: the lower and upper ends of the central predictive interval."""
         if not 0 < checks.real("level", level) < 1:
@@ -80,13 +94,31 @@ class DeferredPrediction(Prediction):
     """Summarised when first read: that costs as much as a step, and many callers never look."""
 
     def __init__(
-        self, summarise: Callable[[], Fields], interval_scale: IntervalScale | None
+        self,
+        summarise: Callable[[], Fields],
+        interval_scale: IntervalScale | None,
+        scorer: Scorer | None = None,
+        labels: np.ndarray | None = None,
     ) -> None:
-        self._summarise, self._interval_scale = summarise, interval_scale
+        self._summarise = summarise
+        self._interval_scale, self._scorer, self._labels = interval_scale, scorer, labels
 
     @cached_property
     def _fields(self) -> Fields:  # type: ignore[override]
-        return self._summarise()
+        fields = self._summarise()
+        fields |= {} if self._labels is None else {"labels": self._labels}
+        self._summarise = fields.copy  # the former function may hold much memory
+        return fields
+
+    def _get(self, name: str) -> np.ndarray:
+        known = self._labels if name == "labels" else None
+        return super()._get(name) if known is None else known
+
+    def __len__(self) -> int:
+        return super().__len__() if self._labels is None else len(self._labels)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Prediction, (self._fields, self._interval_scale, self._scorer)
 
 
 def _normal_scale(level: float) -> float:

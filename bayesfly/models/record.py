@@ -68,6 +68,7 @@ class Recorded(nn.Module):
     """Base of the package's own networks, whose ``state_dict`` carries their record too."""
 
     lends_record = False
+    optional_state: tuple[str, ...] = (COLUMNS_KEY,)  # how keys begin that may come and go
 
     def get_extra_state(self) -> Tensor:
         record = record_of(self)

@@ -47,8 +47,8 @@ class FlyEstimator(BaseEstimator, ABC):
         """Start afresh and learn from the rows in order. If they are refused, nothing is lost."""
         fresh = type(self)(**self.get_params(deep=False)).partial_fit(X, y)
         with self._turns:
-            vars(self).pop("feature_names_in_", None)
-            vars(self).update(vars(fresh))
+            self.__dict__.pop("feature_names_in_", None)
+            self.__dict__.update(vars(fresh))
         return self
 
     def uncertainty(self, X: Any) -> Uncertainty:

@@ -21,7 +21,7 @@ from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods import catalogue as likelihoods
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import COLUMNS_KEY, Record, record_of
+from bayesfly.models.record import Record, record_of
 
 Contents = dict[str, Any]
 
@@ -105,7 +105,8 @@ def restore(
         if key.startswith("rule/"):
             _, slot, name = key.split("/", 2)
             slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
-    progress = Counter(contents["task_samples"]), contents["position"], contents["tasks"]
+    task_samples: Counter[str] = Counter(contents["task_samples"])
+    progress = task_samples, contents["position"], contents["tasks"]
     return LearnerState(model, rule, own, settings, slots, *progress, contents["extra"])
 
 
@@ -186,10 +187,15 @@ def _check_configuration(model: nn.Module, stored: dict[str, Contents]) -> None:
 
 def _check_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
     own = model.state_dict()
+    optional = tuple(
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules()
+        for key in getattr(module, "optional_state", ())
+    )
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else None for side in (own, weights))
         resizes = name.endswith(("mu_prior", "_extra_state")) and None not in (here, there)
-        if here != there and not resizes and not name.endswith(COLUMNS_KEY):
+        if here != there and not resizes and not name.startswith(optional):
             raise CheckpointError(
                 f"the checkpoint does not fit the model: the shape of {name} is "
                 f"{there or 'absent'} in the file and {here or 'absent'} in the model"

@@ -6,7 +6,7 @@ from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared.codes import has_fused_encoder
 from bayesfly.inference.prepared.noise import draw_from
-from bayesfly.likelihoods.outputs import Belief, Outputs
+from bayesfly.likelihoods.outputs import Belief, Outputs, resolved
 
 
 class ClosedFormEngine(Engine):
@@ -27,7 +27,7 @@ class ClosedFormEngine(Engine):
         assert head is not None and coder is not None
         code = coder.block(block.x, self.name == "fused", block.weights)
         if block.keep_outputs:
-            self._belief = head.belief(code)
+            self._belief = resolved(head.belief(code))
         scores = head.learn(code, block.y, block.batch, binding.rule.window)
         binding.record.steps += len(scores)
         return scores

@@ -13,10 +13,15 @@ from bayesfly.common import inputs
 from bayesfly.common.inputs import BadRowError, Inputs
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.structure import Structure
-from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.models.passes import sampling
 
-ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 64
+
+
+def steps_at_once(batch: int) -> int:
+    """How many steps' rows go through the frozen layers together."""
+    return max(1, _ROWS_AT_ONCE // batch)
 
 
 class _ReachedError(Exception):
@@ -33,22 +38,23 @@ class Front:
         self._changes_outputs = False
         self._keeps_ranking = True
 
-    def features(self, x: Inputs) -> np.ndarray:
+    def features(self, x: Inputs, batch: int = 1) -> np.ndarray:
         """The clean rows that the expansion would read."""
         if not self._examined:
             self._examine(x[:1])
-        blocks = range(0, len(x), ROWS_AT_ONCE)
-        rows = np.concatenate([self._read(x[at : at + ROWS_AT_ONCE]) for at in blocks])
+        size = steps_at_once(batch) * batch
+        rows = np.concatenate([self._read(x[at : at + size]) for at in range(0, len(x), size)])
         dtype = np.float64 if self._expansion.gain.dtype == torch.float64 else np.float32
         try:
             return inputs.clean_numbers(rows, dtype)
         except BadRowError as error:
             raise BadRowError(error.row, f"{error.fault} of the frozen layers' output") from None
 
-    def finish(self, x: Inputs, outputs: Outputs) -> Outputs:
+    def finish(self, x: Inputs, outputs: Outputs | DeferredOutputs) -> Outputs | DeferredOutputs:
         """The model's own outputs, given the head's."""
         if not self._changes_outputs:
             return outputs
+        outputs = outputs.resolve() if isinstance(outputs, DeferredOutputs) else outputs
         draws = [self._run_with(x, torch.from_numpy(draw))[0] for draw in outputs.draws]
         belief = outputs.belief
         if belief is not None:  # only its novelty is still that of the whole model

@@ -7,7 +7,7 @@ from bayesfly.inference.prepared.codes import Coder
 from bayesfly.inference.prepared.noise import draw_from
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import device_code, through_layers
-from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.outputs import DeferredBelief, DeferredOutputs, Outputs
 from bayesfly.models.heads.base import Head
 from bayesfly.models.stack import Dense, Stack
 
@@ -19,9 +19,15 @@ class HeadRoute(Route):
         self._head, self._coder, self.width = head, coder, head.out_features
         self._parts = [Stack(None, (Dense(layer),)) for layer in head.layers()]  # type: ignore[arg-type]
 
-    def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
+    def sample(
+        self, x: Inputs, samples: int, seed: int, task: TaskKey
+    ) -> Outputs | DeferredOutputs:
         if not self._parts:
-            return draw_from(self._head.belief(self._coder.block(x)), samples, seed)
+            found = self._head.belief(self._coder.block(x))
+            if not isinstance(found, DeferredBelief):
+                return draw_from(found, samples, seed)
+            resolve = found.resolve
+            return DeferredOutputs(found.labels, lambda: draw_from(resolve(), samples, seed))
         code = device_code(self._coder, x)
         draws = [through_layers(part, code, samples, seed) for part in self._parts]
         return Outputs(np.concatenate(draws), shares=self._head.weights)

@@ -53,6 +53,7 @@ class Intake:
         model = caller.model
         self._caller, self._front, self._record = caller, front, record_of(model)
         self._floats = np.float64 if caller.dtype == torch.float64 else np.float32
+        self._target_floats = np.float64 if structure.learns_itself else self._floats
         self._core_widths = structure.widths
         self._widths = None if front else structure.widths
         self._embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
@@ -86,7 +87,7 @@ class Intake:
     def clean(self, rows: Rows, likelihood: Likelihood) -> Rows:
         """A block that engines can trust, or a `BadRowError` at its first faulty row."""
         try:
-            y = likelihood.clean_targets(rows.y, rows.outputs, self._floats)
+            y = likelihood.clean_targets(rows.y, rows.outputs, self._target_floats)
         except BadRowError as error:
             if error.row:
                 self.clean_inputs(rows.x[: error.row], rows.columns)  # an earlier fault comes first

@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
 from bayesfly.inference.prepared.structure import recognise
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.likelihoods.outputs import Calibration, DeferredOutputs, Outputs
+from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.record import record_of
 from bayesfly.models.stack import Stack
@@ -61,17 +62,25 @@ class PreparedModel:
         """Whether the model has a posterior to draw from."""
         return self.structure.learns_itself or any(g.stochastic for g in self._gaussians)
 
-    def features(self, x: Inputs) -> Inputs:
+    def features(self, x: Inputs, batch: int = 1) -> Inputs:
         """What the trained part of the model reads of these clean rows."""
-        return x if self.front is None else self.front.features(x)
+        if self.front is None:
+            return x
+        with self.record.turns.interruptible():
+            return self.front.features(x, batch)
+
+    def calibration(self) -> Calibration | None:
+        return None if self.structure.head is None else self.structure.head.calibration()
 
     def check(self, likelihood: Likelihood) -> None:
         if self.structure.head is not None:
             self.structure.head.check(likelihood)
 
     def check_learning(self, likelihood: Likelihood, rows: Rows) -> None:
-        if self.structure.head is None:  # a head may start with one class, and grow
+        if self.structure.head is None:
             likelihood.check_outputs(rows.outputs)
+        else:  # a head may start with one class, and grow
+            self.structure.head.check(likelihood)
         if self.front is not None:
             self.front.check_targets(rows.y)
 
@@ -81,15 +90,19 @@ class PreparedModel:
         """The caller has the model's turn."""
         self.check(likelihood)
         rows, shape, columns = self.intake.rows(x, task)
-        parts, scale = [], None
+        parts: list[Fields | DeferredOutputs] = []
+        scale = None
         for outputs in self._outputs(rows, shape, columns, samples, seed, task):
-            parts.append(likelihood.summarise(outputs))
-            scale = outputs.interval_scale
-        if len(parts) == 1:
-            return Prediction(parts[0], scale)
-        return Prediction(
-            {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}, scale
-        )
+            if isinstance(outputs, DeferredOutputs):
+                parts.append(outputs)
+            else:
+                parts.append(likelihood.summarise(outputs))
+                scale = outputs.interval_scale
+        if not any(isinstance(part, DeferredOutputs) for part in parts):
+            return Prediction(_joined(parts, likelihood), scale)
+        labels = [p.labels if isinstance(p, DeferredOutputs) else p["labels"] for p in parts]
+        later = partial(_joined, parts, likelihood.frozen())
+        return DeferredPrediction(later, scale, labels=np.concatenate(labels))
 
     def _outputs(
         self,
@@ -99,10 +112,10 @@ class PreparedModel:
         samples: int,
         seed: int,
         task: TaskKey,
-    ) -> Iterator[Outputs]:
+    ) -> Iterator[Outputs | DeferredOutputs]:
         if not len(rows):
             yield Outputs(np.zeros((1, 0, *shape)))
-        stochastic = self.stochastic
+        stochastic, calibration = self.stochastic, self.calibration()
         samples = samples if stochastic else 1
         size = self.route.rows_at_once(samples)
         for start in range(0, len(rows), size):
@@ -112,10 +125,12 @@ class PreparedModel:
                     outputs = self.route.sample(self.features(x), samples, seed, task)
                     if self.front is not None:
                         outputs = self.front.finish(x, outputs)
-                _check_finite(outputs.draws)
+                if isinstance(outputs, Outputs):
+                    _check_finite(outputs.draws)
+                    outputs = outputs._replace(stochastic=stochastic, calibration=calibration)
             except BadRowError as error:
                 raise error.located(start) from None
-            yield outputs._replace(stochastic=stochastic)
+            yield outputs
 
     def _route(self) -> Route:
         stack, head = self.structure.stack, self.structure.head
@@ -144,6 +159,16 @@ def prepare(model: nn.Module) -> PreparedModel:
     if prepared is None or not prepared.caller.serves(model) or not prepared.is_current():
         prepared = vars(model)[_ATTRIBUTE] = PreparedModel(model)
     return prepared
+
+
+def _joined(parts: list[Fields | DeferredOutputs], likelihood: Likelihood) -> Fields:
+    found = [
+        likelihood.summarise(part.resolve()) if isinstance(part, DeferredOutputs) else part
+        for part in parts
+    ]
+    if len(found) == 1:
+        return found[0]
+    return {name: np.concatenate([fields[name] for fields in found]) for name in found[0]}
 
 
 def _check_finite(draws: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from bayesfly.common.inputs import Inputs, TaskKey
-from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 
 _VALUES_AT_ONCE = 2**20
 
@@ -18,7 +18,9 @@ class Route(ABC):
     width: int
 
     @abstractmethod
-    def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
+    def sample(
+        self, x: Inputs, samples: int, seed: int, task: TaskKey
+    ) -> Outputs | DeferredOutputs:
         """It changes nothing: not the model, its modes or torch's random state."""
 
     def rows_at_once(self, samples: int) -> int:

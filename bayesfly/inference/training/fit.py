@@ -21,7 +21,7 @@ def fit_stream(
     epochs: int = 1,
     batched: bool | None = None,
     task: int | str | None = None,
-    samples: int = 10,
+    samples: int | None = None,
     likelihood: likelihoods.Choice = None,
     noise: float | None = None,
     seed: int | None = None,
@@ -44,7 +44,8 @@ def fit_stream(
         epochs: Passes over the stream, or over each task of a scenario.
         batched: Whether an iterable's items are batches, for when their shapes leave it open.
         task: The head of a `MultiHead`. A scenario picks heads by itself.
-        samples: Draws from the posterior at each step, and in a scenario's tests.
+        samples: Draws from the posterior at each step, and in a scenario's tests. By default 10,
+            but only 1 at each step of a module in which each draw costs a whole pass.
         likelihood: ``"categorical"``, ``"gaussian"``, or a `Likelihood`. None keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.

@@ -34,7 +34,8 @@ class Learner:
         rule: A rule's name, or a `Rule`. None is the model's own: ``"mesu"`` for Gaussian layers,
             ``"exact"`` for conjugate heads, else ``"sgd"``.
         batch_size: The default of `fit`.
-        samples: Draws from the posterior at each step.
+        samples: Draws from the posterior at each step. By default 10 for linear layers and fly
+            heads, where they are almost free, and 1 for other modules.
         likelihood: ``"categorical"``, ``"gaussian"``, or a `Likelihood`. None keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.
@@ -56,7 +57,7 @@ class Learner:
         rule: str | Rule | None = None,
         *,
         batch_size: int | None = None,
-        samples: int = 10,
+        samples: int | None = None,
         likelihood: likelihoods.Choice = None,
         noise: float | None = None,
         seed: int | None = None,

@@ -156,8 +156,13 @@ class Run:
         """The number of steps taken, and the fault in the next one if that ended the block."""
         trainer, prepared = self._trainer, engines.binding.prepared
         available, paced = len(rows.y) // batch, engines.block_steps.get(batch, 1)
-        if prepared.front is not None:  # its rounding depends on the block, which must not be timed
-            paced = _steps_to_multiple(trainer.record.steps, max(1, front.ROWS_AT_ONCE // batch))
+        if (head := prepared.structure.head) is not None:
+            paced = max(paced, head.least_block_rows // batch)
+        if prepared.front is not None:
+            # Its rounding depends on which rows pass together, so that must not depend on timing.
+            together = front.steps_at_once(batch)
+            behind = trainer.record.steps % together
+            paced = together - behind if behind else max(1, paced // together) * together
         steps = min(available, paced, _steps_to_multiple(trainer.record.steps, self._options.every))
         began, before = time.perf_counter(), trainer.record.steps
         scores, fault = np.zeros((0, 2)), None

@@ -19,13 +19,14 @@ class Settings:
     """The learner's arguments of the same names, checked."""
 
     batch_size: int | None
-    samples: int
+    samples: int | None
     seed: int
     engine: str
     on_bad: str
 
     def __post_init__(self) -> None:
-        self.samples = checks.count("samples", self.samples, maximum=MAX_SAMPLES)
+        if self.samples is not None:
+            self.samples = checks.count("samples", self.samples, maximum=MAX_SAMPLES)
         self.seed = checks.draw_seed(self.seed)
         checks.one_of("engine", self.engine, choice.NAMES)
         checks.one_of("on_bad", self.on_bad, ("raise", "skip"))

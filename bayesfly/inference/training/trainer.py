@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.training import streams
 from bayesfly.inference.training.scale import ScaleWatch
 from bayesfly.inference.training.state import LearnerState
+from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
 from bayesfly.models.record import record_of
 
 BLOCK_ROWS = 4096
+DRAWS = 10
 OVERFLOW = (
     "makes the model's output or gradient overflow. Its scale may be too large, or the learning "
     "rate so high that the weights have diverged"
@@ -49,7 +51,9 @@ class Trainer:
             binding = Binding(state.model, state.rule, state.likelihood, state.slots)
             binding.prepared.check(state.likelihood)
             settings = state.settings
-            engines = Engines(binding, settings.engine, settings.samples, settings.seed)
+            # Outside linear layers and heads, each draw costs a whole pass.
+            draws = DRAWS if binding.prepared.structure.widths else 1
+            engines = Engines(binding, settings.engine, settings.samples or draws, settings.seed)
             self._engines, state.slots = engines, state.slots | binding.slots
         return engines
 
@@ -78,11 +82,14 @@ class Trainer:
         """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
         binding, engine = engines.binding, engines.for_batch(batch)
         prepared, likelihood = binding.prepared, binding.likelihood
-        x = prepared.features(rows.x)
+        x = prepared.features(rows.x, batch)
         prepared.check_learning(likelihood, rows)
         if self.scale.watching:
             self.scale.look(binding, x, rows.y)
-        block = Block(x, rows.y, batch, task, weights, None, keep_outputs)
+        head, probs = prepared.structure.head, None
+        if head is not None and head.observes and rows.y.ndim == 1:
+            probs = np.empty((len(rows.y), *rows.outputs), np.float32)
+        block = Block(x, rows.y, batch, task, weights, probs, keep_outputs)
         if not engine.is_ready(block):
             with self.turns.interruptible():
                 engine.prepare(block)
@@ -95,6 +102,8 @@ class Trainer:
             if learned := (self.record.steps - before) * batch:
                 self.record.likelihood = likelihood
                 self.record.columns = self.record.columns or rows.columns
+                if head is not None and probs is not None:
+                    head.observe(probs[:learned], rows.y[:learned])
                 for clock in binding.clocks(task):
                     self.state.task_samples[binding.part_name(clock)] += learned
 
@@ -102,7 +111,8 @@ class Trainer:
         """One step, and the prediction from its own forward pass."""
         with self.turns:
             engines = self.engines()
-            intake, likelihood = engines.binding.prepared.intake, self.state.likelihood
+            prepared, likelihood = engines.binding.prepared, self.state.likelihood
+            intake, calibration = prepared.intake, prepared.calibration()
             rows, before = intake.pair(x, y, batched, task, likelihood), likelihood.frozen()
             try:
                 rows, batch = intake.clean(rows, likelihood), len(rows.y)
@@ -111,10 +121,10 @@ class Trainer:
             except BadRowError as error:
                 raise error.located(0) from None
             outputs = engines.for_batch(batch).outputs()
-            if (front := engines.binding.prepared.front) is not None:
-                outputs = front.finish(rows.x, outputs)
-        if not self.state.rule.bayesian:
-            outputs = outputs._replace(stochastic=False)
+            if prepared.front is not None:
+                outputs = cast(Outputs, prepared.front.finish(rows.x, outputs))
+        if calibration is not None or not self.state.rule.bayesian:
+            outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
         return DeferredPrediction(partial(before.summarise, outputs), outputs.interval_scale)
 
     def predict(self, x: Any, samples: int, seed: int, task: TaskKey) -> Prediction:
@@ -140,7 +150,7 @@ class Trainer:
 
     def test(self, data: Any, task: TaskKey) -> float:
         """The likelihood's score on a test set: accuracy, or R^2 in regression."""
-        samples, seed = self.state.settings.samples, self.state.settings.seed
+        samples, seed = self.state.settings.samples or DRAWS, self.state.settings.seed
         try:
             blocks = self._clean_blocks(data, task)
             tested = [(self.predict(rows.x, samples, seed, task), rows.y) for rows in blocks]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.likelihoods.outputs import Belief
+from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Head(nn.Module):
 
     likelihoods: ClassVar[tuple[str, ...] | None] = ("categorical",)
     defaults: ClassVar[tuple[Defaults, Defaults]] = Defaults(2000, 0.1), Defaults(10_000, 0.05)
+    least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
+    observes = False  # whether it wants `observe` to be called
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
         super().__init__()
@@ -81,7 +83,7 @@ class Head(nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define learn")
 
-    def belief(self, code: CodeBlock) -> Belief:
+    def belief(self, code: CodeBlock) -> Belief | DeferredBelief:
         """What the posterior says about these rows. It must change nothing."""
         raise NotImplementedError(f"{type(self).__name__} must define belief")
 
@@ -125,6 +127,14 @@ class Head(nn.Module):
         # Each memory's present share of the prediction.
         return np.ones(1)
 
+    def observe(self, probs: np.ndarray, y: np.ndarray) -> None:
+        # With one layer: take in the probabilities (rows, classes) from before each step.
+        return
+
+    def calibration(self) -> Calibration | None:
+        # With layers: the present correction of their probabilities, which later steps leave alone.
+        return None
+
     def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
         # With several layers: score their probabilities (layers, rows, classes), and reweigh them.
         raise NotImplementedError(f"{type(self).__name__} must define mix")
@@ -137,7 +147,7 @@ class Head(nn.Module):
         cells = code.abs().topk(active).indices.sort().values
         values = code.gather(1, cells).float()
         block = CodeBlock(cells.int().numpy(force=True), values.numpy(force=True))
-        return torch.from_numpy(self.belief(block).mean).to(code)
+        return torch.from_numpy(resolved(self.belief(block)).mean).to(code)
 
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.options().items())

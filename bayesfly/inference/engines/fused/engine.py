@@ -62,7 +62,8 @@ class FusedEngine(Engine):
     def run(self, block: Block) -> np.ndarray:
         x, coder = block.x, self.binding.prepared.coder
         assert isinstance(x, np.ndarray)
-        return self.run_codes(*((_NO_CELLS, x) if coder is None else coder.sparse(x)), block)
+        cells, values = (_NO_CELLS, x) if coder is None else coder.sparse(x)
+        return self.run_codes(cells, values, block)
 
     def run_codes(self, cells: np.ndarray, values: np.ndarray, block: Block) -> np.ndarray:
         """`run` on rows that are already encoded."""
