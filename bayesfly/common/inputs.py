@@ -44,7 +44,7 @@ class Bundle:
             raise BadInputError(f"the parts of x must have one row a sample, got shapes {shapes}")
         return len(self.arrays[0])
 
-    def __getitem__(self, rows: slice | None) -> "Bundle":
+    def __getitem__(self, rows: slice | np.ndarray | None) -> "Bundle":
         return self.map(lambda array: array[rows])
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Bundle":

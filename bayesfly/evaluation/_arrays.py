@@ -26,15 +26,3 @@ def joined(values: Any, name: str, ndim: int = 1) -> np.ndarray:
     if np.isnan(array).any():
         raise ValueError(f"{name} has NaN at index {np.argwhere(np.isnan(array))[0, 0]}")
     return array
-
-
-def probs_and_labels(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities (n, classes), and int64 class numbers (n,)."""
-    p, y = joined(probs, "probs", 2), joined(labels, "labels")
-    if len(p) != len(y):
-        raise ValueError(f"probs and labels differ in length: {len(p)} and {len(y)}")
-    if p.min() < 0 or not np.allclose(p.sum(axis=1), 1, atol=1e-2):
-        raise ValueError("each row of probs must be probabilities that sum to 1, not logits")
-    if (wrong := (y < 0) | (y >= p.shape[1]) | (y != np.floor(y))).any():
-        raise ValueError(f"the label {y[wrong][0]:g} is not a class from 0 to {p.shape[1] - 1}")
-    return p, y.astype(np.int64)

@@ -1,11 +1,16 @@
-"""Scores of predicted probabilities (n, classes) against class numbers (n,)."""
+"""Scores of predicted probabilities against labels.
+
+Probabilities (n, classes) take class numbers or soft labels. With further axes, each position whose
+label is not -100 counts as a row. Multi-label probabilities take labels of their own shape, and
+each yes or no counts as a row with two classes.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.evaluation._arrays import probs_and_labels
+from bayesfly.evaluation._labelled import probs_and_targets
 
 
 def accuracy(probs: Any, labels: Any) -> float:
@@ -14,8 +19,8 @@ def accuracy(probs: Any, labels: Any) -> float:
     >>> accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
     0.5
     """
-    p, y = probs_and_labels(probs, labels)
-    return float(np.mean(p.argmax(axis=1) == y))
+    p, y = probs_and_targets(probs, labels)
+    return float(np.mean(p.argmax(axis=1) == y.argmax(axis=1)))
 
 
 def nll(probs: Any, labels: Any) -> float:
@@ -24,8 +29,8 @@ def nll(probs: Any, labels: Any) -> float:
     >>> round(nll([[0.5, 0.5]], [1]), 3)
     0.693
     """
-    p, y = probs_and_labels(probs, labels)
-    return float(-np.log(np.maximum(p[np.arange(len(y)), y], 1e-300)).mean())
+    p, y = probs_and_targets(probs, labels)
+    return float(-(y * np.log(np.maximum(p, 1e-300))).sum(axis=1).mean())
 
 
 def brier_score(probs: Any, labels: Any) -> float:
@@ -34,9 +39,8 @@ def brier_score(probs: Any, labels: Any) -> float:
     >>> brier_score([[0.5, 0.5]], [1])
     0.5
     """
-    p, y = probs_and_labels(probs, labels)
-    p[np.arange(len(y)), y] -= 1
-    return float((p**2).sum(axis=1).mean())
+    p, y = probs_and_targets(probs, labels)
+    return float(((p - y) ** 2).sum(axis=1).mean())
 
 
 def expected_calibration_error(probs: Any, labels: Any, bins: int = 15) -> float:
@@ -51,11 +55,11 @@ def expected_calibration_error(probs: Any, labels: Any, bins: int = 15) -> float
 
 def reliability(probs: Any, labels: Any, bins: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each bin of confidence: its rows, their summed confidence and their hits."""
-    p, y = probs_and_labels(probs, labels)
+    p, y = probs_and_targets(probs, labels)
     confidence = p.max(axis=1)
     place = (np.ceil(confidence * checks.count("bins", bins)) - 1).clip(0, bins - 1).astype(int)
     return (
         np.bincount(place, minlength=bins),
         np.bincount(place, confidence, bins),
-        np.bincount(place, p.argmax(axis=1) == y, bins),
+        np.bincount(place, y[np.arange(len(y)), p.argmax(axis=1)], bins),
     )

@@ -22,6 +22,7 @@ from bayesfly.inference.training.fit import fit_stream
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
 from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.categorical import Categorical
 from bayesfly.likelihoods.prediction import Prediction
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "SGD",
     "SI",
     "Adam",
+    "Categorical",
     "ContinualBackprop",
     "Exact",
     "FOOVBOptimizer",

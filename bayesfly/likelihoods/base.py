@@ -38,6 +38,7 @@ class Likelihood:
     name: ClassVar[str] = "likelihood"
     fusable: ClassVar[bool] = False  # whether `kernel` names its loss in the fused engine
     needs_standard_targets: ClassVar[bool] = False
+    reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
     state: np.ndarray = np.zeros(0)
 
     def __init_subclass__(cls) -> None:
@@ -84,16 +85,28 @@ class Likelihood:
             raise BadRowError(row, f"has the target {target}, which {self.name} cannot produce")
         return y
 
+    def class_numbers(self, y: np.ndarray) -> np.ndarray | None:
+        # Clean targets as class numbers, negative where they are soft. None if they are no classes.
+        return None
+
+    def positions(self, y: Tensor) -> int:
+        # The pixels or tokens of a row, over which a rule that descends a mean loss averages too.
+        return math.prod(y.shape[1:]) if y.ndim > 2 else 1
+
     def summarise(self, outputs: Outputs) -> Fields:
         # The fields of a prediction, by the law of total variance.
         found = self.distribution(torch.from_numpy(outputs.draws).double())
         means, variances = found.mean.numpy(), found.variance.numpy()
         return moment_fields(means.mean(0), variances.mean(0), variance_of_draws(means))
 
+    def doubt(self, prediction: Prediction) -> np.ndarray:
+        # How much each row's target would be worth having, (n,).
+        return prediction.novelty
+
     def test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
         # R^2, over blocks of predictions and their targets.
-        y = np.concatenate([targets for _, targets in tested])
-        mean = np.concatenate([prediction.mean for prediction, _ in tested]).reshape(y.shape)
+        y = np.concatenate([t.reshape(-1, t.shape[1] if t.ndim == 2 else 1) for _, t in tested])
+        mean = np.concatenate([found.mean.ravel() for found, _ in tested]).reshape(y.shape)
         return float(1 - np.mean((mean - y) ** 2) / y.var(axis=0).mean())
 
     def kernel(self, y: np.ndarray) -> str:

@@ -7,11 +7,14 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.bernoulli import Bernoulli
 from bayesfly.likelihoods.categorical import Categorical
 from bayesfly.likelihoods.gaussian import Gaussian
 
 # A state_dict stores a likelihood's position here, so new ones go at the end.
-LIKELIHOODS: dict[str, type[Likelihood]] = {kind.name: kind for kind in (Categorical, Gaussian)}
+LIKELIHOODS: dict[str, type[Likelihood]] = {
+    kind.name: kind for kind in (Categorical, Gaussian, Bernoulli)
+}
 _OWN = -1
 
 Choice = str | Likelihood | type[Likelihood] | None

@@ -31,7 +31,7 @@ class Gaussian(Likelihood):
     """``y ~ N(output, noise^2)``.
 
     The state is the number of rows that the noise estimate has seen, which is infinite if the
-    noise was given, and then each output's noise variance.
+    noise was given, and then each output's noise variance. Pixels or tokens share one.
     """
 
     name = "gaussian"
@@ -54,11 +54,16 @@ class Gaussian(Likelihood):
         return Normal(outputs, self._variances(outputs).to(outputs.dtype).sqrt())
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return ((outputs - y) ** 2 / (2 * self._variances(outputs).to(outputs.dtype))).sum(2)
+        return (
+            ((outputs - y) ** 2 / (2 * self._variances(outputs).to(outputs.dtype)))
+            .flatten(2)
+            .sum(2)
+        )
 
     def score(self, outputs: Tensor, y: Tensor) -> Tensor:
         variance = self._variances(outputs) + outputs.var(0, correction=0)
         loss = ((2 * math.pi * variance).log() + (outputs.mean(0) - y) ** 2 / variance).sum() / 2
+        loss = loss / self.positions(y)
         return torch.stack([loss, torch.full_like(loss, math.nan)])
 
     def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
@@ -68,7 +73,7 @@ class Gaussian(Likelihood):
         return inputs.clean_numbers(y, dtype, "target")
 
     def summarise(self, outputs: Outputs) -> Fields:
-        belief, noise = outputs.belief, self._widened(outputs.draws.shape[2])[1:]
+        belief, noise = outputs.belief, self._widened(_noises(outputs.draws.shape[2:]))[1:]
         if belief is None:
             draws = outputs.draws.astype(np.float64)
             mean, epistemic = draws.mean(0), variance_of_draws(draws)
@@ -80,7 +85,7 @@ class Gaussian(Likelihood):
         return fields if outputs.novelty is None else fields | {"novelty": outputs.novelty}
 
     def begin(self, y: np.ndarray, outputs: Shape) -> None:
-        self.state = self._widened(math.prod(outputs))
+        self.state = self._widened(_noises(outputs))
 
     @contextmanager
     def on_device(self, device: torch.device) -> Iterator[None]:
@@ -95,13 +100,16 @@ class Gaussian(Likelihood):
         state = self._device_state
         if self.noise is None and state is not None:
             seen, error = state[:1], ((outputs.mean(0) - y) ** 2).mean(0)
+            error = error if error.ndim == 1 else error.mean()
             new = torch.cat([seen + len(y), next_noise(state[1:], error, seen, len(y))])
             self._device_state = torch.where(healthy, new, state)
 
     def _variances(self, outputs: Tensor) -> Tensor:
         if self._device_state is not None:
             return self._device_state[1:]
-        return outputs.new_tensor(self._widened(outputs.shape[-1])[1:])
+        return outputs.new_tensor(
+            self._widened(1 if len(self.state) == 2 else outputs.shape[-1])[1:]
+        )
 
     def _widened(self, outputs: int) -> np.ndarray:
         """The state with one variance an output. New outputs start from the last one's."""
@@ -109,3 +117,7 @@ class Gaussian(Likelihood):
         if not missing:
             return self.state
         return np.pad(self.state[: 1 + outputs], (0, max(missing, 0)), mode="edge")
+
+
+def _noises(outputs: Shape) -> int:
+    return outputs[0] if len(outputs) == 1 else 1

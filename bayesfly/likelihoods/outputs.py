@@ -51,6 +51,8 @@ class Outputs(NamedTuple):
         shares: For a mixture, the weight of each part. The parts' draws follow one another.
         belief: What the draws were taken from, if that is known in closed form.
         calibration: The head's correction of the draws' mean probabilities.
+        last_layers_axis: If the draws have further axes, the one that the last layer writes: 1 or
+            -1, counted from the rows, or None if that is not clear.
     """
 
     draws: np.ndarray
@@ -58,6 +60,7 @@ class Outputs(NamedTuple):
     shares: np.ndarray | None = None
     belief: Belief | None = None
     calibration: Calibration | None = None
+    last_layers_axis: int | None = None
 
     @property
     def draw_weights(self) -> np.ndarray | None:

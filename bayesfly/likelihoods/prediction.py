@@ -1,6 +1,6 @@
 """What a model says about each row, and how sure it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from statistics import NormalDist
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.likelihoods.outputs import IntervalScale
+
+IGNORED = -100  # the label of a position that has none, as in torch
 
 Fields = dict[str, np.ndarray]
 Scorer = Callable[[Fields], np.ndarray]  # works out `Prediction.ood_score`
@@ -17,7 +19,8 @@ class Prediction:
     """NumPy arrays with one row for each input row.
 
     In classification the uncertainties are entropies in nats. In regression they are variances,
-    shaped like ``mean``. Either way ``total = aleatoric + epistemic``.
+    shaped like ``mean``. Either way ``total = aleatoric + epistemic``. With a target at each
+    pixel or token, or several labels a row, they have an entry for each.
     """
 
     def __init__(
@@ -119,6 +122,24 @@ class DeferredPrediction(Prediction):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Prediction, (self._fields, self._interval_scale, self._scorer)
+
+
+def concatenate(parts: Sequence[Prediction]) -> Prediction:
+    """Rows of unequal lengths are padded: labels with `IGNORED`, and all else with NaN."""
+    each = [
+        part._fields | ({"ood_score": part.ood_score} if part._scorer else {}) for part in parts
+    ]
+    fields = {}
+    for name in each[0]:
+        arrays = [found[name] for found in each]
+        widest = np.max([array.shape[1:] for array in arrays], axis=0)
+        filler = IGNORED if name == "labels" else np.nan
+        for index, array in enumerate(arrays):
+            if (missing := widest - array.shape[1:]).any():
+                edges = [(0, 0), *((0, n) for n in missing)]
+                arrays[index] = np.pad(array, edges, constant_values=filler)
+        fields[name] = np.concatenate(arrays)
+    return Prediction(fields, parts[0]._interval_scale)
 
 
 def _normal_scale(level: float) -> float:

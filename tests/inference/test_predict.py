@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 from bayesfly import evaluation, fit_stream, models, predict
@@ -25,7 +26,9 @@ def test_rows_are_independent_and_the_parts_add_up(name):
         assert_same(model, before)
         assert torch.equal(torch.get_rng_state(), state)
         np.testing.assert_allclose(whole.probs.sum(1), 1)
-        np.testing.assert_array_equal(whole.total, whole.aleatoric + whole.epistemic)
+        np.testing.assert_allclose(whole.total, stats.entropy(whole.probs, axis=1), atol=1e-6)
+        np.testing.assert_allclose(whole.aleatoric + whole.epistemic, whole.total)
+        assert whole.aleatoric.min() >= 0 and whole.epistemic.max() > 0
         assert (whole.epistemic >= 0).all() and whole.novelty.shape == (1100,)
         fit_stream(model, (x, y), batch_size=20)
     assert np.mean(whole.labels == y) > 0.95

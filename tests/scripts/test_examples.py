@@ -8,20 +8,27 @@ from evaluation.images import paint
 from examples import backbone_with_fly_head as folders
 from tests.helpers import ROOT, python
 
-
-@pytest.mark.parametrize(
-    ("command", "least"),
-    [
-        ("own_rule.py", 0.75),
-        ("own_loop.py", 0.8),
-        ("variational_continual_learning.py --epochs 2", 0.7),
-        ("sharded_fit.py", 0.9),
+# For each script: what it prints before a figure, how often, and the figure's range.
+SCRIPTS = {
+    "own_rule.py": [("accuracy", 2, 0.75, 1)],
+    "own_loop.py": [("accuracy", 1, 0.8, 1)],
+    "own_head.py": [("accuracy", 1, 0.8, 1), ("entropy", 1, 0.001, 0.2), ("AUROC", 1, 0.85, 1)],
+    "own_likelihood.py": [
+        ("true rate", 1, 0.97, 1),
+        ("aleatoric", 1, 3, 3.7),
+        ("epistemic", 1, 0.01, 0.5),
     ],
-)
-def test_scripts_learn(command, least):
+    "variational_continual_learning.py --epochs 2": [("accuracy", 3, 0.7, 1)],
+    "sharded_fit.py": [("accuracy", 1, 0.9, 1), ("from one pass", 1, 0, 1e-5)],
+}
+
+
+@pytest.mark.parametrize("command", SCRIPTS)
+def test_scripts_learn(command):
     printed = python(*f"examples/{command}".split())
-    assert min(map(float, re.findall(r"accuracy ([\d.]+)", printed))) > least
-    assert all(float(gap) < 1e-5 for gap in re.findall(r"from one pass (\S+)", printed))
+    for label, count, least, most in SCRIPTS[command]:
+        figures = [float(text) for text in re.findall(rf"{label} (\d[\d.e+-]*)", printed)]
+        assert len(figures) == count and least <= min(figures) <= max(figures) <= most, printed
 
 
 @pytest.mark.parametrize("name", ["uncertainty", "ood_detection", "forgetting"])

@@ -16,7 +16,6 @@ SCRIPTS = {
     "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6),
     "evaluation.fly_rules": ("fly_rules", 5),
     "evaluation.odours --seeds 1": ("odours", 7),
-    "evaluation.drift --seeds 1": ("drift", 11),
     "evaluation.long_training": ("long_training", 2),
     "evaluation.window": ("window", 1),
     "evaluation.animals --seeds 1": ("animals", 2),

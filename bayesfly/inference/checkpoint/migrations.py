@@ -16,7 +16,7 @@ def _from_1(contents: Contents) -> None:
     for record in contents["records"].values():
         name, noise = record["likelihood"], record.pop("noise")
         record["likelihood"] = {"name": name, "own": False, "state": noise}
-    contents["likelihood"], contents["configuration"] = None, {}
+    contents |= {"likelihood": None, "budget": None, "configuration": {}}
     if contents["architecture"] is not None:
         _split_fly_models(contents["architecture"], "", contents["configuration"])
 

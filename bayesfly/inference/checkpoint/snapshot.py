@@ -17,6 +17,7 @@ from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.catalogue import RULES, option_names
+from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods import catalogue as likelihoods
 from bayesfly.likelihoods.base import Likelihood
@@ -63,6 +64,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
         "position": state.position,
         "tasks": state.tasks,
         "task_samples": state.task_samples,
+        "budget": state.budget and dataclasses.asdict(state.budget),
         "extra": state.extra if extra is None else extra,
     }
     return plain(contents), tensors
@@ -78,6 +80,7 @@ def restore(
     """All that can be refused is refused first, so that a user's model is never half loaded."""
     weights = {k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")}
     rule, settings = _rule(contents["rule"], rule), Settings(**contents["settings"])
+    budget = None if contents["budget"] is None else Budget(**contents["budget"])
     stored_records, stored_own = contents["records"], contents["likelihood"]
     records = {name: _record(stored, likelihood) for name, stored in stored_records.items()}
     own = records[""].likelihood if stored_own is None else _likelihood(stored_own, likelihood)
@@ -107,7 +110,7 @@ def restore(
             slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
     task_samples: Counter[str] = Counter(contents["task_samples"])
     progress = task_samples, contents["position"], contents["tasks"]
-    return LearnerState(model, rule, own, settings, slots, *progress, contents["extra"])
+    return LearnerState(model, rule, own, settings, slots, *progress, contents["extra"], budget)
 
 
 def _records(model: nn.Module) -> dict[str, Record]:

@@ -104,7 +104,8 @@ class AutogradEngine(Engine):
         """Outputs (samples, rows, ...), gradients, and mean squared gradients if wanted."""
         binding, rule = self.binding, self.binding.rule
         leaves = [leaf for weights in binding.weights for leaf in weights.leaves]
-        scale = 1 / (self.samples if rule.bayesian else len(y))
+        positions = binding.likelihood.positions(y)
+        scale = 1 / (self.samples if rule.bayesian else len(y) * positions)
         calls: list[LayerCall] = []
         grads: Gradients = {}
         deltas: Sequence[Tensor] = ()
@@ -120,6 +121,9 @@ class AutogradEngine(Engine):
             deltas = found[len(leaves) :]
             kept.append(outputs.detach())
 
+        for weights in binding.weights:  # plain ones descend a mean, under a Bayesian rule too
+            if weights.summed and positions > 1:
+                grads |= {leaf: grads[leaf] / positions for leaf in weights.leaves if leaf in grads}
         squares: Gradients = {}
         if rule.needs_fisher and len(y) == 1:
             squares = {leaf: grad * grad for leaf, grad in grads.items()}

@@ -13,7 +13,7 @@ from bayesfly.common import inputs
 from bayesfly.common.inputs import BadInputError, BadRowError, Bundle, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.front import Front
-from bayesfly.inference.prepared.probe import NoiseWatch, Probed, probe
+from bayesfly.inference.prepared.probe import Probed, Watch, probe
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
@@ -47,6 +47,7 @@ class Intake:
 
     Attributes:
         model_draws_noise: Whether the model was seen to be random in evaluation mode.
+        model_ends_in: The softmax or sigmoid that the model was seen to end in, if any.
     """
 
     def __init__(self, caller: Caller, structure: Structure, front: Front | None) -> None:
@@ -59,6 +60,9 @@ class Intake:
         self._embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
         self._probed: dict[Hashable, Probed | BadInputError] = {}
         self.model_draws_noise = False
+        self.model_ends_in: str | None = None
+        # A head that is more than one layer counts classes, and has no gradient for soft labels.
+        self._counts_classes = structure.head is not None and isinstance(structure.stack, str)
 
     def pair(
         self, x: Any, y: Any, batched: bool | None, task: TaskKey, likelihood: Likelihood
@@ -88,7 +92,13 @@ class Intake:
         """A block that engines can trust, or a `BadRowError` at its first faulty row."""
         try:
             y = likelihood.clean_targets(rows.y, rows.outputs, self._target_floats)
+            if self._counts_classes and y.ndim > 1:
+                y = _as_class_numbers(y, likelihood)
         except BadRowError as error:
+            if isinstance(self._caller.model, MultiHead) and "out of range" in error.fault:
+                error.fault += (
+                    ". For a head a task, data.class_incremental(renumber=True) starts at 0"
+                )
             if error.row:
                 self.clean_inputs(rows.x[: error.row], rows.columns)  # an earlier fault comes first
             raise
@@ -199,10 +209,19 @@ class Intake:
             with suppress(BadRowError):  # made-up rows may give any values
                 self._front.features(trial)
             return len(trial), self._core_widths[1]
-        with self._caller.evaluating(), sampling(False), NoiseWatch(self._caller.device) as watch:
+        with self._caller.evaluating(), sampling(False), Watch(self._caller.device) as watch:
             outputs = self._caller(trial, task)
-        self.model_draws_noise |= watch.noticed
+        self.model_draws_noise |= watch.drew_noise
+        self.model_ends_in = watch.squashing(outputs)
         return tuple(outputs.shape)
+
+
+def _as_class_numbers(y: np.ndarray, likelihood: Likelihood) -> np.ndarray:
+    numbers = likelihood.class_numbers(y)
+    if numbers is not None and numbers.min() < 0:
+        fault = "has a soft label, which needs head='mean-field' with one compartment"
+        raise BadRowError(int(np.argmax(numbers < 0)), fault)
+    return y if numbers is None else numbers
 
 
 def _is_list_of_rows(x: Any, rows: int | None) -> bool:

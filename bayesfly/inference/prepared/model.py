@@ -1,6 +1,7 @@
 """A model as training and prediction both see it: built once, and again when the model changes."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from bayesfly.common import checks
 from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.codes import Coder
@@ -18,7 +20,7 @@ from bayesfly.inference.prepared.intake import Intake, Rows
 from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
-from bayesfly.inference.prepared.structure import recognise
+from bayesfly.inference.prepared.structure import last_layers_axis, recognise
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Calibration, DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction
@@ -28,6 +30,7 @@ from bayesfly.models.stack import Stack
 
 _ATTRIBUTE = "_bayesfly_prepared"
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_POSITIONS_AT_ONCE = 2**23  # outputs held at a time, where each pixel or token has its own
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -78,7 +81,7 @@ class PreparedModel:
 
     def check_learning(self, likelihood: Likelihood, rows: Rows) -> None:
         if self.structure.head is None:
-            likelihood.check_outputs(rows.outputs)
+            self._check_outputs(likelihood, rows.outputs)
         else:  # a head may start with one class, and grow
             self.structure.head.check(likelihood)
         if self.front is not None:
@@ -90,6 +93,8 @@ class PreparedModel:
         """The caller has the model's turn."""
         self.check(likelihood)
         rows, shape, columns = self.intake.rows(x, task)
+        if self.structure.head is None or self._trained_elsewhere():
+            self._check_outputs(likelihood, shape)
         parts: list[Fields | DeferredOutputs] = []
         scale = None
         for outputs in self._outputs(rows, shape, columns, samples, seed, task):
@@ -113,11 +118,14 @@ class PreparedModel:
         seed: int,
         task: TaskKey,
     ) -> Iterator[Outputs | DeferredOutputs]:
+        axis = last_layers_axis(self.caller.model, shape) if len(shape) > 1 else None
         if not len(rows):
-            yield Outputs(np.zeros((1, 0, *shape)))
+            yield Outputs(np.zeros((1, 0, *shape)), last_layers_axis=axis)
         stochastic, calibration = self.stochastic, self.calibration()
         samples = samples if stochastic else 1
         size = self.route.rows_at_once(samples)
+        if len(shape) > 1:
+            size = max(1, min(size, _POSITIONS_AT_ONCE // (samples * math.prod(shape))))
         for start in range(0, len(rows), size):
             try:
                 with self.record.turns.interruptible():
@@ -127,10 +135,24 @@ class PreparedModel:
                         outputs = self.front.finish(x, outputs)
                 if isinstance(outputs, Outputs):
                     _check_finite(outputs.draws)
-                    outputs = outputs._replace(stochastic=stochastic, calibration=calibration)
+                    outputs = outputs._replace(
+                        stochastic=stochastic, calibration=calibration, last_layers_axis=axis
+                    )
             except BadRowError as error:
                 raise error.located(start) from None
             yield outputs
+
+    def _check_outputs(self, likelihood: Likelihood, shape: Shape) -> None:
+        likelihood.check_outputs(shape)
+        if likelihood.reads_logits and (last := self.intake.model_ends_in):
+            checks.warn(
+                f"The model ends in a {last}, and the {likelihood.name} likelihood squashes its "
+                f"outputs again, so the probabilities are far too flat. Remove the {last}."
+            )
+
+    def _trained_elsewhere(self) -> bool:
+        """An optimizer leaves no steps on the record, but it does move a head's means off zero."""
+        return not self.record.steps and any(g.mu.any() for g in self._gaussians)
 
     def _route(self) -> Route:
         stack, head = self.structure.stack, self.structure.head

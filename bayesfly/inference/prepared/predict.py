@@ -8,6 +8,7 @@ from torch import nn
 from bayesfly.common import checks
 from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.prepared.calling import unwrapped
+from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.likelihoods import catalogue
 from bayesfly.likelihoods.prediction import Prediction
@@ -25,6 +26,7 @@ def predict(
     *,
     task: TaskKey = None,
     likelihood: catalogue.Choice = None,
+    noise: float | None = None,
 ) -> Prediction:
     """Predict, and split the uncertainty into its aleatoric and epistemic parts.
 
@@ -33,12 +35,15 @@ def predict(
 
     Args:
         model: Any module, trained or not.
-        x: Rows, as an array, tensor, list or DataFrame. One sample counts as one row.
+        x: Rows, as an array, tensor, list, DataFrame or ``DataLoader``. One sample counts as one
+            row. A loader's targets are passed over.
         samples: Draws from the posterior.
         seed: Fixes the draws. By default it is the seed last given to ``torch.manual_seed``.
         task: The head of a `MultiHead`.
         likelihood: How to read the outputs of a model that was trained in your own loop. By
             default it is the one under which the model last learned, or else ``"categorical"``.
+        noise: With ``likelihood="gaussian"``, the targets' standard deviation. If the model has not
+            learned it, it counts as 1.
 
     >>> from bayesfly.models import BayesianMLP
     >>> result = predict(BayesianMLP([4, 16, 3]), torch.ones(5, 4))
@@ -50,5 +55,6 @@ def predict(
     model = unwrapped(model)
     record = record_of(model)
     with record.turns:
-        chosen = catalogue.resolve(likelihood, None, record.likelihood)
-        return prepare(model).predict(x, samples, seed, task, chosen)
+        chosen = catalogue.resolve(likelihood, noise, record.likelihood)
+        prepared = prepare(model)
+        return predict_all(x, lambda rows: prepared.predict(rows, samples, seed, task, chosen))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayesfly.common.inputs import BadInputError, Bundle, Inputs, Shape
@@ -20,12 +21,22 @@ class Probed(NamedTuple):
     outputs: Shape
 
 
-class NoiseWatch(TorchDispatchMode):
-    """Notices whether the code under it draws random numbers, and puts the generator back."""
+class Watch(TorchDispatchMode):
+    """Notices whether the code under it draws random numbers, and whether it ends by squashing.
+
+    Random numbers are taken from a borrowed generator, which is put back.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self.noticed = device, False
+        self._device, self.drew_noise = device, False
+        self._squashed: list[tuple[str, Tensor]] = []
+
+    def squashing(self, outputs: Tensor) -> str | None:
+        """The softmax or sigmoid whose result these outputs are, if they are one."""
+        memory = outputs.untyped_storage().data_ptr()
+        found = (name for name, t in self._squashed if t.untyped_storage().data_ptr() == memory)
+        return next(found, None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -34,9 +45,12 @@ class NoiseWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Attention carries the tag for the sake of its dropout, which evaluation mode turns off.
         random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
-        self.noticed |= random
+        self.drew_noise |= random
         with own_randomness(self._device) if random else nullcontext():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        if (name := func.overloadpacket.__name__.strip("_")) in ("softmax", "sigmoid"):
+            self._squashed.append((name, result))
+        return result
 
 
 def probe(x: Inputs, run: Callable[[Inputs], Shape]) -> Probed:
@@ -45,7 +59,7 @@ def probe(x: Inputs, run: Callable[[Inputs], Shape]) -> Probed:
     for layout in [None] if isinstance(x, Bundle) else _layouts(x.shape[1:]):
         try:
             shape = run(x.map(_two_rows) if isinstance(x, Bundle) else _two_rows(x, layout))
-            if len(shape) == 2 and shape[0] == 2:
+            if len(shape) >= 2 and shape[0] == 2:
                 return Probed(layout, shape[1:])
             raise ValueError(f"two rows gave the shape {shape}, not (2, outputs)")
         except torch.OutOfMemoryError:

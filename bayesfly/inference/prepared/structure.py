@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from bayesfly.common.inputs import Shape
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads.base import Head
 from bayesfly.models.stack import Stack, as_stack, computes_like, in_order, is_altered
@@ -55,6 +56,21 @@ def recognise(model: nn.Module) -> Structure:
             f"code of its only expansion. This model has {len(heads)} and {len(expansions)}"
         )
     return Structure(stack, stack.expansion if isinstance(stack, Stack) else None)
+
+
+def last_layers_axis(model: nn.Module, outputs: Shape) -> int | None:
+    """Whether an output with positions has the last layer's units first (1) or last (-1)."""
+    layers = [
+        m for m in model.modules() if hasattr(m, "out_features") or hasattr(m, "out_channels")
+    ]
+    if not layers:
+        return None
+    convolves = hasattr(layers[-1], "out_channels")
+    units = getattr(layers[-1], "out_channels" if convolves else "out_features")
+    sizes = {1: outputs[0], -1: outputs[-1]}
+    return next(
+        (axis for axis in ((1, -1) if convolves else (-1, 1)) if sizes[axis] == units), None
+    )
 
 
 def _heads(module: nn.Module) -> Iterator[Head]:

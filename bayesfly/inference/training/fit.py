@@ -31,6 +31,7 @@ def fit_stream(
     callback: Callable[[Learner], object] | None = None,
     every: int | None = None,
     on_bad: str = "raise",
+    budget: float | None = None,
     **rule_options: Any,
 ) -> FitResult[Learner]:
     """Train ``model`` in place on a stream, in order, on the model's device.
@@ -46,7 +47,8 @@ def fit_stream(
         task: The head of a `MultiHead`. A scenario picks heads by itself.
         samples: Draws from the posterior at each step, and in a scenario's tests. By default 10,
             but only 1 at each step of a module in which each draw costs a whole pass.
-        likelihood: ``"categorical"``, ``"gaussian"``, or a `Likelihood`. None keeps the model's.
+        likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, or a `Likelihood`. None
+            keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.
         engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
@@ -57,6 +59,8 @@ def fit_stream(
         every: Steps between callbacks.
         on_bad: ``"raise"`` keeps the steps before a bad batch and raises. ``"skip"`` counts the
             batch and goes on. Either way that batch changes nothing.
+        budget: The share of the labels to learn from. The rows that the model doubts most are
+            chosen as they pass, and the others' labels are never read.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly import data, models
@@ -76,6 +80,7 @@ def fit_stream(
         seed=seed,
         engine=engine,
         on_bad=on_bad,
+        budget=budget,
         **rule_options,
     )
     record, chosen = learner.trainer.record, learner.rule

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 
 from bayesfly.common import checks
@@ -14,6 +15,7 @@ from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.inference.rules import catalogue as rules
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.run import Options, Run
 from bayesfly.inference.training.state import LearnerState, Settings
@@ -36,11 +38,14 @@ class Learner:
         batch_size: The default of `fit`.
         samples: Draws from the posterior at each step. By default 10 for linear layers and fly
             heads, where they are almost free, and 1 for other modules.
-        likelihood: ``"categorical"``, ``"gaussian"``, or a `Likelihood`. None keeps the model's.
+        likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, or a `Likelihood`. None
+            keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.
         engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
         on_bad: The default of `fit`.
+        budget: The share of the labels to learn from. The rows that the model doubts most are
+            chosen as they pass, and the others' labels are never read.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly.models import BayesianMLP
@@ -63,6 +68,7 @@ class Learner:
         seed: int | None = None,
         engine: str = "auto",
         on_bad: str = "raise",
+        budget: float | None = None,
         **rule_options: Any,
     ) -> None:
         self._model, inner = model, calling.unwrapped(model)
@@ -74,6 +80,7 @@ class Learner:
                 rules.resolve(rule, rule_options, inner),
                 likelihoods.resolve(likelihood, noise, record.likelihood),
                 Settings(batch_size, samples, checks.draw_seed(seed), engine, on_bad),
+                budget=None if budget is None else Budget(budget),
             )
             self.trainer = Trainer(state)
             _warn_of_idle_layers(self.trainer.engines().binding.prepared.structure, inner)
@@ -179,6 +186,19 @@ class Learner:
         raises and changes nothing.
         """
         return self.trainer.step(x, y, batched, task)
+
+    def wants_label(self, x: Any, *, task: TaskKey = None) -> bool | np.ndarray:
+        """Whether to spend the ``budget`` on this row's label. For several rows, an array.
+
+        Ask once for each row of a live stream, and give the labels that were wanted to `step`.
+        That makes the choices of `fit`. Without a budget, every label is wanted.
+        """
+        with self.trainer.turns:
+            doubts, budget = self.trainer.doubts(x, task), self.trainer.state.budget
+            wanted = (
+                np.ones(len(doubts), bool) if budget is None else budget.choose(doubts, self.seed)
+            )
+        return bool(wanted[0]) if len(wanted) == 1 else wanted
 
     def end_task(self, data: Any = None, *, task: TaskKey = None) -> None:
         """Mark a task boundary, for the rules that use one. A scenario does this by itself.

@@ -29,6 +29,8 @@ class FitResult(Generic[LearnerT]):
         steps: Updates made in this call.
         samples: Samples learned from in this call.
         skipped: Batches passed over under ``on_bad="skip"``.
+        unlabelled: Samples whose labels were not asked for, under a ``budget``. The scores leave
+            them out, and so are those of the hardest rows.
         seconds: Time taken, evaluation and callbacks included.
         history: Predict-then-learn loss and accuracy, in at most 1,024 bins.
         task_names: The names of a scenario's tasks, as far as it has run.
@@ -44,6 +46,7 @@ class FitResult(Generic[LearnerT]):
     history: History = field(default_factory=History)
     task_names: list[str] = field(default_factory=list)
     online_accuracy: list[float] = field(default_factory=list)
+    unlabelled: int = 0
     _tested: dict[tuple[int, int], float] = field(default_factory=dict)
 
     @property
@@ -90,6 +93,8 @@ class FitResult(Generic[LearnerT]):
         lines["learned"] = f"{self.samples:,} samples in {self.steps:,} steps, {self.seconds:.1f} s"
         if self.skipped:
             lines["skipped"] = f"{self.skipped:,} bad batches"
+        if self.unlabelled:
+            lines["unlabelled"] = f"{self.unlabelled:,} samples, which the online scores leave out"
         if math.isfinite(rule.window):
             lines["window"] = f"{rule.window:,.0f} steps, or {self.window_samples:,.0f} samples"
         for name, style in (("loss", ".3f"), ("accuracy", ".1%")):

@@ -108,6 +108,8 @@ class Run:
     def _advance(self, rows: int) -> None:
         self._position += rows
         self._trainer.state.position = max(self._position, self._options.start)
+        if self._sample_bar is not None:
+            self._sample_bar.update(rows)
 
     def _fit_part(self, stream: Any, task: TaskKey) -> None:
         options, before = self._options, self._position
@@ -139,8 +141,11 @@ class Run:
                 engines = trainer.engines()
                 if engines.binding.prepared.intake is not rows.intake:  # the model has changed
                     rows = trainer.pair(rows.x, rows.y, True, task)._replace(columns=rows.columns)
-                done, fault = self._learn_block(engines, rows, batch, task)
-                due = done and options.every and trainer.record.steps % options.every == 0
+                learn = self._learn_block if trainer.state.budget is None else self._learn_chosen
+                before = trainer.record.steps
+                done, fault = learn(engines, rows, batch, task)
+                steps = trainer.record.steps
+            due = steps > before and options.every and steps % options.every == 0
             if due and options.callback:
                 options.callback(self._result.learner)
             if fault:
@@ -187,6 +192,45 @@ class Run:
             engines.block_steps[batch] = max(1, int(min(wanted, BLOCK_ROWS / batch)))
         return done, fault
 
+    def _learn_chosen(
+        self, engines: Engines, rows: Rows, batch: int, task: TaskKey
+    ) -> tuple[int, BadRowError | None]:
+        """Pass batches up to the first in which the budget wants labels, and learn from those.
+
+        Until then the model stays as it is, so the rows ahead can be judged together.
+        """
+        state, intake = self._trainer.state, engines.binding.prepared.intake
+        assert state.budget is not None
+        ahead = min(len(rows.y) // batch, math.ceil(min(1 / state.budget.share, 256) / batch))
+        try:
+            x = intake.clean_inputs(rows.x[: ahead * batch], rows.columns)
+        except BadRowError as error:
+            if error.row < batch:
+                return 0, error
+            x = intake.clean_inputs(rows.x[: error.row // batch * batch], rows.columns)
+        doubts = self._trainer.doubts(x, task).reshape(-1, batch)
+        for index, doubt in enumerate(doubts):
+            spent = state.budget.copy()
+            chosen = index * batch + np.flatnonzero(spent.choose(doubt, state.settings.seed))
+            if len(chosen):
+                try:
+                    self._learn_rows(engines, rows._replace(x=x[chosen], y=rows.y[chosen]), task)
+                except BadRowError as error:
+                    return index, BadRowError(int(chosen[error.row]), error.fault)
+            state.budget = spent
+            self._result.unlabelled += batch - len(chosen)
+            self._advance(batch)
+            if len(chosen):
+                break
+        return index + 1, None
+
+    def _learn_rows(self, engines: Engines, rows: Rows, task: TaskKey) -> None:
+        clean = engines.binding.prepared.intake.clean(rows, self._trainer.state.likelihood)
+        scores = self._trainer.learn(engines, clean, len(rows.y), task)
+        if not len(scores):
+            raise BadRowError(0, OVERFLOW)
+        self._book(scores, len(rows.y), engines.for_batch(len(rows.y)).name)
+
     def _book(self, scores: np.ndarray, batch: int, engine: str) -> None:
         rows = len(scores) * batch
         self._result.steps += len(scores)
@@ -194,8 +238,6 @@ class Run:
         self._result.history.add(scores, batch)
         self._rows_by_engine[engine] += rows
         self._task_hits += scores[0, 1] if len(scores) == 1 else scores[:, 1].sum()
-        if self._sample_bar is not None:
-            self._sample_bar.update(rows)
 
     def _refuse(self, error: BadInputError, rows: int) -> None:
         """Raise the error, or count it and move past its batch."""

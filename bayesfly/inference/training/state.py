@@ -11,6 +11,7 @@ from bayesfly.inference.engines import choice
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared.predict import MAX_SAMPLES
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.training.budget import Budget
 from bayesfly.likelihoods.base import Likelihood
 
 
@@ -45,6 +46,7 @@ class LearnerState:
         position: Samples of the latest stream that lie behind.
         tasks: Task boundaries passed.
         extra: The user's own data.
+        budget: What has been spent on labels, if only a share of them is learned from.
     """
 
     model: nn.Module
@@ -56,3 +58,4 @@ class LearnerState:
     position: int = 0
     tasks: int = 0
     extra: Any = None
+    budget: Budget | None = None

@@ -12,6 +12,7 @@ from bayesfly.inference.engines.base import Block
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.choice import Engines
 from bayesfly.inference.prepared.intake import Rows
+from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.training import streams
 from bayesfly.inference.training.scale import ScaleWatch
 from bayesfly.inference.training.state import LearnerState
@@ -87,7 +88,8 @@ class Trainer:
         if self.scale.watching:
             self.scale.look(binding, x, rows.y)
         head, probs = prepared.structure.head, None
-        if head is not None and head.observes and rows.y.ndim == 1:
+        classes = likelihood.class_numbers(rows.y) if head and head.observes else None
+        if classes is not None:
             probs = np.empty((len(rows.y), *rows.outputs), np.float32)
         block = Block(x, rows.y, batch, task, weights, probs, keep_outputs)
         if not engine.is_ready(block):
@@ -102,8 +104,9 @@ class Trainer:
             if learned := (self.record.steps - before) * batch:
                 self.record.likelihood = likelihood
                 self.record.columns = self.record.columns or rows.columns
-                if head is not None and probs is not None:
-                    head.observe(probs[:learned], rows.y[:learned])
+                if head is not None and probs is not None and classes is not None:
+                    hard = np.flatnonzero(classes[:learned] >= 0)
+                    head.observe(probs[hard], classes[hard])
                 for clock in binding.clocks(task):
                     self.state.task_samples[binding.part_name(clock)] += learned
 
@@ -130,7 +133,15 @@ class Trainer:
     def predict(self, x: Any, samples: int, seed: int, task: TaskKey) -> Prediction:
         with self.turns:
             prepared = self.engines().binding.prepared
-            return prepared.predict(x, samples, seed, task, self.state.likelihood)
+            likelihood = self.state.likelihood
+            return predict_all(
+                x, lambda rows: prepared.predict(rows, samples, seed, task, likelihood)
+            )
+
+    def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
+        """How much each row's label would be worth having."""
+        draws = DRAWS if self.engines().binding.prepared.structure.widths else 2
+        return self.state.likelihood.doubt(self.predict(x, draws, self.state.settings.seed, task))
 
     def end_task(self, data: Any, task: TaskKey) -> None:
         with self.turns:

@@ -18,6 +18,7 @@ from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.inference.engines.fused.simd import doubles, floats, longs
 from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.likelihoods.gaussian import next_noise
+from bayesfly.likelihoods.prediction import IGNORED
 
 _next_noise, _padded = jit.kernel(next_noise), jit.kernel(padded)
 
@@ -79,7 +80,63 @@ def _gaussian(layer: int, settings: int, targets: int, unused: int) -> None:
     score[0], score[1], score[2] = loss, math.nan, seen + rows
 
 
-_LOSSES = {"categorical": _categorical, "gaussian": _gaussian}
+def _soft_labels(layer: int, settings: int, targets: int, probabilities: int) -> None:
+    last, plan, y, probs = longs(layer), longs(settings), floats(targets), floats(probabilities)
+    delta, total = floats(last[Field.DELTA.value]), floats(plan[Plan.TOTAL.value])
+    rows, samples = plan[Plan.BATCH.value], plan[Plan.SAMPLES.value]
+    classes, score = last[Field.N_OUT.value], doubles(plan[Plan.SCORE.value])
+    weight, stride = 1.0 if last[Field.GAUSSIAN.value] else 1 / rows, _padded(classes)
+    loss = hits = 0.0
+    for row in range(rows):
+        first, best, likeliest = row * classes, 0, 0
+        for label in range(stride):
+            total[label] = 0
+        for copy in range(row * samples, (row + 1) * samples):
+            dense.softmax(layer, copy, weight / samples, plan[Plan.TOTAL.value])
+            for label in range(classes):
+                delta[copy * stride + label] -= np.float32(weight / samples) * y[first + label]
+        for label in range(classes):
+            best = label if total[label] > total[best] else best
+            likeliest = label if y[first + label] > y[first + likeliest] else likeliest
+            loss -= y[first + label] * math.log(max(total[label] / weight, LEAST_PROBABILITY))
+            if probabilities:
+                probs[first + label] = total[label] / weight
+        hits += best == likeliest
+    score[0], score[1] = loss, hits
+
+
+def _bernoulli(layer: int, settings: int, targets: int, probabilities: int) -> None:
+    last, plan, y, probs = longs(layer), longs(settings), floats(targets), floats(probabilities)
+    out, delta = floats(last[Field.OUT.value]), floats(last[Field.DELTA.value])
+    rows, samples = plan[Plan.BATCH.value], plan[Plan.SAMPLES.value]
+    width, score = last[Field.N_OUT.value], doubles(plan[Plan.SCORE.value])
+    weight, stride = 1.0 if last[Field.GAUSSIAN.value] else 1 / rows, _padded(width)
+    score[0] = score[1] = 0.0
+    for row in range(rows):
+        loss = hits = labelled = 0.0
+        for i in range(width):
+            target, yes, no = y[row * width + i], 0.0, 0.0
+            for copy in range(row * samples, (row + 1) * samples):
+                odds = math.exp(min(np.float64(out[copy * stride + i]), 80.0))
+                error = 0.0 if target == IGNORED else odds / (1 + odds) - target
+                delta[copy * stride + i] = error * weight / samples
+                yes, no = yes + odds / (1 + odds) / samples, no + 1 / (1 + odds) / samples
+            if probabilities:
+                probs[row * width + i] = yes
+            if target != IGNORED:
+                loss -= target * math.log(max(yes, LEAST_PROBABILITY)) + (1 - target) * math.log(no)
+                hits += (yes > no) == (target > 0.5)
+                labelled += 1
+        score[0] += loss / max(labelled, 1.0)
+        score[1] += hits / max(labelled, 1.0)
+
+
+_LOSSES = {
+    "categorical": _categorical,
+    "soft labels": _soft_labels,
+    "bernoulli": _bernoulli,
+    "gaussian": _gaussian,
+}
 
 
 @functools.cache

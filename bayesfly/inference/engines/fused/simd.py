@@ -50,8 +50,8 @@ class Span:
 def _operator(on_floats: str, on_ints: str, swap: bool = False) -> Callable[[Value, Any], Value]:
     def apply(self: Value, other: Any) -> Value:
         a, b = self.code.unify(*((other, self) if swap else (self, other)))
-        if not a.is_float and not on_ints:
-            a, b = a.to(F64), b.to(F64)
+        if (not a.is_float and not on_ints) or (a.element == BIT and on_floats):
+            a, b = a.as_float(), b.as_float()
         emit = getattr(self.code.builder, on_floats if a.is_float else on_ints)
         if self.code.relaxed and a.is_float and on_floats in _RELAXED:
             return Value(self.code, emit(a.ir, b.ir, flags=_RELAXED[on_floats]))
@@ -84,8 +84,8 @@ class Value:
     __mul__ = __rmul__ = _operator("fmul", "mul")
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swap=True)
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swap=True)
-    __floordiv__, __mod__ = _operator("", "sdiv"), _operator("", "srem")
     __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]
@@ -96,16 +96,48 @@ class Value:
     def __neg__(self) -> Value:
         return self * -1
 
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        return Value(self.code, self.code.builder.not_(self.ir))
+
     def __abs__(self) -> Value:
-        return self.call("fabs")
+        return self.as_float().call("fabs")
+
+    def __floordiv__(self, other: Any) -> Value:
+        a, b = self.code.unify(self, other)
+        return (a / b).call("floor") if a.is_float else _operator("", "sdiv")(a, b)
+
+    def __mod__(self, other: Any) -> Value:
+        a, b = self.code.unify(self, other)
+        if not a.is_float:
+            return _operator("", "srem")(a, b)
+        rest = _operator("frem", "srem")(a, b)  # which has the sign of a, where Python's has b's
+        return ((rest != 0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+
+    def __rfloordiv__(self, other: Any) -> Value:
+        return self.code.unify(other, self)[0] // self
+
+    def __rmod__(self, other: Any) -> Value:
+        return self.code.unify(other, self)[0] % self
 
     def __pow__(self, exponent: Any) -> Value:
         if isinstance(exponent, int) and exponent > 0:
             return functools.reduce(Value.__mul__, [self] * exponent)
-        result = self.code.variable(self)
+        base = self.as_float()
+        if isinstance(exponent, Value) and exponent.lanes:
+            return base.call("pow", exponent.as_float())
+        result = self.code.variable(base)
         with self.code.when(self.code.constant(exponent, F64) != 1):  # pow is slow; 1 is common
-            result.value = self.call("pow", exponent)
+            result.value = base.call("pow", exponent)
         return result.value
+
+    def __rpow__(self, base: Any) -> Value:
+        return self.code.unify(base, self.as_float())[0].call("pow", self)
+
+    def as_float(self) -> Value:
+        return self if self.is_float else self.to(F32 if self.lanes else F64)
 
     def call(self, name: str, *others: Any) -> Value:
         """Apply the elementwise LLVM intrinsic of this name."""
@@ -114,10 +146,10 @@ class Value:
         return self.code.call(f"llvm.{name}.{_suffix(kind)}", kind, *(v.ir for v in values))
 
     def sqrt(self) -> Value:
-        return (self if self.is_float else self.to(F64)).call("sqrt")
+        return self.as_float().call("sqrt")
 
     def exp(self) -> Value:
-        return (self if self.is_float else self.to(F64)).call("exp")
+        return self.as_float().call("exp")
 
     def fma(self, factor: Any, addend: Any) -> Value:
         """``self * factor + addend``, in one instruction where the CPU has it."""
@@ -158,7 +190,7 @@ class Value:
         if self.is_float:
             cast = {F32: "fptrunc", F64: "fpext"}.get(element, "fptosi")
         elif element in (F32, F64):
-            cast = "sitofp"
+            cast = "uitofp" if self.element == BIT else "sitofp"
         else:
             cast = "trunc" if element.width < self.element.width else "sext"
         return Value(self.code, getattr(self.code.builder, cast)(self.ir, self._shaped(element)))
@@ -280,9 +312,13 @@ class Emitter:
         vectors = [value for value in symbols if value.lanes]
         if vectors:
             element, lanes = vectors[0].element, vectors[0].lanes
+            if element == BIT and not all(_is_condition(value) for value in values):
+                element = next((v.element for v in vectors if v.element != BIT), F32)
             typed = [self.constant(value, element) for value in values]
             return [value if value.lanes else value.splat(lanes) for value in typed]
         elements = {value.element for value in symbols}
+        if elements == {BIT} and not all(_is_condition(value) for value in values):
+            elements.add(F64)
         if any(isinstance(value, float) for value in values) and F32 not in elements:
             elements.add(F64)
         element = next((kind for kind in (F64, F32, I64, I32, I16, BIT) if kind in elements), I64)
@@ -368,6 +404,10 @@ def _memory(element: Any) -> Any:
 
 
 floats, doubles, longs = map(_memory, (types.float32, types.float64, types.int64))
+
+
+def _is_condition(value: Any) -> bool:
+    return value.element == BIT if isinstance(value, Value) else isinstance(value, bool)
 
 
 def _suffix(kind: ir.Type) -> str:

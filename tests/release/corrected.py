@@ -1,0 +1,3 @@
+"""For each case, the fields that the release got wrong. Its labels and novelty still hold."""
+
+CORRECTED = {}

@@ -1,0 +1,3 @@
+"""Cases whose defaults have improved for new models. Their stored files still go on as they did."""
+
+IMPROVED = ("converted",)  # one draw a step, not ten

@@ -1,0 +1,90 @@
+"""The shape of the package, read from its source. Lazy and typing-only imports count too."""
+
+import ast
+import graphlib
+from collections import defaultdict
+
+import grimp
+import pytest
+
+from bayesfly.likelihoods.catalogue import LIKELIHOODS
+from bayesfly.models.heads import catalogue
+from tests.helpers import ROOT
+
+PACKAGE = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("bayesfly/**/*.py")}
+SCRIPTS = {
+    path: ast.parse(path.read_text("utf-8"))
+    for folder in ("examples", "evaluation", "inference", "models")
+    for path in (ROOT / folder).glob("*.py")
+}
+PUBLIC = {"models", "data", "evaluation", "inference", "inference.rules", "estimator"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__") and name != "_"
+
+
+def nodes(files, *kinds):
+    for path, tree in files.items():
+        yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kinds))
+
+
+def test_no_module_imports_itself_by_any_path():
+    graph = grimp.build_graph("bayesfly", exclude_type_checking_imports=False, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(PACKAGE)
+
+
+def test_no_private_name_leaves_its_folder():
+    homes = defaultdict(set)
+    for path, node in nodes(PACKAGE, ast.FunctionDef, ast.ClassDef):
+        homes[node.name].add(path.parent)
+    for path, node in nodes(PACKAGE, ast.Attribute, ast.Name):
+        if isinstance(node.ctx, ast.Store):
+            homes[getattr(node, "attr", None) or node.id].add(path.parent)
+    inherited = {"_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"}
+    inherited |= {"_buffers", "_fields", "_replace"}  # of modules and named tuples
+    strays = [
+        f"{path.name}:{node.lineno} {node.attr}"
+        for path, node in nodes(PACKAGE | SCRIPTS, ast.Attribute)
+        if is_private(node.attr) and node.attr in homes.keys() - inherited
+        if path.parent not in homes[node.attr] and ast.unparse(node.value) != "self"
+    ]
+    for path, node in nodes(PACKAGE | SCRIPTS, ast.ImportFrom):
+        parts = node.module.split(".")
+        private = any(map(is_private, [*parts, *(alias.name for alias in node.names)]))
+        if parts[0] == "bayesfly" and private and ROOT.joinpath(*parts[:-1]) != path.parent:
+            strays.append(f"{path.name}:{node.lineno} {ast.unparse(node)}")
+    assert strays == []
+
+
+def test_scripts_and_examples_import_public_modules_alone():
+    used = {node.module for _, node in nodes(SCRIPTS, ast.ImportFrom)}
+    inner = {name.removeprefix("bayesfly.") for name in used if name.startswith("bayesfly.")}
+    assert inner and inner <= PUBLIC
+
+
+@pytest.mark.parametrize(
+    ("folder", "kinds", "names"),
+    [
+        ("heads", [*catalogue.KINDS, catalogue.FullHead.__base__], catalogue.HEADS),
+        ("likelihoods", LIKELIHOODS.values(), LIKELIHOODS),
+    ],
+    ids=["heads", "likelihoods"],
+)
+def test_no_code_outside_a_parts_folder_asks_which_one_it_has(folder, kinds, names):
+    words = {kind.__name__ for kind in kinds} | set(map(repr, names))
+    # A head is written for certain targets, and says which.
+    outside = {
+        path: tree for path, tree in PACKAGE.items() if not {folder, "heads"} & {*path.parts}
+    }
+    asking = [
+        f"{path.name}:{node.lineno}"
+        for path, node in nodes(outside, ast.Compare, ast.Call)
+        if path.name != "migrations.py"  # which reads what older files said
+        if isinstance(node, ast.Compare) or ast.unparse(node.func) in ("isinstance", "issubclass")
+        for part in ast.walk(node)
+        if isinstance(part, ast.Name | ast.Attribute | ast.Constant)
+        if ast.unparse(part).rpartition(".")[2] in words
+    ]
+    assert asking == []
