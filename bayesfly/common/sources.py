@@ -1,0 +1,52 @@
+"""Fingerprint a module's source, with that of every module of this package that it imports."""
+
+import ast
+import functools
+import hashlib
+import sys
+from pathlib import Path
+
+_PACKAGE = __name__.partition(".")[0]
+_ROOT = Path(__file__).parents[2]
+
+
+@functools.cache
+def source_digest(module: str) -> str:
+    """A hash that changes with the code of ``module``, and of what it imports at its top level."""
+    return hashlib.sha256(b"".join(_read(name)[0] for name in sorted(reach(module)))).hexdigest()
+
+
+def reach(module: str) -> set[str]:
+    """The module, and those of this package that it imports, directly or not."""
+    found, waiting = set(), [module]
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            found.add(name)
+            waiting += _read(name)[1]
+    return found
+
+
+@functools.cache
+def _read(module: str) -> tuple[bytes, list[str]]:
+    """A module's source, and the modules of this package that it imports."""
+    source = (_file(module) or Path(str(sys.modules[module].__file__))).read_bytes()
+    imports = []
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.Import):
+            imports += [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            parent = statement.module or ""
+            for alias in statement.names:
+                child = f"{parent}.{alias.name}"
+                imports.append(child if _file(child) else parent)
+    return source, [name for name in imports if _file(name)]
+
+
+def _file(module: str) -> Path | None:
+    """The file of one of this package's modules, or None for any other name."""
+    parts = module.split(".")
+    if parts[0] != _PACKAGE or not parts[-1].islower():  # some file systems ignore the case
+        return None
+    path = _ROOT.joinpath(*parts)
+    return next(filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py")), None)
