@@ -4,15 +4,17 @@ import pytest
 import torch
 
 from bayesfly.inference.engines.autograd import AutogradEngine
-from bayesfly.inference.engines.fused import dense
+from bayesfly.inference.engines.fused import maths, simd
 from bayesfly.inference.engines.fused.layout import padded
 
 
 @pytest.fixture(scope="session")
 def fused_noise():
+    fill_normal = simd.inner(maths.fill_normal)
+
     @numba.njit
     def fill(out, count, seed, step):
-        dense.draw_noise(out.ctypes.data, count, seed, step)
+        fill_normal(out, count, seed, step)
 
     def draw(count, seed, step):
         out = np.zeros(count + 16, np.float32)

@@ -1,7 +1,5 @@
 """Pick the engine for a model and a batch size."""
 
-import torch
-
 from bayesfly.inference.engines import mixture
 from bayesfly.inference.engines.autograd import AutogradEngine
 from bayesfly.inference.engines.base import Engine
@@ -62,8 +60,8 @@ class Engines:
 def _fused_is_faster(binding: Binding, batch: int, samples: int) -> bool:
     """Compare rough costs of a step in microseconds, fitted to ``python -m inference.speed``.
 
-    The kernels have no overhead and sweep the weights once. torch multiplies large matrices faster,
-    and on all its threads.
+    The kernels have no overhead and sweep the weights once. torch multiplies large matrices faster.
+    Both share wide layers among threads, whose number therefore has no say.
     """
     stack, rule = binding.stack, binding.rule
     assert isinstance(stack, Stack)
@@ -73,9 +71,9 @@ def _fused_is_faster(binding: Binding, batch: int, samples: int) -> bool:
     copies = samples if rule.bayesian else 1
     products = batch * (2 * sizes[0] + 3 * copies * sum(sizes[1:])) * (2 if rule.bayesian else 1)
     units = sum(layer.module.out_features for layer in stack.layers)
-    elements, threads = sum(sizes) + batch * copies * units, torch.get_num_threads()
+    elements = sum(sizes) + batch * copies * units
     fused = products / _FUSED_PRODUCTS + elements / _FUSED_ELEMENTS
     # A Bayesian rule passes over each element about five times as often as a deterministic one.
-    elementwise = elements / _TORCH_ELEMENTS / (1 if rule.bayesian else 5) / threads**0.3
-    matrices = products / _TORCH_PRODUCTS / threads**0.9
+    elementwise = elements / _TORCH_ELEMENTS / (1 if rule.bayesian else 5)
+    matrices = products / _TORCH_PRODUCTS
     return fused < _TORCH_OVERHEAD * len(sizes) + elementwise + matrices

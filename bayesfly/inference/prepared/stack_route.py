@@ -1,6 +1,8 @@
 """Draw the outputs of linear layers, all draws at once, by local reparameterisation."""
 
+import functools
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,21 +15,50 @@ from bayesfly.inference.prepared.noise import stratified_noise
 from bayesfly.inference.prepared.route import Route
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models.expansion import Code
+from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Stack
+
+if TYPE_CHECKING:
+    from bayesfly.inference.engines.fused.predictor import Predictor
 
 
 class StackRoute(Route):
+    """Through the prediction kernel if every layer draws, and else through torch.
+
+    Both make the same draws.
+    """
+
     def __init__(self, stack: Stack, coder: Coder | None) -> None:
         self._stack, self._coder = stack, coder
         self._device, self._dtype = calling.placement(stack.layers[0].module)
         self.width = max(layer.module.out_features for layer in stack.layers)
+        weights = [weight for layer in stack.layers for weight in layer.weights]
+        self._gaussians = [weight for weight in weights if isinstance(weight, GaussianParameter)]
+        self._fusable = len(self._gaussians) == len(weights) and all(
+            _is_readable(tensor) for g in self._gaussians for tensor in (g.mu, g.sigma)
+        )
 
     def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
+        if self._fusable and all(gaussian.stochastic for gaussian in self._gaussians):
+            assert isinstance(x, np.ndarray)
+            cells, values = (None, x) if self._coder is None else self._coder.sparse(x)
+            return Outputs(self._predictor.draw(values, cells, samples, seed))
         if self._coder is None:
             rows = calling.to_device(x, self._device, self._dtype)
         else:
             rows = device_code(self._coder, x)
         return Outputs(through_layers(self._stack, rows, samples, seed))
+
+    @functools.cached_property
+    def _predictor(self) -> "Predictor":
+        from bayesfly.inference.engines.fused.predictor import Predictor
+
+        return Predictor(self._stack.layers, stratified_noise)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether a kernel can read it where it lies."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 def device_code(coder: Coder, x: Inputs) -> Code:

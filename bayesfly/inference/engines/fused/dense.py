@@ -1,14 +1,25 @@
 """Forward and backward passes of a linear layer under local reparameterisation.
 
-Nothing here depends on the rule, so it is compiled once. Every dot product keeps one running sum
+Nothing here depends on the rule, so all rules share it. Every dot product keeps one running sum
 a lane, whatever tile it is computed in, so a result never depends on the tiling.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from bayesfly.inference.engines.fused import maths
+from bayesfly.inference.engines.fused import maths, native
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import F32, LANES, Emitter, Span, Value, inner
+from bayesfly.inference.engines.fused.simd import (
+    F32,
+    LANES,
+    WIDE,
+    Emitter,
+    Pointer,
+    Span,
+    Value,
+    inner,
+)
 from bayesfly.models.layer import VARIANCE_FLOOR
 
 TILE = 5  # rows at once: ten running sums and their operands fill AVX2's sixteen registers
@@ -52,23 +63,27 @@ def dot_tile(
                 layer.variance(row)[unit] = variances[u][r].value.reduce()
 
 
-@inner
-def project(code: Emitter, address: Value) -> None:
-    """Fill MEAN and VARIANCE from X and X2."""
-    layer = Layer(code, address)
-    for gaussian in _both_kinds(code, layer):
-        for rows in code.tiles(layer.rows, TILE):
-            for units in code.tiles(layer.n_out, 4 if len(rows) == 1 else 1 if gaussian else 2):
-                dot_tile(code, layer, rows, units, gaussian)
+@functools.cache
+def projection(gaussian: bool) -> Any:
+    """The job (layer, unused, unused) that fills some units' MEAN and VARIANCE from X and X2."""
+
+    def project(
+        code: Emitter, address: Value, _: Value, __: Value, first: Value, stop: Value
+    ) -> None:
+        layer = Layer(code, address)
+        for rows in code.tiles(0, layer.rows, TILE):
+            for tile in code.tiles(first, stop, 4 if len(rows) == 1 else 1 if gaussian else 2):
+                dot_tile(code, layer, rows, tile, gaussian)
+
+    return native.job(project, f"project_{'gaussian' if gaussian else 'plain'}")
 
 
-@inner
-def activate(code: Emitter, address: Value) -> Value:
+def activate(code: Emitter, layer: Layer, noise_scale: Value) -> Value:
     """Add the bias, draw the outputs and apply ReLU. Returns a sum that is finite if they are.
 
     NOISE is left divided by the deviation, which is the form in which `gather_gradient` needs it.
     """
-    layer, check = Layer(code, address), code.variable()
+    check = code.variable()
     bias_mu, bias_sigma = layer.slots(Field.BIAS, 2)
     for gaussian in _both_kinds(code, layer):
         for row in code.range(0, layer.rows):
@@ -85,7 +100,7 @@ def activate(code: Emitter, address: Value) -> Value:
                 for copy in code.range(row * layer.copies, (row + 1) * layer.copies):
                     z = mean.value
                     if gaussian:
-                        noise = layer.noise(copy)[at]
+                        noise = layer.noise(copy)[at] * noise_scale
                         z = deviation.fma(noise, z)
                         layer.noise(copy)[at] = noise * inverse
                     check.value += z * z
@@ -94,10 +109,9 @@ def activate(code: Emitter, address: Value) -> Value:
     return check.value.reduce()
 
 
-@inner
-def gather_gradient(code: Emitter, address: Value, batch: Value) -> Value:
+def gather_gradient(code: Emitter, layer: Layer, batch: Value) -> Value:
     """Turn DELTA into A and B. Returns a sum that is finite if they are."""
-    layer, check = Layer(code, address), code.variable()
+    check = code.variable()
     for gaussian in _both_kinds(code, layer):
         for row in code.range(0, layer.rows):
             for at in map(Span, code.range(0, layer.n_out, LANES)):
@@ -113,26 +127,37 @@ def gather_gradient(code: Emitter, address: Value, batch: Value) -> Value:
     return check.value.reduce()
 
 
-@inner
-def propagate(code: Emitter, address: Value, previous: Value) -> None:
-    """Fill the previous layer's DELTA from this one's A and B."""
-    layer, delta = Layer(code, address), Layer(code, previous).delta
+@functools.cache
+def propagation(gaussian: bool) -> Any:
+    """The job (layer, previous, unused) that fills some rows of the previous DELTA from A and B."""
+
+    def propagate(
+        code: Emitter, address: Value, previous: Value, _: Value, first: Value, stop: Value
+    ) -> None:
+        layer, before = Layer(code, address), Layer(code, previous)
+        for tile in code.tiles(first, stop, TILE):
+            for span in code.spans(layer.n_in, WIDE):
+                _propagate_tile(code, layer, before, tile, span, gaussian)
+
+    return native.job(propagate, f"propagate_{'gaussian' if gaussian else 'plain'}")
+
+
+def _propagate_tile(
+    code: Emitter, layer: Layer, before: Layer, rows: list[Value], span: Span, gaussian: bool
+) -> None:
     mu, sigma = layer.slots(Field.WEIGHT, 2)
-    for gaussian in _both_kinds(code, layer):
-        for rows in code.tiles(layer.rows, TILE):
-            for span in code.spans(layer.n_in):
-                sums = [(code.variable(), code.variable()) for _ in rows]
-                for unit in code.range(0, layer.n_out):
-                    weight = (mu + unit * layer.n_in)[span]
-                    for row, (by_mean, _) in zip(rows, sums, strict=True):
-                        by_mean.add_product(weight, layer.a(row)[unit])
-                    if gaussian:
-                        spread = (sigma + unit * layer.n_in)[span] ** 2
-                        for row, (_, by_variance) in zip(rows, sums, strict=True):
-                            by_variance.add_product(spread, layer.b(row)[unit])
-                for row, (by_mean, by_variance) in zip(rows, sums, strict=True):
-                    x = layer.x(row)[span.whole]
-                    delta(row)[span.whole] = by_variance.value.fma(x, by_mean.value)
+    sums = [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in rows]
+    for unit in code.range(0, layer.n_out):
+        weight = (mu + unit * layer.n_in)[span]
+        for row, (by_mean, _) in zip(rows, sums, strict=True):
+            by_mean.add_product(weight, layer.a(row)[unit])
+        if gaussian:
+            spread = (sigma + unit * layer.n_in)[span] ** 2
+            for row, (_, by_variance) in zip(rows, sums, strict=True):
+                by_variance.add_product(spread, layer.b(row)[unit])
+    for row, (by_mean, by_variance) in zip(rows, sums, strict=True):
+        x = layer.x(row)[span.whole]
+        before.delta(row)[span.whole] = by_variance.value.fma(x, by_mean.value)
 
 
 @inner
@@ -153,15 +178,8 @@ def softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Va
         sums[at] += share
 
 
-@inner
-def load_row(code: Emitter, address: Value, row: Value, source: Value) -> None:
+def load_row(code: Emitter, layer: Layer, row: Value, values: Pointer) -> None:
     """Copy one input row into X, and its squares into X2."""
-    layer, values = Layer(code, address), code.pointer(source)
-    for span in code.spans(layer.n_in):
+    for span in code.spans(layer.n_in, WIDE):
         x = values[span]
         layer.x(row)[span.whole], layer.x2(row)[span.whole] = x, x * x
-
-
-@inner
-def draw_noise(code: Emitter, out: Value, count: Value, seed: Value, step: Value) -> None:
-    maths.fill_normal(code, code.pointer(out), count, seed, step)

@@ -16,7 +16,6 @@ from bayesfly.models.stack import Stack
 if TYPE_CHECKING:
     from bayesfly.inference.engines.fused.workspace import Workspace
 
-_NO_CELLS = np.zeros((0, 0), np.int32)
 _KEPT_WORKSPACES = 4
 
 
@@ -62,10 +61,10 @@ class FusedEngine(Engine):
     def run(self, block: Block) -> np.ndarray:
         x, coder = block.x, self.binding.prepared.coder
         assert isinstance(x, np.ndarray)
-        cells, values = (_NO_CELLS, x) if coder is None else coder.sparse(x)
+        cells, values = (None, x) if coder is None else coder.sparse(x)
         return self.run_codes(cells, values, block)
 
-    def run_codes(self, cells: np.ndarray, values: np.ndarray, block: Block) -> np.ndarray:
+    def run_codes(self, cells: np.ndarray | None, values: np.ndarray, block: Block) -> np.ndarray:
         """`run` on rows that are already encoded."""
         self._latest = self._workspaces[self._key(block)]
         scores = np.empty((len(block.y) // block.batch, 2))
@@ -87,10 +86,7 @@ class FusedEngine(Engine):
         if len(self._workspaces) == _KEPT_WORKSPACES:
             del self._workspaces[next(iter(self._workspaces))]
         key = self._key(block)
-        workspace = Workspace(self.binding, self._stack, *key, self.samples, self.seed)
-        no_rows = np.zeros((0, 0), np.float32)
-        workspace.run(no_rows, _NO_CELLS, no_rows, np.zeros((0, 2)), None)  # compiles the loop
-        self._workspaces[key] = workspace
+        self._workspaces[key] = Workspace(self.binding, self._stack, *key, self.samples, self.seed)
 
     def _key(self, block: Block) -> tuple[int, str]:
         return block.batch, self.binding.likelihood.kernel(block.y)

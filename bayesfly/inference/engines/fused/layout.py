@@ -33,7 +33,8 @@ class Field(IntEnum):
     A = 14  # (rows, n_out): the weight's gradient is A^T X
     B = 15  # (rows, n_out): B^T X2 is sigma's gradient over sigma, or the squared gradient
     UNITS = 16  # (n_out,) int64: a list of output units
-    WEIGHT = 17  # a tensor's entries start here
+    WIDE = 17  # whether it has enough work to share among threads
+    WEIGHT = 18  # a tensor's entries start here
     BIAS = WEIGHT + MAX_SLOTS + 3
     SIZE = BIAS + MAX_SLOTS + 3
 
@@ -52,14 +53,16 @@ class Plan(IntEnum):
     SEED = 2
     DRAWS = 3  # random numbers a step
     PERIOD = 4  # steps between two applications of forgetting, or 0
-    NARROW_SLOTS = 5  # slots to copy when the first layer is narrowed to its active cells, or 0
+    DEPTH = 5  # the number of layers
     OPTIONS = 6  # address of the rule's numeric options
-    UPDATE = 7  # addresses of the rule's kernels
+    UPDATE = 7  # addresses of the rule's jobs, or 0 for those that are not needed
     UPDATE_AND_PROJECT = 8
     FORGET = 9
     LOSS = 10  # address of the likelihood's kernel
     TOTAL = 11  # address of working memory for it: one padded output row
     SCORE = 12  # address of its float64 results
+    PROJECT = 13  # addresses of the jobs that all rules share
+    PROPAGATE = 14
 
 
 def padded(width: Any) -> Any:
@@ -76,7 +79,7 @@ class Layer:
         self.n_in, self.n_out = row[Field.N_IN], row[Field.N_OUT]
         self.rows, self.copies = row[Field.ROWS], row[Field.COPIES]
         self.relu, self.gaussian = row[Field.RELU] != 0, row[Field.GAUSSIAN] != 0
-        self.has_bias = row[Field.BIAS] != 0
+        self.has_bias, self.wide = row[Field.BIAS] != 0, row[Field.WIDE] != 0
         self.units = code.pointer(row[Field.UNITS], I64)
         self.x, self.x2 = self._buffer(Field.X, self.n_in), self._buffer(Field.X2, self.n_in)
         self.mean = self._buffer(Field.MEAN, self.n_out)

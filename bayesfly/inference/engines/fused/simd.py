@@ -16,13 +16,19 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-LANES = 8
+from bayesfly.common.jit import cpu_features
+
+LANES = 8  # of a sum along a row. It is the same on every CPU, and so is the order of the terms
+WIDE = 16 if "avx512bw" in cpu_features() else 8  # where the result does not depend on the width
+_CACHE_LINE = 64
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BIT, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 _RELAXED = {"fmul": ("reassoc", "nsz", "contract"), "fadd": ("contract",), "fsub": ("contract",)}
@@ -39,8 +45,8 @@ class Span:
 
     @property
     def whole(self) -> Span:
-        """The same span in a buffer that is padded to whole vectors."""
-        return Span(self.start, None, self.lanes)
+        """The same span in a buffer that is padded to a multiple of `LANES`."""
+        return Span(self.start, None, self.lanes) if self.lanes <= LANES else self
 
     def keep(self, value: Value, filler: float) -> Value:
         """``value``, with ``filler`` in the lanes past the end of the row."""
@@ -208,6 +214,10 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(positions)), list(positions))
         return Value(self.code, self.code.builder.shuffle_vector(self.ir, self.ir, order))
 
+    def parts(self, lanes: int = LANES) -> list[Value]:
+        """This vector as consecutive narrower ones."""
+        return [self.pick(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
     def reduce(self, combine: Callable[[Value, Value], Value] = __add__) -> Value:
         """Combine the lanes into a scalar, always in the same order."""
         value = self
@@ -229,6 +239,10 @@ class Pointer:
 
     def __init__(self, code: Emitter, pointer: ir.Value, element: ir.Type) -> None:
         self.code, self.ir, self.element = code, pointer, element
+
+    @property
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.ir, I64))
 
     def __add__(self, offset: Any) -> Pointer:
         moved = self.code.builder.gep(self.ir, [self.code.constant(offset, I64).ir])
@@ -256,6 +270,22 @@ class Pointer:
             name = f"llvm.masked.store.{_suffix(kind)}.p0"
             self.code.call(name, ir.VoidType(), value.ir, address, I32(1), at.mask.ir)
 
+    def unsigned(self, count: int) -> list[Value]:
+        """The next ``count`` unsigned integers, read 32 bits at a time to spare the load ports."""
+        bits = self.element.width
+        words = Pointer(self.code, self.code.builder.bitcast(self.ir, I32.as_pointer()), I32)
+        found = []
+        for word in range(count * bits // 32):
+            loaded = self.code.builder.load((words + word).ir, align=1)
+            packed = Value(self.code, self.code.builder.zext(loaded, I64))
+            found += [packed >> shift & (2**bits - 1) for shift in range(0, 32, bits)]
+        return found
+
+    def prefetch(self) -> None:
+        """Start to bring this address into the cache. It may lie outside any array."""
+        address = self.code.builder.bitcast(self.ir, ir.IntType(8).as_pointer())
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
     def _vector(self, span: Span) -> tuple[ir.Type, ir.Value]:
         kind = ir.VectorType(self.element, span.lanes)
         return kind, self.code.builder.bitcast((self + span.start).ir, kind.as_pointer())
@@ -278,7 +308,11 @@ class Variable:
         self._code.builder.store(new.ir, self.address)
 
     def add_product(self, a: Value, b: Value) -> None:
-        self.value = a.fma(b, self.value)
+        """Add ``a * b``. Vectors that are wider than this one are added part after part."""
+        lanes = self.value.lanes
+        wider = a.lanes > lanes > 0
+        for x, y in zip(a.parts(lanes), b.parts(lanes), strict=True) if wider else [(a, b)]:
+            self.value = x.fma(y, self.value)
 
 
 class Emitter:
@@ -346,44 +380,68 @@ class Emitter:
         bounds = (self.constant(bound, I64).ir for bound in (start, stop, step))
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Value(self, index)
+            last = self.builder.block
+        last.terminator.set_metadata("llvm.loop", self._as_written())
 
-    def spans(self, length: Value) -> Iterator[Span]:
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A run-time loop that tests ``condition()`` before each round."""
+        test, body, end = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    def set_bits(self, bits: Value) -> Iterator[Value]:
+        """Loop over the positions of an integer's set bits, from the lowest."""
+        rest = self.variable(bits)
+        for _ in self.range(0, bits.call("ctpop")):
+            below = (rest.value & -rest.value) - 1
+            rest.value &= rest.value - 1
+            yield below.call("ctpop")
+
+    def spans(self, length: Value, lanes: int = LANES) -> Iterator[Span]:
         """Loop over a row in vectors. The body is emitted twice, the second time for the tail."""
-        whole = length & -LANES
-        for start in self.range(0, whole, LANES):
-            yield Span(start)
+        whole = length & -lanes
+        for start in self.range(0, whole, lanes):
+            yield Span(start, None, lanes)
         with self.when(whole < length):
-            yield Span(whole, self.iota() < length - whole)
+            yield Span(whole, self.iota(lanes) < length - whole, lanes)
 
-    def tiles(self, count: Value, size: int) -> Iterator[list[Value]]:
+    def tiles(self, first: Value | int, stop: Value, size: int) -> Iterator[list[Value]]:
         """Loop over indices ``size`` at a time, then over the remaining ones singly."""
-        whole = count - count % size
-        for start in self.range(0, whole, size):
+        whole = stop - (stop - first) % size
+        for start in self.range(first, whole, size):
             yield [start + i for i in range(size)]
         if size > 1:
-            for index in self.range(whole, count):
+            for index in self.range(whole, stop):
                 yield [index]
+
+    def _as_written(self) -> ir.MDValue:
+        """Tell LLVM to neither unroll nor vectorise a loop, which would only slow the compiling."""
+        module = self.builder.module
+        hints = [
+            module.add_metadata(["llvm.loop.unroll.disable"]),
+            module.add_metadata(["llvm.loop.isvectorized", I32(1)]),
+        ]
+        loop = ir.MDValue(module, hints, name=str(len(module.metadata)))
+        loop.operands = (loop, *hints)  # a loop's metadata starts with itself
+        return loop
 
 
 def inner(function: Callable[..., Value | None]) -> Any:
     """Make ``function(code, *values)`` callable from a numba kernel, without ``code``.
 
-    Arrays arrive as a `Pointer` to their first element, and numbers as a `Value`. The result, if
-    any, reaches the kernel as a float64.
+    Arrays arrive as a `Pointer` to their first element, and numbers as a `Value`. A named tuple
+    keeps its names, and None stays None. The result, if any, reaches the kernel as a float64.
     """
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
             code = Emitter(builder)
-            values: list[Value | Pointer] = []
-            for kind, value in zip(
-                arguments, cgutils.unpack_tuple(builder, packed[0]), strict=True
-            ):
-                if isinstance(kind, types.Array):
-                    data = context.make_array(kind)(context, builder, value).data
-                    values.append(Pointer(code, data, context.get_data_type(kind.dtype)))
-                else:
-                    values.append(Value(code, value))
+            values = _symbols(code, context, arguments, packed[0])
             result = function(code, *values)
             return code.constant(0 if result is None else result, F64).ir
 
@@ -391,6 +449,31 @@ def inner(function: Callable[..., Value | None]) -> Any:
 
     typer.__name__ = typer.__qualname__ = function.__name__
     return intrinsic(typer)
+
+
+def _symbols(code: Emitter, context: Any, kinds: Sequence[Any], packed: ir.Value) -> list[Any]:
+    found: list[Any] = []
+    for kind, value in zip(kinds, cgutils.unpack_tuple(code.builder, packed), strict=True):
+        if isinstance(kind, types.Array):
+            if kind.layout != "C":
+                raise TypeError(f"traced code reads contiguous arrays only, not {kind}")
+            data = context.make_array(kind)(context, code.builder, value).data
+            found.append(Pointer(code, data, context.get_data_type(kind.dtype)))
+        elif isinstance(kind, types.BaseNamedTuple):
+            named: Any = kind
+            members = _symbols(code, context, list(named), value)
+            found.append(SimpleNamespace(**dict(zip(named.fields, members, strict=True))))
+        else:
+            found.append(None if kind == types.none else Value(code, value))
+    return found
+
+
+def aligned_zeros(size: int, dtype: type = np.float32) -> np.ndarray:
+    """A buffer that starts on a cache line, so that no vector straddles two."""
+    length = size * np.dtype(dtype).itemsize
+    raw = np.zeros(length + _CACHE_LINE, np.uint8)
+    skipped = -raw.ctypes.data % _CACHE_LINE
+    return raw[skipped : skipped + length].view(dtype)
 
 
 def _memory(element: Any) -> Any:

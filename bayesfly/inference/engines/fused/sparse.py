@@ -1,146 +1,164 @@
 """Feed sparse codes to the first layer, in one of two ways.
 
-Narrowing suits a rule that skips zero gradients, on small batches. The active columns are copied
+Narrowing suits a rule that rests at zero gradient, on small batches. The active columns are copied
 into a small dense layer, trained by the ordinary kernels and copied back.
 
 Scattering suits other batches. One unit at a time, the gradient is added up in a dense row, and the
 rule sweeps that unit's weights. A single sample needs neither, as its code is such a row already.
 """
 
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from bayesfly.common.jit import kernel
 from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Plan
-from bayesfly.inference.engines.fused.native import call
-from bayesfly.inference.engines.fused.simd import LANES, floats
+from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Layer
+from bayesfly.inference.engines.fused.native import call_address
+from bayesfly.inference.engines.fused.simd import (
+    F32,
+    F64,
+    I64,
+    LANES,
+    Emitter,
+    Pointer,
+    Span,
+    Value,
+)
 
 _NEGLIGIBLE = 1e-12  # as a gradient, it moves a mean by a billionth of sigma at most
 
 
-@kernel
-def spread_rows(layer: np.ndarray, first: int, values: np.ndarray, columns: np.ndarray) -> None:
+class Narrowing(NamedTuple):
+    """The working memory of narrowing.
+
+    Attributes:
+        slots: How many of the rule's tensors to copy.
+        active: The batch's distinct cells.
+        places: Each cell's position in ``active``, if it is there.
+        columns: (batch, k): those positions, for the cells of the batch.
+        units: The units whose columns are to be copied.
+    """
+
+    slots: int
+    active: np.ndarray
+    places: np.ndarray
+    columns: np.ndarray
+    units: np.ndarray
+
+
+class Codes(NamedTuple):
+    """Some rows of k cells and their activities, as seen from inside a kernel."""
+
+    cells: Pointer
+    values: Pointer
+    rows: Value
+    k: Value
+
+    def entries(self, row: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over one row's cells and activities."""
+        for at in self.k.code.range(row * self.k, (row + 1) * self.k):
+            yield self.cells[at].to(I64), self.values[at]
+
+
+def spread_rows(code: Emitter, layer: Layer, first: int, codes: Codes) -> None:
     """Write codes into X and X2 from row ``first`` on, with zeros in the other columns."""
-    stride = (layer[Field.N_IN] + LANES - 1) // LANES * LANES
-    for row in range(len(values)):
-        start = 4 * stride * (first + row)
-        x, x2 = floats(layer[Field.X] + start), floats(layer[Field.X2] + start)
-        for i in range(stride):
-            x[i] = 0
-        for i in range(stride):
-            x2[i] = 0
-        for i in range(values.shape[1]):
-            x[columns[row, i]] = values[row, i]
-            x2[columns[row, i]] = values[row, i] * values[row, i]
+    for row in code.range(0, codes.rows):
+        x, x2 = layer.x(first + row), layer.x2(first + row)
+        for span in map(Span, code.range(0, layer.n_in, LANES)):
+            x[span] = x2[span] = 0
+        for column, value in codes.entries(row):
+            x[column], x2[column] = value, value * value
 
 
-@kernel
-def list_cells(cells: np.ndarray, places: np.ndarray, active: np.ndarray, out: np.ndarray) -> int:
-    """List a batch's distinct cells in ``active``, and their positions there in ``out``."""
-    count = 0
-    for row in range(cells.shape[0]):
-        for i in range(cells.shape[1]):
-            cell = cells[row, i]
-            # A stale entry of ``places`` fails this test, so it never needs clearing.
-            if places[cell] >= count or active[places[cell]] != cell:
-                places[cell], active[count] = count, cell
-                count += 1
-            out[row, i] = places[cell]
-    return count
+def narrow(code: Emitter, whole: Layer, address: Value, codes: Codes, memory: Any) -> None:
+    """Make the layer at ``address`` the columns of ``whole`` that these codes read."""
+    count = code.variable(code.constant(0, I64))
+    for at in code.range(0, codes.rows * codes.k):
+        cell = codes.cells[at]
+        # A stale entry of ``places`` fails this test, so it never needs clearing.
+        place = memory.places[cell]
+        with code.when((place >= count.value) | (memory.active[place] != cell)):
+            memory.places[cell], memory.active[count.value] = count.value, cell
+            count.value += 1
+        memory.columns[at] = memory.places[cell]
+    code.pointer(address, I64)[Field.N_IN] = count.value
+
+    layer = Layer(code, address)
+    for unit in code.range(0, layer.n_out):
+        memory.units[unit] = unit
+    for wide, small in _weights(code, whole, layer, memory, layer.n_out):
+        small[0] = wide[0]
+    spread_rows(code, layer, 0, codes._replace(cells=memory.columns))
 
 
-@kernel
-def list_busy_units(narrow: np.ndarray, busy: np.ndarray) -> int:
+def list_busy_units(code: Emitter, layer: Layer, memory: Any) -> Value:
     """List the units that have a gradient to speak of, and set that of the others to zero.
 
     Those others are the classes that a confident head rules out. They need no update and no copy.
     """
-    gradient, count = floats(narrow[Field.A]), 0
-    stride = (len(busy) + LANES - 1) // LANES * LANES
-    for unit in range(len(busy)):
-        size = 0.0
-        for row in range(narrow[Field.ROWS]):
-            size += abs(gradient[row * stride + unit])
-        if size > _NEGLIGIBLE:
-            busy[count] = unit
-            count += 1
-        else:
-            for row in range(narrow[Field.ROWS]):
-                gradient[row * stride + unit] = 0
-    return count
+    count = code.variable(code.constant(0, I64))
+    for unit in code.range(0, layer.n_out):
+        size = code.variable(code.constant(0, F64))
+        for row in code.range(0, layer.rows):
+            size.value += abs(layer.a(row)[unit])
+        busy = size.value > _NEGLIGIBLE
+        memory.units[count.value] = unit
+        count.value += busy.select(1, 0)
+        for row in code.range(0, busy.select(0, layer.rows)):
+            layer.a(row)[unit] = 0
+    return count.value
 
 
-@kernel
-def copy_columns(
-    whole: np.ndarray,
-    narrow: np.ndarray,
-    units: np.ndarray,
-    active: np.ndarray,
-    slots: int,
-    back: bool,
-) -> None:
-    """Copy these units' active columns, in each slot, into the narrow layer or back out of it."""
-    count, width = narrow[Field.N_IN], whole[Field.N_IN]
-    for slot in range(Field.WEIGHT.value, Field.WEIGHT.value + slots):
-        for at in range(0, len(units), 2):  # two rows share each look-up of a cell
-            unit, other = units[at], units[min(at + 1, len(units) - 1)]
-            wide = floats(whole[slot] + 4 * unit * width), floats(whole[slot] + 4 * other * width)
-            small = (
-                floats(narrow[slot] + 4 * unit * count),
-                floats(narrow[slot] + 4 * other * count),
-            )
-            if back:
-                for i in range(count):
-                    cell = active[i]
-                    wide[0][cell], wide[1][cell] = small[0][i], small[1][i]
-            else:
-                for i in range(count):
-                    cell = active[i]
-                    small[0][i], small[1][i] = wide[0][cell], wide[1][cell]
+def widen(code: Emitter, whole: Layer, layer: Layer, memory: Any, busy: Value) -> None:
+    """Copy the listed units' columns back out of the narrow layer."""
+    for wide, small in _weights(code, whole, layer, memory, busy):
+        wide[0] = small[0]
 
 
-@kernel
-def project_codes(whole: np.ndarray, values: np.ndarray, cells: np.ndarray) -> None:
+def _weights(
+    code: Emitter, whole: Layer, layer: Layer, memory: Any, listed: Value
+) -> Iterator[tuple[Pointer, Pointer]]:
+    """Loop over the listed units' active weights in each slot: where they lie in both layers."""
+    for slot in code.range(Field.WEIGHT, Field.WEIGHT + memory.slots):
+        wide, small = code.pointer(whole.row[slot]), code.pointer(layer.row[slot])
+        for at in code.range(0, listed, 2):  # two units share each look-up of a cell
+            units = memory.units[at], memory.units[(at + 1).min(listed - 1)]
+            for column in code.range(0, layer.n_in):
+                cell = memory.active[column].to(I64)
+                for unit in units:
+                    yield wide + unit * whole.n_in + cell, small + unit * layer.n_in + column
+
+
+def project_codes(code: Emitter, whole: Layer, codes: Codes) -> None:
     """Fill MEAN and VARIANCE from a batch of codes."""
-    width, units = whole[Field.N_IN], whole[Field.N_OUT]
-    stride = (units + LANES - 1) // LANES * LANES
-    for unit in range(units):
-        mu = floats(whole[Field.WEIGHT] + 4 * unit * width)
-        sigma = floats(whole[Field.WEIGHT + 1] + 4 * unit * width)
-        for row in range(len(values)):
-            mean = variance = np.float32(0)
-            for i in range(values.shape[1]):
-                mean += mu[cells[row, i]] * values[row, i]
-            if whole[Field.GAUSSIAN]:
-                for i in range(values.shape[1]):
-                    spread = sigma[cells[row, i]] * values[row, i]
-                    variance += spread * spread
-            floats(whole[Field.MEAN])[row * stride + unit] = mean
-            floats(whole[Field.VARIANCE])[row * stride + unit] = variance
+    mu, sigma = whole.slots(Field.WEIGHT, 2)
+    for unit in code.range(0, whole.n_out):
+        for row in code.range(0, codes.rows):
+            mean, variance = (code.variable(code.constant(0, F32)) for _ in range(2))
+            for cell, value in codes.entries(row):
+                mean.value += mu[unit * whole.n_in + cell] * value
+                with code.when(whole.gaussian):
+                    variance.value += (sigma[unit * whole.n_in + cell] * value) ** 2
+            whole.mean(row)[unit], whole.variance(row)[unit] = mean.value, variance.value
 
 
-@kernel
 def update_units(
-    plan: np.ndarray, whole: np.ndarray, single: np.ndarray, values: np.ndarray, cells: np.ndarray
+    code: Emitter, whole: Layer, single: Pointer, codes: Codes, update: Value, options: Value
 ) -> None:
     """Apply the rule to the weights, through ``single``: a layer of one unit with A = B = 1."""
-    width, units = whole[Field.N_IN], whole[Field.N_OUT]
-    stride = (units + LANES - 1) // LANES * LANES
-    first, second = floats(single[Field.X]), floats(single[Field.X2])
-    for unit in range(units):
-        for row in range(len(values)):
-            a, b = (
-                floats(whole[Field.A])[row * stride + unit],
-                floats(whole[Field.B])[row * stride + unit],
-            )
-            for i in range(values.shape[1]):
-                value = values[row, i]
-                first[cells[row, i]] += a * value
-                second[cells[row, i]] += b * value * value
-        for slot in range(Field.WEIGHT.value, Field.WEIGHT.value + MAX_SLOTS):
-            single[slot] = whole[slot] + 4 * unit * width
-        if whole[Field.WEIGHT + MU_PRIOR_VARIES]:
-            single[Field.WEIGHT + MU_PRIOR] = whole[Field.WEIGHT + MU_PRIOR] + 4 * unit * width
-        call(plan[Plan.UPDATE], np.int64(single.ctypes.data), plan[Plan.OPTIONS], len(values))
-        for cell in cells.flat:
-            first[cell], second[cell] = 0, 0
+    first, second = code.pointer(single[Field.X]), code.pointer(single[Field.X2])
+    for unit in code.range(0, whole.n_out):
+        for row in code.range(0, codes.rows):
+            a, b = whole.a(row)[unit], whole.b(row)[unit]
+            for cell, value in codes.entries(row):
+                first[cell] += a * value
+                second[cell] += b * value * value
+        offset = 4 * unit * whole.n_in
+        for slot in range(Field.WEIGHT, Field.WEIGHT + MAX_SLOTS):
+            single[slot] = whole.row[slot] + offset
+        with code.when(whole.row[Field.WEIGHT + MU_PRIOR_VARIES] != 0):
+            single[Field.WEIGHT + MU_PRIOR] = whole.row[Field.WEIGHT + MU_PRIOR] + offset
+        call_address(code, update, single.address, options, codes.rows, 0, 1)
+        for at in code.range(0, codes.rows * codes.k):
+            first[codes.cells[at]] = second[codes.cells[at]] = 0

@@ -5,26 +5,19 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from numbers import Real
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-from bayesfly.common import jit
-from bayesfly.inference.engines.fused import layout
+from bayesfly.inference.engines.fused import layout, native
 from bayesfly.inference.engines.fused.dense import dot_tile
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import F64, I64, Emitter, Span, Value, inner
+from bayesfly.inference.engines.fused.simd import F32, F64, I64, LANES, WIDE, Emitter, Span, Value
 from bayesfly.inference.rules.base import Changes, Rule, Synapses, slot_names
 
+# What a rule's job does to some units of a layer, given its third argument.
+Body = Callable[[Emitter, Layer, Rule, Value, "Units"], None]
+Units = tuple[Value, Value]  # the first, and the one after the last
 
-class RuleKernels(NamedTuple):
-    """A rule's compiled functions. Their first arguments are a layer and the rule's options."""
-
-    update: Any  # (layer, options, batch)
-    update_and_project: Any  # (layer, options, unused)
-    forget: Any  # (layer, options, steps)
-
-
-_compiled: dict[tuple[type, str], RuleKernels] = {}
+_compiled: dict[tuple[Body, type, str], Any] = {}
 
 
 def options_of(rule: Rule) -> dict[str, float]:
@@ -37,40 +30,32 @@ def options_of(rule: Rule) -> dict[str, float]:
     }
 
 
-def kernels_for(rule: Rule) -> RuleKernels:
-    """Compile the rule, or find it in this process or on disk."""
+def job_for(rule: Rule, body: Body) -> Any:
+    """The job (layer, options, argument) of this rule: compiled now, or found in memory or on disk.
+
+    ``body`` is `update`, `update_and_project` or `forget`.
+    """
     numbers = options_of(rule)
     fixed = [
         (field.name, "number" if field.name in numbers else getattr(rule, field.name))
         for field in dataclasses.fields(rule)
     ]
-    key = (type(rule), repr(fixed))
+
+    def traced(code: Emitter, layer: Value, options: Value, argument: Value, *units: Any) -> None:
+        symbolic, values = copy.copy(rule), code.pointer(options, F64)
+        for position, name in enumerate(numbers):
+            object.__setattr__(symbolic, name, values[position])
+        body(code, Layer(code, layer), symbolic, argument, units)
+
+    kind = type(rule)
+    key = (body, kind, repr(fixed))
     if key not in _compiled:
         # A user's rule can change between runs without our noticing, so it is never stored.
-        built_in = type(rule).__module__.startswith(Rule.__module__.rpartition(".")[0])
-        identity = type(rule).__name__ if built_in else id(type(rule))
-        label = hashlib.sha256(f"{identity}{fixed}".encode()).hexdigest()[:12]
-        bodies = (_update, _update_and_project, _forget)
-        _compiled[key] = RuleKernels(*(_compile(body, rule, label, built_in) for body in bodies))
+        built_in = kind.__module__.startswith(Rule.__module__.rpartition(".")[0])
+        label = hashlib.sha256(f"{kind.__name__ if built_in else id(kind)}{fixed}".encode())
+        name = f"{body.__name__}_{label.hexdigest()[:12]}"
+        _compiled.setdefault(key, native.job(traced, name, kind.__module__, cache=built_in))
     return _compiled[key]
-
-
-def _template(layer: int, options: int, argument: int) -> None:
-    body(layer, options, argument)  # type: ignore[name-defined]  # noqa: F821
-
-
-def _compile(body: Callable[..., None], rule: Rule, label: str, cache: bool) -> Any:
-    @inner
-    def traced(code: Emitter, address: Value, options: Value, argument: Value) -> None:
-        symbolic, values = copy.copy(rule), code.pointer(options, F64)
-        for position, name in enumerate(options_of(rule)):
-            object.__setattr__(symbolic, name, values[position])
-        body(code, Layer(code, address), symbolic, argument)
-
-    # numba cannot cache a closure over compiled code, so the template gets its body as a global.
-    function = FunctionType(_template.__code__, {"body": traced, "__name__": __name__})
-    function.__qualname__ = f"{body.__name__}_{label}"
-    return jit.c_function(function, 3, cache=cache)
 
 
 class _Tensor:
@@ -88,7 +73,7 @@ class _Tensor:
     def read(self, offset: Value | int, span: Span) -> dict[str, Value]:
         found = {name: (slot + offset)[span] for name, slot in self.slots.items()}
         if self.rule.bayesian:
-            mu_prior = self.code.variable(self.mu_prior[0].splat())
+            mu_prior = self.code.variable(self.mu_prior[0].splat(span.lanes))
             with self.code.when(self.mu_prior_varies):
                 mu_prior.value = (self.mu_prior + offset)[span]
             found |= {"mu_prior": mu_prior.value, "sigma_prior": self.sigma_prior}
@@ -114,10 +99,11 @@ class _Tensor:
         return p | changes
 
 
-def _busy_units(code: Emitter, layer: Layer, rule: Rule) -> Value:
-    """List in UNITS first those that the rule has to visit, then the idle. Returns how many."""
-    front, back = code.variable(code.constant(0, I64)), code.variable(layer.n_out - 1)
-    for unit in code.range(0, layer.n_out):
+def _list_units(code: Emitter, layer: Layer, rule: Rule, units: Units) -> Value:
+    """List in UNITS first those that the rule has to visit, then the idle. Returns the border."""
+    first, stop = units
+    front, back = code.variable(first), code.variable(stop - 1)
+    for unit in code.range(first, stop):
         signal = code.variable(abs(layer.a(0)[unit]) + (0 if rule.skips_zero_gradient else 1))
         for row in code.range(1, layer.rows):
             signal.value += abs(layer.a(row)[unit])
@@ -128,10 +114,16 @@ def _busy_units(code: Emitter, layer: Layer, rule: Rule) -> Value:
     return front.value
 
 
-def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value) -> None:
-    with code.when(layer.has_bias):
+def _has_the_bias(layer: Layer, units: Units) -> Value:
+    """The whole bias goes with the first unit."""
+    return layer.has_bias & (units[0] == 0) & (units[1] > 0)
+
+
+def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: Units) -> None:
+    with code.when(_has_the_bias(layer, units)):
         bias = _Tensor(code, layer, Field.BIAS, rule)
-        for span in code.spans(layer.n_out):
+        for start in code.range(0, layer.n_out, LANES):
+            span = Span(start, code.iota() < layer.n_out - start)
             first, second = code.variable(), code.variable()
             for row in code.range(0, layer.rows):
                 first.value += layer.a(row)[span.whole]
@@ -139,35 +131,35 @@ def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value) -> None:
             bias.update(0, span, (first.value, second.value), batch)
 
 
-def _update(code: Emitter, layer: Layer, rule: Rule, batch: Value) -> None:
+def update(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: Units) -> None:
     """Sum each weight's gradient over the rows in registers, and apply the rule at once."""
     weight = _Tensor(code, layer, Field.WEIGHT, rule)
-    for tile in code.tiles(_busy_units(code, layer, rule), 4):
-        units = [layer.units[position] for position in tile]
-        for span in code.spans(layer.n_in):
-            sums = [(code.variable(), code.variable()) for _ in units]
+    for tile in code.tiles(units[0], _list_units(code, layer, rule, units), 4):
+        busy = [layer.units[position] for position in tile]
+        for span in code.spans(layer.n_in, WIDE):
+            sums = [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in busy]
             for row in code.range(0, layer.rows):
                 x, x2 = layer.x(row)[span.whole], layer.x2(row)[span.whole]
-                for unit, (first, second) in zip(units, sums, strict=True):
+                for unit, (first, second) in zip(busy, sums, strict=True):
                     first.add_product(x, layer.a(row)[unit])
                     second.add_product(x2, layer.b(row)[unit])
-            for unit, (first, second) in zip(units, sums, strict=True):
+            for unit, (first, second) in zip(busy, sums, strict=True):
                 weight.update(unit * layer.n_in, span, (first.value, second.value), batch)
-    _update_bias(code, layer, rule, batch)
+    _update_bias(code, layer, rule, batch, units)
 
 
-def _update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value) -> None:
+def update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value, units: Units) -> None:
     """Learn from input row 0, and project row 1 through the new weights in the same sweep.
 
     At batch 1 the first layer's weights then cross the cache once a step instead of twice.
     """
     weight, one = _Tensor(code, layer, Field.WEIGHT, rule), code.constant(1, I64)
-    busy = _busy_units(code, layer, rule)
-    for position in code.range(0, busy):
+    border = _list_units(code, layer, rule, units)
+    for position in code.range(units[0], border):
         unit = layer.units[position]
         a, b = layer.a(0)[unit], layer.b(0)[unit]
         mean, variance = code.variable(), code.variable()
-        for span in code.spans(layer.n_in):
+        for span in code.spans(layer.n_in, WIDE):
             at = span.whole
             with code.regrouping():
                 gradients = (layer.x(0)[at] * a, layer.x2(0)[at] * b)
@@ -176,19 +168,21 @@ def _update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value) -> No
             if rule.bayesian:
                 variance.add_product(span.keep(new["sigma"], 0) ** 2, layer.x2(1)[at])
         layer.mean(0)[unit], layer.variance(0)[unit] = mean.value.reduce(), variance.value.reduce()
-    for tile in code.tiles(layer.n_out - busy, 4):
-        idle = [layer.units[busy + at] for at in tile]
-        dot_tile(code, layer, [0], idle, rule.bayesian, ahead=1)
-    _update_bias(code, layer, rule, one)
+    for tile in code.tiles(border, units[1], 4):
+        dot_tile(code, layer, [0], [layer.units[at] for at in tile], rule.bayesian, ahead=1)
+    _update_bias(code, layer, rule, one, units)
 
 
-def _forget(code: Emitter, layer: Layer, rule: Rule, steps: Value) -> None:
-    def sweep(field: Field, length: Value) -> None:
+def forget(code: Emitter, layer: Layer, rule: Rule, steps: Value, units: Units) -> None:
+    """Apply that many steps' worth of forgetting, in float64."""
+
+    def sweep(field: Field, start: Value | int, length: Value) -> None:
         tensor = _Tensor(code, layer, field, rule)
         for span in code.spans(length):
-            wide = {name: value.to(F64) for name, value in tensor.read(0, span).items()}
-            tensor.write(0, span, rule.forget(Synapses(**wide), steps.to(F64)))
+            wide = {name: value.to(F64) for name, value in tensor.read(start, span).items()}
+            tensor.write(start, span, rule.forget(Synapses(**wide), steps.to(F64)))
 
-    sweep(Field.WEIGHT, layer.n_out * layer.n_in)
-    with code.when(layer.has_bias):
-        sweep(Field.BIAS, layer.n_out)
+    first, stop = units
+    sweep(Field.WEIGHT, first * layer.n_in, (stop - first) * layer.n_in)
+    with code.when(_has_the_bias(layer, units)):
+        sweep(Field.BIAS, 0, layer.n_out)

@@ -1,0 +1,71 @@
+"""Share rows among as many threads as torch uses.
+
+The threads are started for one call and end with it. Nothing is left to wait or spin, and a process
+that forks afterwards has no pool to lose.
+"""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_LEAST_MICROSECONDS = 500  # less work than this does not repay starting a thread
+_shared = contextvars.ContextVar("shared", default=False)
+
+
+def threads_for(microseconds: float) -> int:
+    """How many threads to give work of about this duration. Shared work is not shared again."""
+    if microseconds < 2 * _LEAST_MICROSECONDS or _shared.get():
+        return 1
+    return min(torch.get_num_threads(), int(microseconds / _LEAST_MICROSECONDS))
+
+
+def thread(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    """A thread, not yet started, that has the caller's context, such as NumPy's error settings."""
+    context = contextvars.copy_context()
+    return threading.Thread(target=context.run, args=(function, *arguments), name="bayesfly")
+
+
+def share(work: Callable[[slice], T], rows: int, microseconds: float, multiple: int = 1) -> list[T]:
+    """Call ``work`` on consecutive slices of ``range(rows)``, and return its results in order.
+
+    ``work`` has to release the GIL, as kernels and NumPy do, and treat each row by itself. If
+    several slices fail, the first one's error is raised, as on one thread.
+
+    Args:
+        work: What to do with a slice.
+        rows: The number of rows, or of any other independent pieces.
+        microseconds: The rough cost of one row.
+        multiple: Slices start at multiples of this.
+
+    >>> share(lambda part: list(range(5)[part]), rows=5, microseconds=1)
+    [[0, 1, 2, 3, 4]]
+    """
+    groups = -(-rows // multiple)
+    count = min(threads_for(rows * microseconds), groups)
+    if count <= 1:
+        return [work(slice(0, rows))]
+    edges = [min(groups * part // count * multiple, rows) for part in range(count + 1)]
+    results: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+
+    def run(part: int) -> None:
+        _shared.set(True)
+        try:
+            results[part] = work(slice(edges[part], edges[part + 1]))
+        except BaseException as error:
+            errors[part] = error
+
+    helpers = [thread(run, part) for part in range(1, count)]
+    for helper in helpers:
+        helper.start()
+    contextvars.copy_context().run(run, 0)
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[min(errors)]
+    return [results[part] for part in range(count)]
