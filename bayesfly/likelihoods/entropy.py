@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_VALUES_AT_ONCE = 2**15  # so that the intermediate arrays stay in the cache
+
 
 class Uncertainty(NamedTuple):
     """Entropies in nats, one a row, with ``total = aleatoric + epistemic``."""
@@ -20,20 +22,42 @@ def decompose(
 
     ``shares`` weights the samples, which otherwise count equally.
     """
-    shares = np.ones(len(logits)) if shares is None else shares
+    samples, rows, classes = logits.shape
+    shares = np.ones(samples) if shares is None else shares
     shares = shares / shares.sum()
-    # Classes go first: NumPy reduces a short last axis slowly.
-    wide = np.ascontiguousarray(np.moveaxis(logits, 2, 0), dtype=np.float64)
-    probs = np.exp(wide - wide.max(axis=0))
-    probs /= probs.sum(axis=0)
-    # Averaging the differences from one sample makes the mean of identical samples exact.
-    mean = (probs[:, :1] + np.einsum("s,csn->cn", shares, probs - probs[:, :1])[:, None]).clip(0, 1)
-    entropies = _entropy(np.concatenate([mean, probs], axis=1))
-    total = entropies[0]
-    epistemic = np.einsum("s,sn->n", shares, total - entropies[1:]).clip(0, total)
+    if logits.min(initial=0) == -np.inf:  # a class that is ruled out would give 0 x infinity
+        logits = np.maximum(logits, -1e300, dtype=np.float64)
+    probs, entropies = np.empty((rows, classes)), np.empty((rows, samples))
+    size = max(_VALUES_AT_ONCE // max(samples * classes, 1), 8)
+    for start in range(0, rows, size):
+        part = slice(start, start + size)
+        probs[part], entropies[part] = _softmax_summary(logits[:, part], shares)
+
+    # Where all samples agree, rounding must leave no trace. Two equal entropies point to such rows.
+    agreed = np.flatnonzero(entropies[:, 0] == entropies[:, -1])
+    if len(agreed) and samples > 1:
+        agreed = agreed[(logits[:, agreed] == logits[0, agreed]).all(axis=(0, 2))]
+        probs[agreed] = _softmax_summary(logits[:1, agreed], np.ones(1))[0]
+
+    np.minimum(probs, 1, out=probs)
+    total = 0.0 - np.einsum("nc,nc->n", probs, np.log(np.maximum(probs, 1e-300)))
+    epistemic = (total - np.einsum("ns,s->n", entropies, shares)).clip(0, total)
+    epistemic[agreed] = 0
     aleatoric = total - epistemic
-    return mean[:, 0].T.copy(), Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
+    return probs, Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
 
-def _entropy(probs: np.ndarray) -> np.ndarray:
-    return 0.0 - (probs * np.log(np.maximum(probs, 1e-300))).sum(axis=0)
+def _softmax_summary(logits: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean probabilities (rows, classes), and each sample's entropy (rows, samples).
+
+    With z the logits less their largest, and Z = sum exp(z), the entropy is
+    ln Z - sum z exp(z) / Z. That takes one logarithm a sample, not one a class.
+    """
+    # Classes go first, (classes, rows, samples): NumPy reduces a short last axis slowly.
+    shifted = np.array(logits.T, np.float64, order="C")
+    shifted -= shifted.max(axis=0)
+    odds = np.exp(shifted)
+    # NumPy would add a lone column up pairwise, and so round it unlike a column among others.
+    norm = odds.sum(axis=0) if odds.size > len(odds) else odds.cumsum(axis=0)[-1]
+    entropies = np.log(norm) - np.einsum("cns,cns->ns", odds, shifted) / norm
+    return np.einsum("cns,ns->nc", odds, shares / norm), entropies
