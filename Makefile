@@ -1,14 +1,19 @@
 # Each target sets up what it needs in .venv. Python 3.11 or newer has to be installed.
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-lowest lint docs
 
 demo: .venv/.package
 	$(BIN)/python -m bayesfly
 
 test: .venv/.test
 	$(BIN)/python -m pytest
+
+# The same tests, with every dependency at the lowest version that pyproject.toml allows.
+test-lowest: $(LOWEST)/.test
+	$(LOWEST)/bin/python -m pytest
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -30,4 +35,13 @@ $(BIN)/python:
 .venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
 	@echo "Installing bayesfly and its $* tools into .venv. This can take a few minutes."
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@
+
+$(LOWEST)/.test: pyproject.toml
+	@echo "Installing the lowest allowed versions into $(LOWEST). This can take a few minutes."
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) -c 'import tomllib; \
+	  project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	  print("\n".join(project["dependencies"]).replace(">=", "=="))' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile -r $(LOWEST)/pins.txt --editable ".[test]"
 	@touch $@
