@@ -1,4 +1,4 @@
-"""Each rule as a researcher would write it in plain PyTorch, for 784-50-10 at batch 1.
+"""Each call as a researcher would write it in plain PyTorch. The networks are 784-50-10.
 
 These loops share no code with the package. They are what its speed is measured against.
 """
@@ -69,5 +69,43 @@ def baseline(rule: str, lr: float = 0.002) -> Step:
                     anchor.copy_(w)
                     w += change
                     importance.mul_(0.2).add_(g * g)
+
+    return step
+
+
+def prediction(samples: int = 32) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    """Probabilities and both entropies by local reparameterisation, all samples in one pass."""
+    mus = [torch.randn(shape) / shape[1] ** 0.5 for shape in SHAPES]
+    variances = [torch.full(shape, 1 / shape[1]) for shape in SHAPES]
+
+    def layer(x: Tensor, mu: Tensor, variance: Tensor) -> Tensor:
+        deviation = ((x * x) @ variance.T + 1e-16).sqrt()
+        return torch.addcmul(x @ mu.T, deviation, torch.randn(samples, 1, len(mu)))
+
+    def predict(x: Tensor) -> tuple[Tensor, ...]:
+        logs = layer(layer(x, mus[0], variances[0]).relu(), mus[1], variances[1]).log_softmax(2)
+        probs = logs.exp()
+        mean = probs.mean(0)
+        return mean, torch.special.entr(mean).sum(1), -(probs * logs).sum(2).mean(0)
+
+    return predict
+
+
+def winners(features: int, cells: int, active: int) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A dense projection and top-k, and nothing else."""
+    matrix = torch.randn(features, cells)
+    return lambda x: (x @ matrix).topk(active, sorted=False)
+
+
+def ridge_sums(features: int, cells: int, active: int, classes: int) -> Step:
+    """Project, keep the top k, and add the codes to the Gram matrix and to the classes' sums."""
+    encode = winners(features, cells, active)
+    gram, sums = torch.zeros(cells, cells), torch.zeros(classes, cells)
+
+    def step(x: Tensor, y: Tensor) -> None:
+        values, indices = encode(x)
+        codes = torch.zeros(len(x), cells).scatter_(1, indices, values)
+        gram.addmm_(codes.T, codes)
+        sums.index_add_(0, y, codes)
 
     return step

@@ -45,6 +45,17 @@ class Bench:
         x, y = (torch.tensor(a).split(1) if tensors else list(a) for a in (self.x, self.y))
         return self.timer(lambda n: [step(x[i], y[i]) for i in range(n)], rows)
 
+    def operation(self) -> Timer:
+        """Microseconds for one floating-point operation, in a large matrix product of torch's."""
+        square = torch.randn(768, 768)
+        product = self.timer(lambda n: [square @ square for _ in range(n)], 10)
+        return lambda: product() / (2 * 768**3)
+
+    def reading(self, size: int) -> Timer:
+        """Microseconds to read ``size`` bytes once, from whichever cache holds that many."""
+        buffer = np.ones(size // 4, np.int32)
+        return self.timer(lambda n: [buffer.max() for _ in range(n)], max(10**8 // size, 1))
+
     def in_turns(self, *timers: Timer) -> list[float]:
         """Each timer's median. They take turns, so that a slow spell falls on them all."""
         turns = [[timer() for timer in timers] for _ in range(1 if self.tiny else TURNS)]
