@@ -5,6 +5,7 @@ from pathlib import Path
 
 import bayesfly
 from bayesfly import data, evaluation, models
+from bayesfly.compiling import compile_kernels
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -14,9 +15,19 @@ def main(argv: list[str] | None = None) -> None:
     add("--tasks", type=int, default=5, help="number of permutations (default: 5)")
     add("--seed", type=int, default=0, help="fixes tasks, weights and noise (default: 0)")
     add("--output", type=Path, default=Path("bayesfly-demo.png"), help="where to save the figure")
+    add(
+        "--compile",
+        nargs="*",
+        metavar="RULE",
+        help="in place of the demo, fill the kernel cache, for these rules or for all",
+    )
     args = parser.parse_args(argv)
     try:
-        _demo(args.full, args.tasks, args.seed, args.output)
+        if args.compile is None:
+            _demo(args.full, args.tasks, args.seed, args.output)
+        else:
+            print("Compiling the kernels. This can take a minute or two.", flush=True)
+            print(f"They are in {compile_kernels(args.compile or None)}")
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
@@ -27,8 +38,7 @@ def _demo(full: bool, tasks: int, seed: int, output: Path) -> None:
     scenario = data.permuted(data.load("mnist", sample=not full), tasks, seed)
     clothes, _ = data.load("fashion-mnist", sample=not full).test
     source = "MNIST" if full else "the embedded sample of MNIST"
-    print(f"MESU learns {tasks} permutations of {source}, one image at a time.")
-    print("The first run compiles its kernels, which takes some seconds.", flush=True)
+    print(f"MESU learns {tasks} permutations of {source}, one image at a time.", flush=True)
     model = models.BayesianMLP([784, 50, 10], seed=seed)
     result = bayesfly.fit_stream(
         model, scenario, rule="mesu", N=300000, seed=seed, progress=True, evaluate="all"
