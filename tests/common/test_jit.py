@@ -75,5 +75,5 @@ def test_the_families_of_kernels_share_no_sources():
     fused, heads = "bayesfly.inference.engines.fused", "bayesfly.models.heads.kernels"
     assert not [name for name in sources.reach(heads) if name.startswith(fused)]
     steps = sources.reach(f"{fused}.steps")
-    assert {f"{fused}.simd", f"{fused}.maths", "bayesfly.models.layer"} <= steps
+    assert {"bayesfly.common.simd", f"{fused}.maths", "bayesfly.models.layer"} <= steps
     assert not steps & {heads, f"{fused}.screening", f"{fused}.drawing"}

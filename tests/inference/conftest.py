@@ -3,14 +3,15 @@ import numpy as np
 import pytest
 import torch
 
+from bayesfly.common.tracing import inner
 from bayesfly.inference.engines.autograd import AutogradEngine
-from bayesfly.inference.engines.fused import maths, simd
+from bayesfly.inference.engines.fused import maths
 from bayesfly.inference.engines.fused.layout import padded
 
 
 @pytest.fixture(scope="session")
 def fused_noise():
-    fill_normal = simd.inner(maths.fill_normal)
+    fill_normal = inner(maths.fill_normal)
 
     @numba.njit
     def fill(out, count, seed, step):

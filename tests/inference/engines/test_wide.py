@@ -19,7 +19,7 @@ from tests.helpers import assert_same, blobs, python
 
 ANSWERS = """
 import numpy as np, bayesfly
-from bayesfly.inference.engines.fused.simd import WIDE
+from bayesfly.common.simd import WIDE
 x, y = np.random.default_rng(0).standard_normal((70, 203), "f4"), np.arange(70) % 3
 network = bayesfly.models.BayesianMLP([203, 29, 3], bias=True, seed=0)
 fly = bayesfly.models.FlyModel(203, 3, kenyon_cells=1001, seed=0)

@@ -8,18 +8,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bayesfly.common.simd import F32, LANES, WIDE, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import inner
 from bayesfly.inference.engines.fused import maths, native
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import (
-    F32,
-    LANES,
-    WIDE,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-    inner,
-)
 from bayesfly.models.layer import VARIANCE_FLOOR
 
 TILE = 5  # rows at once: ten running sums and their operands fill AVX2's sixteen registers

@@ -9,17 +9,9 @@ it, nor on the number of threads, nor on the width of the CPU's vectors.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bayesfly.common.simd import F32, I64, WIDE, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import entry, inner
 from bayesfly.inference.engines.fused import native
-from bayesfly.inference.engines.fused.simd import (
-    F32,
-    I64,
-    WIDE,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-    inner,
-)
 from bayesfly.models.layer import VARIANCE_FLOOR
 
 COLUMNS = 2 * WIDE
@@ -189,7 +181,7 @@ def _draw(
     native.set_flushing(code, flushing)
 
 
-@native.entry
+@entry
 def draw(table: Any, memory: Any, x: Any, cells: Any, start: int, stop: int, out: Any) -> None:
     """Write ``out`` (outputs, rows, samples) for the rows from ``start`` to ``stop``.
 

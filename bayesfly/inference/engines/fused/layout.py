@@ -9,8 +9,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+from bayesfly.common.simd import F32, I64, LANES, Emitter, Pointer, Value
 from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.engines.fused.simd import F32, I64, LANES, Emitter, Pointer, Value
 
 
 class Field(IntEnum):

@@ -12,16 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesfly.common.jit import cpu_features
-from bayesfly.inference.engines.fused.simd import (
-    I16,
-    I32,
-    I64,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-    aligned_zeros,
-)
+from bayesfly.common.simd import I16, I32, I64, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import aligned_zeros
 
 TILE = 32  # cells at once
 WINDOW = TILE - 1  # inputs in a table. The entry after them is zero, and their negatives follow

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common import jit
+from bayesfly.common.tracing import doubles, floats, longs
 from bayesfly.inference.engines.fused import dense
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
-from bayesfly.inference.engines.fused.simd import doubles, floats, longs
 from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.likelihoods.gaussian import next_noise
 from bayesfly.likelihoods.prediction import IGNORED

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from bayesfly.inference.engines.fused.simd import F32, I32, LANES, Emitter, Pointer, Span, Value
+from bayesfly.common.simd import F32, I32, LANES, Emitter, Pointer, Span, Value
 
 _MANTISSA = 23
 

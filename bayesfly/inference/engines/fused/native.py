@@ -8,14 +8,10 @@ from typing import Any
 from llvmlite import ir
 
 from bayesfly.common import jit
-from bayesfly.inference.engines.fused.simd import I32, I64, Emitter, Value, inner
+from bayesfly.common.simd import I32, I64, Emitter, Value
+from bayesfly.common.tracing import inner
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
-
-
-def entry(function: Callable[..., Any]) -> Any:
-    """A kernel that only hands its arguments to traced code, and so need not count references."""
-    return jit.kernel(function, _nrt=False)
 
 
 def _template(a: int, b: int, c: int, first: int, stop: int) -> None:

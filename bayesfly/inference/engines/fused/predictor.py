@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import threads
+from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.fused import drawing
 from bayesfly.inference.engines.fused.drawing import COLUMNS, Entry
-from bayesfly.inference.engines.fused.simd import aligned_zeros
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Dense
 

@@ -10,19 +10,9 @@ summed in float32.
 from collections.abc import Iterator
 from typing import Any
 
-from bayesfly.inference.engines.fused import lookups, native, winners
-from bayesfly.inference.engines.fused.simd import (
-    F32,
-    I16,
-    I32,
-    I64,
-    WIDE,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-    inner,
-)
+from bayesfly.common.simd import F32, I16, I32, I64, WIDE, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import entry, inner
+from bayesfly.inference.engines.fused import lookups, winners
 
 BLOCK = 2 * WIDE  # rows at once
 TILE = 4  # cells at once
@@ -186,7 +176,7 @@ def _encode(
             winners.finish(code, activities, k, subtract_kth, unit_length)
 
 
-@native.entry
+@entry
 def encode(
     wiring: Any,
     rough: Any,

@@ -12,19 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesfly.common.simd import F32, F64, I64, LANES, Emitter, Pointer, Span, Value
 from bayesfly.inference.engines.fused import MAX_SLOTS
 from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Layer
 from bayesfly.inference.engines.fused.native import call_address
-from bayesfly.inference.engines.fused.simd import (
-    F32,
-    F64,
-    I64,
-    LANES,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-)
 
 _NEGLIGIBLE = 1e-12  # as a gradient, it moves a mean by a billionth of sigma at most
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesfly.common.simd import F32, F64, I64, Emitter, Pointer, Value
+from bayesfly.common.tracing import entry, inner
 from bayesfly.inference.engines.fused import dense, maths, native, sparse, team
 from bayesfly.inference.engines.fused.layout import Field, Layer, Plan
-from bayesfly.inference.engines.fused.simd import F32, F64, I64, Emitter, Pointer, Value, inner
 from bayesfly.inference.engines.fused.sparse import Codes, Narrowing
 
 
@@ -182,7 +183,7 @@ def _run(
     return done.value
 
 
-@native.entry
+@entry
 def run(
     memory: Memory,
     board: np.ndarray,

@@ -12,8 +12,9 @@ from typing import TypeVar
 import numpy as np
 
 from bayesfly.common import threads
+from bayesfly.common.simd import I64, Emitter, Pointer, Value
+from bayesfly.common.tracing import aligned_zeros, entry, inner
 from bayesfly.inference.engines.fused import native
-from bayesfly.inference.engines.fused.simd import I64, Emitter, Pointer, Value, aligned_zeros, inner
 
 T = TypeVar("T")
 
@@ -104,6 +105,6 @@ def _watch(code: Emitter, board: Pointer, piece: Value) -> None:
     native.set_flushing(code, flushing)
 
 
-@native.entry
+@entry
 def _help(board: np.ndarray, piece: int) -> None:
     _watch(board, piece)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+from bayesfly.common.simd import F32, F64, I64, LANES, WIDE, Emitter, Span, Value
 from bayesfly.inference.engines.fused import layout, native
 from bayesfly.inference.engines.fused.dense import dot_tile
 from bayesfly.inference.engines.fused.layout import Field, Layer
-from bayesfly.inference.engines.fused.simd import F32, F64, I64, LANES, WIDE, Emitter, Span, Value
 from bayesfly.inference.rules.base import Changes, Rule, Synapses, slot_names
 
 # What a rule's job does to some units of a layer, given its third argument.

@@ -2,17 +2,7 @@
 
 from typing import Any
 
-from bayesfly.inference.engines.fused.simd import (
-    F32,
-    F64,
-    I32,
-    I64,
-    WIDE,
-    Emitter,
-    Pointer,
-    Span,
-    Value,
-)
+from bayesfly.common.simd import F32, F64, I32, I64, WIDE, Emitter, Pointer, Span, Value
 
 WORD = 4  # synapses that are read at once
 _CHAINS = 8  # cells at once: each sum waits for its previous term, so several keep the adders busy

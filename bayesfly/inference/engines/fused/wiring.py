@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.fused import lookups
 from bayesfly.inference.engines.fused.lookups import Lookups
 from bayesfly.inference.engines.fused.screening import BLOCK, GROUPS, STRIDE, TILE
-from bayesfly.inference.engines.fused.simd import aligned_zeros
 from bayesfly.inference.engines.fused.winners import SPARE, WORD
 
 _INT16_MAX = 2**15 - 1

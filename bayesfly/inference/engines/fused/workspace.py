@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from bayesfly.common import threads
+from bayesfly.common.simd import LANES
+from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.fused import dense, layout, losses, steps, team, updates
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
-from bayesfly.inference.engines.fused.simd import LANES, aligned_zeros
 from bayesfly.inference.engines.fused.sparse import Narrowing
 from bayesfly.inference.engines.weights import Weights
 from bayesfly.inference.rules.base import slot_names

@@ -1,8 +1,9 @@
 """Explicit vector code for numba kernels, written as ordinary Python.
 
-A function marked `inner` runs once, when the kernel that calls it is compiled. Its arguments are
-symbolic `Value` objects whose operators emit instructions, so Python loops unroll, Python helpers
-inline, and a rule's own ``update`` method becomes the kernel's inner loop.
+A function marked `tracing.inner` runs once, when the kernel that calls it is compiled. Its
+arguments are symbolic `Value` objects whose operators emit instructions, so Python loops unroll,
+Python helpers inline, and a rule's own ``update`` method becomes the kernel's inner loop. Such code
+also compiles several times faster than numba's own.
 
 The loop vectoriser is not relied on, for three reasons. It reorders sums differently at each call
 site, which would make results depend on how a stream is cut. It gives up on pointers that may
@@ -16,19 +17,15 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import cgutils
 
 from bayesfly.common.jit import cpu_features
 
 LANES = 8  # of a sum along a row. It is the same on every CPU, and so is the order of the terms
 WIDE = 16 if "avx512bw" in cpu_features() else 8  # where the result does not depend on the width
-_CACHE_LINE = 64
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BIT, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 _RELAXED = {"fmul": ("reassoc", "nsz", "contract"), "fadd": ("contract",), "fsub": ("contract",)}
@@ -429,64 +426,6 @@ class Emitter:
         loop = ir.MDValue(module, hints, name=str(len(module.metadata)))
         loop.operands = (loop, *hints)  # a loop's metadata starts with itself
         return loop
-
-
-def inner(function: Callable[..., Value | None]) -> Any:
-    """Make ``function(code, *values)`` callable from a numba kernel, without ``code``.
-
-    Arrays arrive as a `Pointer` to their first element, and numbers as a `Value`. A named tuple
-    keeps its names, and None stays None. The result, if any, reaches the kernel as a float64.
-    """
-
-    def typer(typing_context: Any, *arguments: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
-            code = Emitter(builder)
-            values = _symbols(code, context, arguments, packed[0])
-            result = function(code, *values)
-            return code.constant(0 if result is None else result, F64).ir
-
-        return types.float64(types.StarArgTuple.from_types(arguments)), generate
-
-    typer.__name__ = typer.__qualname__ = function.__name__
-    return intrinsic(typer)
-
-
-def _symbols(code: Emitter, context: Any, kinds: Sequence[Any], packed: ir.Value) -> list[Any]:
-    found: list[Any] = []
-    for kind, value in zip(kinds, cgutils.unpack_tuple(code.builder, packed), strict=True):
-        if isinstance(kind, types.Array):
-            if kind.layout != "C":
-                raise TypeError(f"traced code reads contiguous arrays only, not {kind}")
-            data = context.make_array(kind)(context, code.builder, value).data
-            found.append(Pointer(code, data, context.get_data_type(kind.dtype)))
-        elif isinstance(kind, types.BaseNamedTuple):
-            named: Any = kind
-            members = _symbols(code, context, list(named), value)
-            found.append(SimpleNamespace(**dict(zip(named.fields, members, strict=True))))
-        else:
-            found.append(None if kind == types.none else Value(code, value))
-    return found
-
-
-def aligned_zeros(size: int, dtype: type = np.float32) -> np.ndarray:
-    """A buffer that starts on a cache line, so that no vector straddles two."""
-    length = size * np.dtype(dtype).itemsize
-    raw = np.zeros(length + _CACHE_LINE, np.uint8)
-    skipped = -raw.ctypes.data % _CACHE_LINE
-    return raw[skipped : skipped + length].view(dtype)
-
-
-def _memory(element: Any) -> Any:
-    """A function from an address to the memory there, for a numba kernel to index."""
-    kind = types.CPointer(element)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(kind))
-
-    return intrinsic(lambda typing_context, address: (kind(address), generate))
-
-
-floats, doubles, longs = map(_memory, (types.float32, types.float64, types.int64))
 
 
 def _is_condition(value: Any) -> bool:
