@@ -13,9 +13,9 @@ from torch import nn
 
 import bayesfly
 from bayesfly import models
-from bayesfly.inference.engines.fused import team
+from bayesfly.inference.engines.fused import by_cell, team
 from bayesfly.inference.engines.fused.encoder import encoder_for
-from tests.helpers import assert_same, blobs, python
+from tests.helpers import assert_same, blobs, fly, python
 
 ANSWERS = """
 import numpy as np, bayesfly
@@ -122,3 +122,20 @@ def test_avx2_answers_as_avx512_does():
     lanes, exact, trained = json.loads(printed)
     assert (lanes, exact) == (8, native["exact"])
     np.testing.assert_allclose(trained, native["trained"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("rule", "batch"), [("mesu", 1), ("mesu", 3), ("sgd", 1)])
+def test_a_long_block_learns_on_a_transposed_head_what_single_steps_do(rule, batch, monkeypatch):
+    used, transposed = [], by_cell.transposed
+    monkeypatch.setattr(by_cell, "transposed", lambda *given: used.append(1) or transposed(*given))
+    (x, y), options = blobs(120, 5, 41), {"N": 9000} if rule == "mesu" else {}
+    stepped, fitted = (
+        bayesfly.Learner(fly(classes=41, kenyon_cells=7001), rule, seed=0, **options)
+        for _ in range(2)
+    )
+    for at in range(0, len(y), batch):
+        stepped.step(x[at : at + batch], y[at : at + batch])
+    assert not used
+    fitted.fit((x, y), batch_size=batch)
+    assert used
+    assert_same(fitted.model, stepped.model)

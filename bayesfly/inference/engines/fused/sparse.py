@@ -18,6 +18,7 @@ from bayesfly.inference.engines.fused.layout import MU_PRIOR, MU_PRIOR_VARIES, F
 from bayesfly.inference.engines.fused.native import call_address
 
 _NEGLIGIBLE = 1e-12  # as a gradient, it moves a mean by a billionth of sigma at most
+_AHEAD = 24  # cells between a prefetch and its use
 
 
 class Narrowing(NamedTuple):
@@ -25,6 +26,7 @@ class Narrowing(NamedTuple):
 
     Attributes:
         slots: How many of the rule's tensors to copy.
+        strides: From one unit to the next, and from one cell to the next, in the whole layer.
         active: The batch's distinct cells.
         places: Each cell's position in ``active``, if it is there.
         columns: (batch, k): those positions, for the cells of the batch.
@@ -32,6 +34,7 @@ class Narrowing(NamedTuple):
     """
 
     slots: int
+    strides: np.ndarray
     active: np.ndarray
     places: np.ndarray
     columns: np.ndarray
@@ -111,14 +114,17 @@ def _weights(
     code: Emitter, whole: Layer, layer: Layer, memory: Any, listed: Value
 ) -> Iterator[tuple[Pointer, Pointer]]:
     """Loop over the listed units' active weights in each slot: where they lie in both layers."""
+    unit_stride, cell_stride = memory.strides[0], memory.strides[1]
     for slot in code.range(Field.WEIGHT, Field.WEIGHT + memory.slots):
         wide, small = code.pointer(whole.row[slot]), code.pointer(layer.row[slot])
         for at in code.range(0, listed, 2):  # two units share each look-up of a cell
             units = memory.units[at], memory.units[(at + 1).min(listed - 1)]
             for column in code.range(0, layer.n_in):
-                cell = memory.active[column].to(I64)
+                cell = memory.active[column] * cell_stride
+                coming = memory.active[(column + _AHEAD).min(layer.n_in - 1)] * cell_stride
                 for unit in units:
-                    yield wide + unit * whole.n_in + cell, small + unit * layer.n_in + column
+                    (wide + unit * unit_stride + coming).prefetch()
+                    yield wide + unit * unit_stride + cell, small + unit * layer.n_in + column
 
 
 def project_codes(code: Emitter, whole: Layer, codes: Codes) -> None:

@@ -1,6 +1,7 @@
 """Lay out a stack for the kernels at one batch size, and run them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from bayesfly.common import threads
 from bayesfly.common.simd import LANES
 from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.fused import dense, layout, losses, steps, team, updates
+from bayesfly.inference.engines.fused import by_cell, dense, layout, losses, steps, team, updates
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.inference.engines.fused.sparse import Narrowing
 from bayesfly.inference.engines.weights import Weights
@@ -96,7 +97,15 @@ class Workspace:
             state, clock = binding.likelihood.state, binding.record.steps
             return int(steps.run(self._memory, board, state, clock, *block))
 
-        size = threads.threads_for(len(scores) * self._wide_microseconds)
+        narrowing, whole = self._memory.narrowing, self._memory.table[-1]
+        if narrowing is not None and by_cell.repays(whole, narrowing, x.size):
+            weights = binding.weights_of(self._stack.layers[0].weights[0])
+            with by_cell.transposed(whole, narrowing, weights):
+                return self._on_threads(lead, len(scores))
+        return self._on_threads(lead, len(scores))
+
+    def _on_threads(self, lead: Callable[[np.ndarray], int], count: int) -> int:
+        size = threads.threads_for(count * self._wide_microseconds)
         size = min(size, int(self._wide_microseconds / _LEAST_PIECE_MICROSECONDS))
         return team.run(lead, size) if size > 1 else lead(team.ALONE)
 
@@ -146,7 +155,8 @@ class Workspace:
             first[Field.WEIGHT + slot] = self._zeros(units, columns)
         active, places = np.zeros((2, first[Field.N_IN]), np.int32)
         positions = np.zeros(self._batch * k, np.int32)
-        return Narrowing(slots, active, places, positions, np.zeros(units, np.int64))
+        strides = np.array([first[Field.N_IN], 1], np.int64)
+        return Narrowing(slots, strides, active, places, positions, np.zeros(units, np.int64))
 
     def _scatter(self, first: np.ndarray) -> np.ndarray:
         """A layer of one unit, with A = B = 1, that takes the weights' update over."""
