@@ -32,12 +32,10 @@ class ImageFolder:
         *,
         classes: Sequence[str] | None = None,
     ) -> None:
-        from PIL import Image
-
         root = Path(root).expanduser()
         if not root.is_dir():
             raise FileNotFoundError(f"there is no folder {root}")
-        suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+        suffixes = _image_suffixes()
         found = sorted(
             path.relative_to(root).parts
             for folder in root.iterdir()
@@ -64,10 +62,7 @@ class ImageFolder:
 
         try:
             with Image.open(self.paths[index]) as stored:
-                image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I;16"):  # which convert would clip at 255
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGBA")
+                image = _in_8_bits(ImageOps.exif_transpose(stored), stored.format).convert("RGBA")
         except (OSError, Image.DecompressionBombError) as error:
             raise ValueError(f"{self.paths[index]} cannot be read: {error}") from error
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -75,3 +70,29 @@ class ImageFolder:
 
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+
+def _image_suffixes() -> set[str]:
+    """Those that Pillow can decode. It merely recognises some more, such as HDF5 and MPEG."""
+    from PIL import Image, ImageFile
+
+    suffixes = Image.registered_extensions()
+    stubs = {kind.format for kind in ImageFile.StubImageFile.__subclasses__()} | {"MPEG"}
+    return {suffix for suffix, kind in suffixes.items() if kind in Image.OPEN.keys() - stubs}
+
+
+def _in_8_bits(image: Any, file_format: str | None) -> Any:
+    """Scale deeper grey images down, which ``convert`` would clip at 255 instead."""
+    from PIL import Image
+
+    if image.mode[0] not in "IF":
+        return image
+    pixels = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PPM", "PNG")):
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
+    if image.mode == "F" and 0 <= pixels.min() <= pixels.max() <= 1:
+        return Image.fromarray(np.rint(255 * pixels).astype(np.uint8))
+    raise OSError(
+        f"its 32-bit pixels, from {pixels.min():g} to {pixels.max():g}, do not say which value is "
+        "white. Store it in 8 or 16 bits, or as floats from 0 to 1"
+    )

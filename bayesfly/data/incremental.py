@@ -17,8 +17,9 @@ def class_incremental(
     *,
     order: str | Sequence[Any] = "sorted",
     shuffle: bool = True,
+    renumber: bool = False,
 ) -> Scenario:
-    """Split a data set by class. Labels are kept, so one head has to tell all classes apart.
+    """Split a data set by class. By default labels are kept, so one head tells all apart.
 
     Args:
         dataset: A `Dataset`, or any pair of (x, y) splits.
@@ -26,6 +27,7 @@ def class_incremental(
         seed: Fixes the order of the samples, and a random order of the classes.
         order: The order of the classes: ``"sorted"``, ``"random"`` or a list of them.
         shuffle: Whether to shuffle each task's training samples.
+        renumber: Number each task's classes from 0, in their order, for a `MultiHead`.
 
     >>> scenario = class_incremental(odours(seed=0), tasks=5, seed=0)
     >>> scenario[1].name, len(scenario[1].train[1])
@@ -34,7 +36,7 @@ def class_incremental(
     data, rng = as_dataset(dataset), np.random.default_rng(checks.draw_seed(seed))
     classes = _ordered(data, order, rng)
     members = [np.flatnonzero(data.train[1] == label) for label in classes]
-    return _by_class(data, classes, members, tasks, rng if shuffle else None)
+    return _by_class(data, classes, members, tasks, rng if shuffle else None, renumber)
 
 
 def imbalanced(
@@ -120,6 +122,7 @@ def _by_class(
     members: list[np.ndarray],
     tasks: int | None,
     rng: np.random.Generator | None,
+    renumber: bool = False,
 ) -> Scenario:
     count = len(classes) if tasks is None else checks.count("tasks", tasks)
     if count > len(classes):
@@ -127,14 +130,16 @@ def _by_class(
     built = []
     for group in np.array_split(np.arange(len(classes)), count):
         rows = np.sort(np.concatenate([members[index] for index in group]))
-        training = partial(_take, data.train, rows if rng is None else rng.permutation(rows))
+        take = partial(_take, classes[group] if renumber else None)
+        training = partial(take, data.train, rows if rng is None else rng.permutation(rows))
         tested = np.flatnonzero(np.isin(data.test[1], classes[group]))
         name = ("classes " if len(group) > 1 else "class ") + ", ".join(map(str, classes[group]))
         built.append(
-            Task(training, partial(_take, data.test, tested) if len(tested) else None, name=name)
+            Task(training, partial(take, data.test, tested) if len(tested) else None, name=name)
         )
     return Scenario(built)
 
 
-def _take(split: Split, rows: np.ndarray) -> Split:
-    return split[0][rows], split[1][rows]
+def _take(numbered: np.ndarray | None, split: Split, rows: np.ndarray) -> Split:
+    x, y = split[0][rows], split[1][rows]
+    return x, y if numbered is None else (y[:, None] == numbered).argmax(1)

@@ -40,12 +40,12 @@ def permuted(
     """
     train, test = as_dataset(dataset)
     features, seed = math.prod(train[0].shape[1:]), checks.draw_seed(seed)
-    count = _sample_count(train, samples_per_task)
+    count = sample_count(train, samples_per_task)
     built = []
     for index in range(checks.count("tasks", tasks)):
         transform = partial(_permute, features=features, key=(seed, index))
-        training = partial(_permuted_split, train, transform, (seed, index, 1), count, shuffle)
-        testing = partial(_permuted_split, test, transform, None, len(test[1]), False)
+        training = partial(transformed_split, train, transform, (seed, index, 1), count, shuffle)
+        testing = partial(transformed_split, test, transform, None, len(test[1]), False)
         built.append(Task(training, testing, name=f"permutation {index + 1}", transform=transform))
     return Scenario(built)
 
@@ -64,7 +64,7 @@ def label_permuted(
     """
     train, test = as_dataset(dataset)
     classes, seed = np.union1d(train[1], test[1]), checks.draw_seed(seed)
-    count = _sample_count(train, samples_per_task)
+    count = sample_count(train, samples_per_task)
     built = []
     for index in range(checks.count("tasks", tasks)):
         renamed = np.random.default_rng((seed, index)).permutation(classes)
@@ -75,7 +75,7 @@ def label_permuted(
     return Scenario(built)
 
 
-def _sample_count(train: Split, wanted: int | None) -> int:
+def sample_count(train: Split, wanted: int | None) -> int:
     count = len(train[1]) if wanted is None else checks.count("samples_per_task", wanted)
     if count > len(train[1]):
         raise ValueError(f"samples_per_task={count} exceeds the {len(train[1])} training samples")
@@ -99,7 +99,7 @@ def _permute(x: Any, rows: np.ndarray | None = None, *, features: int, key: Any)
     return out.reshape(len(rows), *x.shape[1:])
 
 
-def _permuted_split(split: Split, transform: Any, key: Any, count: int, shuffle: bool) -> Split:
+def transformed_split(split: Split, transform: Any, key: Any, count: int, shuffle: bool) -> Split:
     rows = _rows(len(split[1]), key, count, shuffle)
     return transform(split[0], rows), split[1][rows]
 

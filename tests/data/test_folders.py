@@ -54,3 +54,21 @@ def test_faults_are_named(root):
     (root / "test/b/broken.jpg").write_text("?")
     with pytest.raises(ValueError, match="broken.jpg cannot be read"):
         list(data.ImageFolder(root / "test"))
+
+
+def test_deep_images_are_right_or_named_and_other_files_are_passed_over(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    ramp = np.linspace(0, 1, 16).reshape(4, 4)
+    (folder / "0.pgm").write_bytes(b"P5 4 4 65535\n" + (65535 * ramp).astype(">u2").tobytes())
+    Image.fromarray(ramp.astype(np.float32)).save(folder / "1.tiff")
+    Image.fromarray((1e6 * ramp).astype(np.int32)).save(folder / "2.tiff")
+    Image.fromarray((900 * ramp).astype(np.float32)).save(folder / "3.tiff")
+    for name in ("features.h5", "weather.grib", "clip.mpg"):
+        (folder / name).write_bytes(b"not an image")
+    images = data.ImageFolder(tmp_path)
+    assert len(images) == 4
+    for index in (0, 1):
+        np.testing.assert_allclose(np.asarray(images[index][0])[..., 0], 255 * ramp, atol=1)
+    for index in (2, 3):
+        with pytest.raises(ValueError, match=f"{index}.tiff cannot be read.*which value is white"):
+            images[index]

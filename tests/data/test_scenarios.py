@@ -3,8 +3,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import ndimage
+from torch import nn
 
-from bayesfly import data
+from bayesfly import data, fit_stream, models
 
 X = np.arange(60 * 6, dtype=np.float32).reshape(60, 2, 3)
 SET = data.Dataset((X, np.arange(60) % 6), (X[:12], np.arange(12) % 6))
@@ -67,3 +69,52 @@ def test_odours_are_noisy_uniform_prototypes():
     centres = np.array([x[y == label].mean(0) for label in range(10)])
     assert x.shape == (50_000, 50) and (x - centres[y]).std() == pytest.approx(0.5, rel=0.01)
     assert centres.min() > -0.05 and centres.max() < 1.05 and centres.std() > 0.25
+
+
+@pytest.mark.parametrize("layout", ["plain", "first", "last", "flat", "bytes"])
+def test_a_quarter_turn_is_numpys_in_every_layout(layout):
+    images = np.random.default_rng(0).integers(256, size=(6, 3, 8, 8)).astype(np.float32)
+    arrange = {
+        "plain": lambda x: x[:, 0],
+        "first": lambda x: x,
+        "last": lambda x: np.moveaxis(x, 1, 3),
+        "flat": lambda x: x[:, 0].reshape(6, 64),
+        "bytes": lambda x: x.astype(np.uint8),
+    }[layout]
+    split = arrange(images), np.arange(6)
+    first, second = data.rotated((split, split), tasks=2, seed=0)
+    (x, y), expected = second.train, arrange(np.rot90(images, axes=(2, 3)))
+    np.testing.assert_allclose(x, expected[y], atol=1e-3)
+    np.testing.assert_array_equal(first.test[0], arrange(images))
+    assert x.dtype == expected.dtype
+
+
+def test_any_angle_is_scipys_on_an_image_that_is_not_square():
+    images = np.random.default_rng(0).random((2, 9, 14))
+    (task,) = data.rotated(((images, [0, 1]), (images, [0, 1])), tasks=[25])
+    expected = ndimage.rotate(images, 25, (1, 2), reshape=False, order=1, mode="nearest")
+    np.testing.assert_allclose(task.transform(images), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="needs images"):
+        data.rotated(data.odours(train=10, test=10))
+
+
+@pytest.mark.parametrize("overlap", [0, 0.4, 1])
+def test_blurring_keeps_every_sample_and_fades_one_task_into_the_next(overlap):
+    tasks = [(np.arange(4000)[:, None] + 4000 * t, np.full(4000, t)) for t in range(3)]
+    blurred = data.blurry(data.Scenario(tasks), overlap, seed=0)
+    x, y = (np.concatenate(side) for side in zip(*(task.train for task in blurred), strict=True))
+    assert sorted(x[:, 0]) == list(range(12_000)) and (x[:, 0] // 4000 == y).all()
+    middles = np.arange(4200, 10_000, 400) / 4000  # of stretches of 400 rows, in tasks
+    expected = sum(((middles - edge) / max(overlap, 1e-9) + 0.5).clip(0, 1) for edge in (1, 2))
+    np.testing.assert_allclose(y[4000:10_000].reshape(-1, 400).mean(1), expected, atol=0.07)
+
+
+def test_renumbered_classes_fit_a_head_a_task():
+    odours = data.odours(0, classes=6, train=600, test=120)
+    model = models.MultiHead(nn.Identity(), [models.BayesianLinear(50, 2) for _ in range(3)])
+    with pytest.raises(ValueError, match="label [23].*renumber=True"):
+        fit_stream(model, data.class_incremental(odours, 3))
+    scenario = data.class_incremental(odours, 3, order=[5, 0, 1, 4, 3, 2], renumber=True)
+    assert fit_stream(model, scenario, epochs=3).accuracy_matrix[-1].min() > 0.85
+    x, y = scenario[0].test
+    np.testing.assert_array_equal(x[y == 0], odours.test[0][odours.test[1] == 5])
