@@ -1,9 +1,10 @@
-"""Kill a process while it saves, and feed the reader damaged files. Linux only."""
+"""Kill a process while it saves, save on SIGTERM, and feed the reader damaged files. Linux only."""
 
 import os
 import resource
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from torch import nn
 
 import bayesfly
-from bayesfly import models
+from bayesfly import data, models
 from evaluation import report, sweep
 
 MEMORY_CAP = 2**29  # beyond what the process holds already
@@ -44,6 +46,58 @@ def kills(path: Path, count: int) -> tuple[int, int]:
         os.close(announce)
         whole += bayesfly.load(path).seed == learner.seed
     return whole, len(list(path.parent.glob(".*.partial")))
+
+
+def learners() -> list[bayesfly.Learner]:
+    """One for each engine, one with a rule's own state, and one with a closed-form head."""
+    torch.manual_seed(0)
+    layers = nn.Linear(50, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 10)
+    return [
+        bayesfly.Learner(models.BayesianMLP([50, 200, 10], seed=0), N=2000, seed=0),
+        bayesfly.Learner(models.FlyModel(50, 10, kenyon_cells=500, seed=0), "si", seed=0),
+        bayesfly.Learner(models.FlyModel(50, 10, head="full", kenyon_cells=300, seed=0), seed=0),
+        bayesfly.Learner(nn.Sequential(*layers), "adam", batch_size=50, seed=0),
+    ]
+
+
+def saves_on_sigterm(path: Path, count: int) -> int:
+    """How many saves by a handler, each at a random moment of a fit, resumed bit for bit."""
+    scenario = data.permuted(data.odours(0, train=500, test=10), tasks=3, seed=0)
+    rng, wholes, seconds = np.random.default_rng(0), learners(), []
+    for first, whole in zip(learners(), wholes, strict=True):
+        first.fit(scenario, evaluate=0)  # compiles
+        seconds.append(whole.fit(scenario, evaluate=0).seconds)
+    exact = saved = 0
+    before = signal.getsignal(signal.SIGTERM)
+    for _ in range(20 * count):
+        kind = saved % len(wholes)
+        learner, whole = learners()[kind], wholes[kind]
+        signal.signal(signal.SIGTERM, lambda *_, learner=learner: learner.save(path))  # type: ignore[misc]
+        timer = threading.Timer(
+            rng.uniform(0, seconds[kind]), os.kill, (os.getpid(), signal.SIGTERM)
+        )
+        path.unlink(missing_ok=True)
+        timer.start()
+        learner.fit(scenario, evaluate=0)
+        timer.join()
+        while not path.exists():
+            time.sleep(0.001)
+        resumed = bayesfly.load(path)
+        if 0 < resumed.position < whole.position:  # else the signal missed the fit
+            resumed.fit(scenario, start=resumed.position, evaluate=0)
+            saved, exact = saved + 1, exact + (_same(resumed, whole) and _same(learner, whole))
+        if saved == count:
+            break
+    signal.signal(signal.SIGTERM, before)
+    return exact
+
+
+def _same(a: bayesfly.Learner, b: bayesfly.Learner) -> bool:
+    ours, theirs = (
+        [*side.model.state_dict().values(), *(t for s in side.state.values() for t in s.values())]
+        for side in (a, b)
+    )
+    return a.tasks == b.tasks and all(torch.equal(*pair) for pair in zip(ours, theirs, strict=True))
 
 
 def damaged(good: bytes, count: int) -> Iterator[bytes]:
@@ -90,15 +144,17 @@ def refusals(path: Path, count: int) -> tuple[int, float]:
 def main(argv: list[str] | None = None) -> None:
     args = sweep.parser(__doc__).parse_args(argv)
     torch.set_num_threads(1)
-    deaths, files = (3, 100) if args.tiny else (200, 10_000)
+    deaths, files = (4, 100) if args.tiny else (200, 10_000)
     with tempfile.TemporaryDirectory() as folder:
         whole, inside = kills(Path(folder, "killed.safetensors"), deaths)
+        exact = saves_on_sigterm(Path(folder, "signalled.safetensors"), deaths)
         refused, longest = refusals(Path(folder, "damaged.safetensors"), files)
     rows = [
         [
             f"{deaths} kills while saving, {inside} of them in the write itself",
             f"{whole} left a checkpoint that loads",
         ],
+        [f"{deaths} saves from a SIGTERM handler, in mid-fit", f"{exact} resumed bit for bit"],
         [
             f"{files:,} damaged files, under a {MEMORY_CAP >> 20} MiB cap",
             f"{refused:,} were refused by name, the slowest in {1e3 * longest:.0f} ms",
