@@ -60,9 +60,9 @@ def test_the_full_head_is_the_batch_posterior_in_any_order(seed, batch):
     z, targets, test = codes(model, x), np.eye(3)[y], codes(model, new)
     covariance = np.linalg.inv(0.3 * np.eye(200) + z.T @ z)
     mean = covariance @ z.T @ targets
-    residual = ((targets - z @ mean) ** 2).sum() + 0.3 * (mean**2).sum()
-    sharpness = np.pi / np.sqrt(6 * (residual + 1) / (51 * 3))
-    np.testing.assert_allclose(belief(model, new).mean, sharpness * test @ mean, atol=1e-4)
+    found, in_order = predict(model, new), fit_stream(fly("full", prior=0.3), (x, y)).learner
+    np.testing.assert_array_equal(found.labels, (test @ mean).argmax(1))
+    np.testing.assert_allclose(found.probs, in_order.predict(new).probs, atol=1e-6)
     np.testing.assert_allclose(
         predict(model, new).novelty, ((test @ covariance) * test).sum(1), rtol=1e-4
     )

@@ -1,3 +1,4 @@
 """For each case, the fields that the release got wrong. Its labels and novelty still hold."""
 
-CORRECTED = {}
+# The full head's softmax ignored the classes' frequencies, and was too sure among many classes.
+CORRECTED = {"full": ("probs", "total", "epistemic"), "estimator_warming": ("probs",)}

@@ -68,6 +68,7 @@ class Head(nn.Module):
     likelihoods: ClassVar[tuple[str, ...] | None] = ("categorical",)
     defaults: ClassVar[tuple[Defaults, Defaults]] = Defaults(2000, 0.1), Defaults(10_000, 0.05)
     least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
+    optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
     observes = False  # whether it wants `observe` to be called
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
@@ -94,6 +95,12 @@ class Head(nn.Module):
     def merge(self, other: Self) -> None:
         """Add what a head of the same kind has learned from other rows."""
         raise ValueError("only the conjugate heads, 'full' and 'dirichlet', can be merged")
+
+    def draw(self, rng: np.random.Generator) -> nn.Module:
+        """One function from the posterior, as a module on dense codes, for `models.draw`."""
+        raise ValueError(
+            f"{type(self).__name__} cannot draw a function: use head='full' or head='mean-field'"
+        )
 
     def options(self) -> dict[str, Any]:
         """The constructor's further arguments, by default from the attributes of those names."""
@@ -148,6 +155,18 @@ class Head(nn.Module):
         values = code.gather(1, cells).float()
         block = CodeBlock(cells.int().numpy(force=True), values.numpy(force=True))
         return torch.from_numpy(resolved(self.belief(block)).mean).to(code)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name in self.optional_state:
+            if name in self._buffers and not state[prefix + name].any():
+                del state[prefix + name]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if any(key.startswith(prefix) for key in state):  # else the head is left as it is
+            for name in self._buffers.keys() & self.optional_state:
+                state.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
+        super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.options().items())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.models.heads.base import Head
+from bayesfly.models.heads.calibration import CalibratedHead
 from bayesfly.models.heads.mean_field import MBONHead
 
 MAX_COMPARTMENTS = 64
@@ -20,7 +21,7 @@ DISCOUNT = 0.997  # what a compartment's count of hits keeps at each sample
 SHARPNESS = 0.3  # the log-odds of weight that one hit is worth
 
 
-class CompartmentHead(Head):
+class CompartmentHead(CalibratedHead):
     """Readouts with windows from N down to 30 steps, mixed by how often each was right lately.
 
     Each learns alone, so the mixture does about as well as the window that suits the stream.
@@ -39,6 +40,7 @@ class CompartmentHead(Head):
             MBONHead(kenyon_cells, n_classes, sigma=own) for own in sigmas
         )
         self.register_buffer("hits", torch.zeros(count))
+        self.start_calibration()
 
     def options(self) -> dict[str, Any]:
         first = self.readouts[0]  # a plain layer after to_deterministic
@@ -68,13 +70,16 @@ class CompartmentHead(Head):
         for readout in self.readouts:
             readout.add_classes(n)
         self.out_features += n
+        self.widen_calibration()
 
     def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
-        from bayesfly.models.heads import kernels
+        from bayesfly.models.heads import mixing
 
         scores, hits = np.zeros((steps, 2)), self.hits.numpy(force=True)
-        kernels.mix_compartments(probs, y, hits, SHARPNESS, DISCOUNT, scores)
+        mixture = np.zeros(probs.shape[1:])
+        mixing.mix_compartments(probs, y, hits, SHARPNESS, DISCOUNT, scores, mixture)
         self.hits.copy_(torch.from_numpy(hits))
+        self.observe(mixture.astype(np.float32), y)
         return scores
 
     def forward(self, code: Tensor) -> Tensor:

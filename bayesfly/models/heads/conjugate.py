@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bayesfly.common import checks
 from bayesfly.models.heads.base import CodeBlock, Head
+from bayesfly.models.heads.growth import add_columns
 
 # Weights stay below exp of this, far from float64's limit even after they are squared.
 _LARGEST_AGE = 100.0
@@ -65,8 +66,8 @@ class ConjugateHead(Head):
             # Summed one step after another, so that the cut into blocks cannot matter.
             ages = np.cumsum(np.append(age, np.full(len(y) // batch, increment)))[1:]
             ages = ages[ages <= _LARGEST_AGE]
-            rows, weights = len(ages) * batch, np.repeat([math.exp(a) for a in ages], batch)
-            found = self.update(code[:rows], y[:rows], weights, batch)
+            rows, units = len(ages) * batch, np.repeat([math.exp(a) for a in ages], batch)
+            found = self._absorb(code[:rows], y[:rows], units, batch)
             scores.append(np.full((len(ages), 2), np.nan) if found is None else found)
             age[...] = ages[-1]
             code, y = code[rows:], y[rows:]
@@ -82,9 +83,19 @@ class ConjugateHead(Head):
     def add_classes(self, n: int) -> None:
         if checks.count("n", n, minimum=0):
             for name in self._per_class:
-                setattr(self, name, nn.functional.pad(getattr(self, name), (0, n)))
+                setattr(self, name, add_columns(getattr(self, name), n))
             self.out_features += n
             self._changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        buffers = {name: sums.contiguous() for name, sums in self.named_buffers(recurse=False)}
+        return super().__getstate__() | {"_buffers": buffers}  # without their room to grow
+
+    def _absorb(
+        self, code: CodeBlock, y: np.ndarray, units: np.ndarray, batch: int
+    ) -> np.ndarray | None:
+        """``units`` is the stored weight of one fresh sample at each row."""
+        return self.update(code, y, stored_weights(code, units), batch)
 
     def _sums(self) -> dict[str, Tensor]:
         return {name: sums for name, sums in self.named_buffers() if name not in self.clocks}
@@ -101,9 +112,21 @@ class ConjugateHead(Head):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for key in state.keys() & {prefix + name for name in self._per_class}:
+            state[key] = state[key].contiguous()
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        for name in self._per_class:  # with assign=True, it could be a view of anything
+            setattr(self, name, getattr(self, name).contiguous())
         self._changed()
+
+
+def stored_weights(code: CodeBlock, units: np.ndarray) -> np.ndarray:
+    """What each row adds to the sums: a fresh sample's stored weight, times the row's own."""
+    return units if code.weights is None else units * code.weights
 
 
 class ClassCountingHead(ConjugateHead):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.heads.base import CodeBlock, Defaults
-from bayesfly.models.heads.conjugate import ClassCountingHead
+from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights
+from bayesfly.models.heads.growth import with_room
 
 _POWERS = 2.0 ** np.arange(0, 7.5, 0.5)
 
@@ -38,22 +39,31 @@ class DirichletHead(ClassCountingHead):
         self.add_statistic("losses", len(_POWERS), per_class=True)
 
     def belief(self, code: CodeBlock) -> Belief:
-        from bayesfly.models.heads import kernels
+        from bayesfly.models.heads import kernels, voting
 
-        scales = kernels.class_scales(self.totals.numpy(), math.exp(self.age.item()), self.balanced)
-        mean, variance, inverse = kernels.votes(
-            self.counts.numpy(), scales, self.prior / self.out_features, code.cells, code.values
+        counts, totals, losses = self._tables()
+        scales = kernels.class_scales(totals, math.exp(self.age.item()), self.balanced)
+        mean, variance, inverse = voting.votes(
+            counts, scales, self.prior / self.out_features, code.cells, code.values
         )
-        power = kernels.best_power(_POWERS, self.losses.numpy())
+        power = voting.best_power(_POWERS, losses, totals, scales, self.balanced)
         # The deviation of log(vote), if the vote were log-normal.
         deviation = np.sqrt(np.log1p(variance / mean**2))
         return Belief(power * np.log(mean), power * deviation, inverse)
 
-    def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> np.ndarray:
-        from bayesfly.models.heads import kernels
+    def _absorb(self, code: CodeBlock, y: np.ndarray, units: np.ndarray, batch: int) -> np.ndarray:
+        from bayesfly.models.heads import voting
 
+        if y.ndim != 1:
+            raise ValueError(
+                "the Dirichlet head counts whole labels: for soft ones, use head='full'"
+            )
         scores = np.zeros((len(y) // batch, 2))
-        sums = self.counts.numpy(), self.totals.numpy(), self.losses.numpy()
         settings = _POWERS, self.prior / self.out_features, self.balanced
-        kernels.vote_and_count(*sums, *settings, code.cells, code.values, y, weights, scores)
+        rows = code.cells, code.values, y, units, stored_weights(code, units)
+        voting.vote_and_count(*self._tables(), *settings, *rows, scores)
         return scores
+
+    def _tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """With their spare columns, since kernels are fastest on contiguous arrays."""
+        return with_room(self.counts).numpy(), self.totals.numpy(), with_room(self.losses).numpy()

@@ -1,15 +1,23 @@
-"""The full-covariance head: Bayesian linear regression from the code onto one-hot labels."""
+"""The full-covariance head: Bayesian linear regression from the code onto labels or targets."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from bayesfly.likelihoods.outputs import Belief
+from bayesfly.common import checks
+from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.outputs import Belief, DeferredBelief
 from bayesfly.models.heads.base import CodeBlock, Defaults
+from bayesfly.models.heads.classes import Classes
 from bayesfly.models.heads.conjugate import ClassCountingHead
+from bayesfly.models.heads.growth import with_room
+from bayesfly.models.heads.link import Evidence
+from bayesfly.models.heads.regression import Targets
 from bayesfly.models.heads.solution import Solution
+from bayesfly.models.heads.solver import Solver
 
 MAX_CELLS = 25_000
 BYTES_PER_CELL_SQUARED = 12  # half a float64 matrix of sums, and a whole one for the solution
@@ -18,10 +26,9 @@ BYTES_PER_CELL_SQUARED = 12  # half a float64 matrix of sums, and a whole one fo
 class FullHead(ClassCountingHead):
     """Ridge regression with its posterior covariance: precision = prior + sum z z^T.
 
-    Its mean is the classifier of RanPAC and Fly-CL. The noise variance is the conjugate estimate,
-    and the softmax's temperature follows from it: a softmax is the chance of having the largest
-    output under Gumbel noise, so that noise is given the same variance. Both come from the sums
-    alone, so the probabilities, like the mean, do not depend on the order of the data.
+    For classes it regresses onto one-hot labels, and its mean is the classifier of RanPAC and
+    Fly-CL. For real targets it adds an intercept. Probabilities and variances follow from the sums
+    alone, so that they, like the mean, do not depend on the order of the data.
 
     Learning only adds to the sums. The first prediction solves them, and later ones catch up by
     rank-one updates. Under a finite window the prior's precision decays with the sums, and is
@@ -29,16 +36,27 @@ class FullHead(ClassCountingHead):
 
     Args:
         kenyon_cells: Width of the code.
-        n_classes: Number of classes.
+        n_classes: Number of classes, or of outputs in regression.
         prior: The prior's precision over the noise's: the ridge penalty.
-        balanced: Weight each class's targets by the inverse of its count.
+        balanced: Weight each class by the inverse of its count.
     """
 
-    gram: Tensor
-    sums: Tensor
-    prior_age: Tensor
-    clocks = ("age", "prior_age")
+    gram: Tensor  # the sum of z z^T
+    sums: Tensor  # of z y^T
+    # In regression, y is the target less the origin, so that a large level costs no digits.
+    origin: Tensor
+    samples: Tensor  # the sum of 1
+    code_sum: Tensor  # of z
+    target_sums: Tensor  # of y
+    target_squares: Tensor  # of y^2
+    prior_age: Tensor  # the age at which the prior was last restored
+    past_age: Tensor  # the windows that have passed and are no longer in `age`
+
+    likelihoods = ("categorical", "gaussian")
+    clocks = ("age", "prior_age", "past_age", "origin")
+    optional_state = ("past_age", "origin", "samples", "code_sum", "target_sums", "target_squares")
     defaults = Defaults(2000, 0.1, 0.1), Defaults(7000, 0.16, 0.2)
+    least_block_rows = 1536
 
     def __init__(
         self, kenyon_cells: int, n_classes: int, prior: float = 0.1, balanced: bool = False
@@ -47,80 +65,147 @@ class FullHead(ClassCountingHead):
         _check_size(kenyon_cells)
         self.add_statistic("gram", kenyon_cells * (kenyon_cells + 1) // 2)
         self.add_statistic("sums", kenyon_cells, per_class=True)
-        self.add_statistic("prior_age")
-        self._solution: Solution | None = None
-        self._backlog: list[tuple[np.ndarray, np.ndarray, int, float]] = []
-        self._sag = 1 / 16  # how far the prior's precision may decay, in windows
+        self.add_statistic("code_sum", kenyon_cells)
+        for name in ("prior_age", "past_age", "samples"):
+            self.add_statistic(name)
+        for name in ("origin", "target_sums", "target_squares"):
+            self.add_statistic(name, per_class=True)
+        self._solver = Solver()
+        self._regresses = False  # under the latest likelihood, which also gave the noise
+        self._noise: float | None = None
 
     @classmethod
     def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
         return kenyon_cells * (kenyon_cells // 2 + n_classes)
 
-    def belief(self, code: CodeBlock) -> Belief:
-        from bayesfly.models.heads import kernels
+    def check(self, likelihood: Likelihood) -> None:
+        super().check(likelihood)
+        self._check_kind(regresses := likelihood.name == "gaussian")
+        if regresses and self.balanced:
+            raise ValueError("balanced=True evens out classes, and regression has none")
+        vars(self).update(_regresses=regresses, _noise=getattr(likelihood, "noise", None))
 
-        cells, values = code.cells, code.values
-        weight, totals = math.exp(self.age.item()), self.totals.numpy()
-        if not totals.any():
-            mean, residual = np.zeros((len(cells), len(totals))), 0.0
-            spread = np.square(values, dtype=float).sum(axis=1) / self.prior
-        else:
-            solution = self._solved()
-            mean, residual = kernels.combine_rows(solution.mean, cells, values), solution.residual
-            spread = solution.spread(cells, values).clip(0) * weight
-        mean *= kernels.class_scales(totals, weight, self.balanced) * weight
-        # One imaginary sample, wholly mispredicted, keeps the estimate sane at the start.
-        noise = (residual + weight) / ((totals.sum() + weight) * max(np.count_nonzero(totals), 2))
-        gumbel = math.pi / math.sqrt(6)
-        # A blank code says nothing, so it is as unfamiliar as a code can be.
-        novelty = np.where(values.any(axis=1), spread, 1 / self.prior)
-        found = mean * (gumbel / math.sqrt(noise)), gumbel * np.sqrt(spread)[:, None], novelty
-        # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
-        logits, deviation, novelty = (part.astype(np.float32) for part in found)
-        return Belief(logits, deviation, novelty)
+    def belief(self, code: CodeBlock) -> Belief | DeferredBelief:
+        reader = self._reader()
+        solution = self._solved(reader)
+        if isinstance(reader, Targets) or (labels := reader.quick_labels(solution, code)) is None:
+            return reader.belief(solution, code)
+        own = CodeBlock(code.cells.copy(), code.values.copy())
+        return DeferredBelief(
+            labels, solution.later(partial(reader.belief, code=own, labels=labels))
+        )
+
+    def draw(self, rng: np.random.Generator) -> nn.Module:
+        reader = self._reader()
+        solution = self._solved(reader)
+        return reader.draw(solution, self._solver.root(self.gram.numpy(), solution), rng)
 
     def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
-        self._sag = min(max(1 / 16, 32 / window), 1.0)
-        return super().learn(code, y, batch, window)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_solution": None, "_backlog": []}
-
-    def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
-        from bayesfly.models.heads import kernels
-
-        cells, values = code.cells, code.values
-        kernels.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
-        kernels.add_to_classes(self.sums.numpy(), self.totals.numpy(), cells, values, y, weights)
-        restored = math.floor(math.log(weights[-1]) / self._sag) * self._sag
-        if restored != self.prior_age.item() or len(self._backlog) + len(y) > self.in_features / 8:
+        scores = super().learn(code, y, batch, window)
+        sag = min(max(1 / 16, 32 / window), 1.0)  # how far the prior may decay, in windows
+        restored = math.floor(math.log(math.exp(self.age.item())) / sag) * sag
+        if restored != self.prior_age.item():
             self.prior_age.fill_(restored)
             self._changed()
-        if self._solution is not None:
-            self._backlog += zip(
-                cells[:, None].copy(), values[:, None].copy(), y, weights, strict=True
+        return scores
+
+    def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
+        from bayesfly.models.heads import gram, kernels
+
+        counted = slice(None) if weights.all() else weights > 0
+        cells, values, y, weights = (a[counted] for a in (code.cells, code.values, y, weights))
+        if not len(y):
+            return
+        sums = with_room(self.sums).numpy()
+        if y.ndim == 1:
+            kernels.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
+        elif not self._regresses:  # soft labels
+            kernels.add_to_targets(sums, cells, values, y, weights)
+            _accumulate(self.totals, weights[:, None] * y)
+        else:
+            if not self.samples.item():
+                self.origin.numpy()[:] = y[0]
+            y, ones = y - self.origin.numpy(), np.ones((len(y), 1))
+            kernels.add_to_targets(sums, cells, values, y, weights)
+            kernels.add_to_targets(
+                self.code_sum.numpy().reshape(-1, 1), cells, values, ones, weights
+            )
+            _accumulate(self.samples, weights)
+            _accumulate(self.target_sums, weights[:, None] * y)
+            _accumulate(self.target_squares, weights[:, None] * y**2)
+            y = np.hstack([y, ones])
+        gram.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
+        self._solver.note(cells, values, y, weights)
+
+    def add_classes(self, n: int) -> None:
+        if checks.count("n", n, minimum=0) and self.samples.item():
+            raise ValueError("a full head cannot gain outputs once it has learned real targets")
+        solver, self._solver = self._solver, Solver()  # it outlives the growth
+        super().add_classes(n)
+        self._solver = solver
+
+    def merge(self, other: Self) -> None:
+        if not other.samples.item():
+            if other.totals.any():
+                self._check_kind(regresses=False)
+            return super().merge(other)
+        self._check_kind(regresses=True)
+        if other.out_features != self.out_features:
+            raise ValueError(
+                f"the shards have {self.out_features} and {other.out_features} real targets"
+            )
+        self._move_origin(other.origin)
+        return super().merge(other)
+
+    def _check_kind(self, regresses: bool) -> None:
+        if self.totals.numpy().any() if regresses else self.samples.item():
+            learned, other = (
+                ("classes", "gaussian") if regresses else ("real targets", "categorical")
+            )
+            raise ValueError(
+                f"this full head has learned {learned}, and cannot also serve likelihood={other!r}"
             )
 
-    def _solved(self) -> Solution:
-        from bayesfly.models.heads import kernels
+    def _reader(self) -> Classes | Targets:
+        """What, beside the solution, a belief needs of the sums as they are now."""
+        age, samples, totals = self.age.item(), self.samples.item(), self.totals.numpy()
+        typical = (1 + math.exp(-age - self.past_age.item())) / 2
+        seen = Evidence(math.exp(age), samples or totals.sum(), typical)
+        if samples or (self._regresses and not seen.total):
+            sums = self.target_sums.numpy(), self.target_squares.numpy(), self.origin.numpy()
+            return Targets(*sums, seen, self._noise)
+        return Classes(totals.copy(), seen, self.balanced, self.prior)
 
-        # Taken out while it is worked on, so that an interruption cannot leave half an update.
-        solution, backlog = self._solution, self._backlog
-        self._changed()
-        if solution is None:
-            precision = np.zeros((self.in_features,) * 2)
-            kernels.unpack(self.gram.numpy(), precision)
-            precision.ravel()[:: self.in_features + 1] += self.prior * math.exp(
-                self.prior_age.item()
-            )
-            solution = Solution(precision, self.sums.numpy(), self.totals.sum().item())
-        for row in backlog:
-            solution.add(*row)
-        self._solution = solution
-        return solution
+    def _solved(self, reader: Classes | Targets) -> Solution:
+        def right_side() -> np.ndarray:
+            constant = [self.code_sum.numpy()[:, None]] if isinstance(reader, Targets) else []
+            return np.hstack([self.sums.numpy(), *constant])
+
+        penalty = self.prior * math.exp(self.prior_age.item())
+        gram = self.gram.numpy() if reader.seen.total else None
+        return self._solver.solved(gram, right_side, penalty, reader.columns)
+
+    def _move_origin(self, origin: Tensor) -> None:
+        shift = self.origin - origin
+        self.sums.addr_(self.code_sum, shift)
+        self.target_squares.add_(shift * (2 * self.target_sums + self.samples * shift))
+        self.target_sums.add_(self.samples * shift)
+        self.origin.copy_(origin)
+
+    def _rebase(self) -> None:
+        self.past_age.add_(self.age)
+        if self.samples.item():  # the first target may be far from today's
+            self._move_origin(self.origin + self.target_sums / self.samples)
+        super()._rebase()
 
     def _changed(self) -> None:
-        self._solution, self._backlog = None, []
+        self._solver.forget()
+
+
+def _accumulate(total: Tensor, terms: np.ndarray) -> None:
+    """Add row after row, so that the cut into blocks cannot matter."""
+    array = total.numpy()
+    array[...] = np.cumsum(np.concatenate([array[None], terms]), axis=0)[-1]
 
 
 def _check_size(cells: int) -> None:

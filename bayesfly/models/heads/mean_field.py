@@ -3,16 +3,18 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.heads.base import Defaults, Head
+from bayesfly.models.heads.calibration import CalibratedHead
+from bayesfly.models.heads.growth import add_rows
 from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import BayesianLinear
 
 
-class MBONHead(BayesianLinear, Head):
+class MBONHead(BayesianLinear, CalibratedHead):
     """A Gaussian on each synapse from a Kenyon cell to an output neuron, for codes of length 1.
 
     It starts at its prior, so a cell that has never fired is as uncertain as it can be.
@@ -29,6 +31,7 @@ class MBONHead(BayesianLinear, Head):
     """
 
     likelihoods = None
+    observes = True
     defaults = Defaults(2000, 0.05, 3.0), Defaults(30_000, 0.01, 2.0)
 
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:
@@ -36,6 +39,8 @@ class MBONHead(BayesianLinear, Head):
         spread, means = checks.positive("sigma", sigma), torch.zeros(n_classes, kenyon_cells)
         self.posterior = Posterior(GaussianParameter(means, spread, sigma_prior=spread), None)
         self.sampling = "local"
+        self.start_calibration()
+        self._room: dict[str, Tensor] = {}
 
     def options(self) -> dict[str, Any]:
         return {"sigma": float(self.posterior.weight.sigma_prior)}
@@ -51,6 +56,10 @@ class MBONHead(BayesianLinear, Head):
         weight = self.posterior.weight
         for name, fill in (("mu", 0.0), ("sigma", float(weight.sigma_prior))):
             old = getattr(weight, name)
-            new = old.new_full((n, self.in_features), fill)
-            setattr(weight, name, nn.Parameter(torch.cat([old, new]), old.requires_grad))
+            new, self._room[name] = add_rows(old, n, fill, self._room.get(name))
+            setattr(weight, name, nn.Parameter(new, old.requires_grad))
         self.out_features = len(weight.mu)
+        self.widen_calibration()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_room": {}}

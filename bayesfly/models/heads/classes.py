@@ -1,0 +1,90 @@
+"""The full head's posterior over classes."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesfly.likelihoods.outputs import Belief
+from bayesfly.models.heads import factoring
+from bayesfly.models.heads.base import CodeBlock
+from bayesfly.models.heads.drawn import DrawnReadout
+from bayesfly.models.heads.link import Evidence, Link, fit_link
+from bayesfly.models.heads.solution import Solution
+
+# A softmax is the chance of the largest score under Gumbel noise of this deviation. So one
+# deviation of the regression's noise is worth this much in a logit.
+_GUMBEL = math.pi / math.sqrt(6)
+
+
+class Classes(NamedTuple):
+    """Reads a solution as a classifier, given the stored total of each class at that moment."""
+
+    totals: np.ndarray
+    seen: Evidence
+    balanced: bool
+    prior: float
+
+    @property
+    def columns(self) -> int:
+        return len(self.totals)
+
+    def quick_labels(self, solution: Solution, code: CodeBlock) -> np.ndarray | None:
+        """The labels, if they can be had much sooner than a whole belief."""
+        from bayesfly.models.heads import kernels
+
+        mean = solution.quick_mean()
+        if mean is None:
+            return None
+        return _labels(kernels.times_matrix(code.cells, code.values, mean), self._scales())
+
+    def belief(
+        self, solution: Solution, code: CodeBlock, labels: np.ndarray | None = None
+    ) -> Belief:
+        from bayesfly.models.heads import kernels
+
+        scales = self._scales()
+        scores = kernels.times_matrix(code.cells, code.values, solution.mean)
+        spread = solution.spread(code.cells, code.values).clip(0) * self.seen.unit
+        link = fit_link(solution, self.totals, scales, self.seen)
+        logits = link.logits(scores, _labels(scores, scales) if labels is None else labels)
+        # A blank code says nothing, so it is as unfamiliar as a code can be.
+        novelty = np.where(code.values.any(axis=1), spread, 1 / self.prior)
+        # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
+        found = logits, _GUMBEL * np.sqrt(spread)[:, None], novelty
+        logits, deviation, novelty = (part.astype(np.float32) for part in found)
+        probs = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
+        return Belief(logits, deviation, novelty, probs / probs.sum(axis=1, keepdims=True))
+
+    def draw(self, solution: Solution, root: np.ndarray, rng: np.random.Generator) -> DrawnReadout:
+        """Logits with the mean and the deviation of `belief`, correlated as the posterior says."""
+        noise = factoring.correlate(root, rng.standard_normal(solution.mean.shape))
+        weights = np.hstack([solution.mean, _GUMBEL * math.sqrt(self.seen.unit) * noise])
+        link = fit_link(solution, self.totals, self._scales(), self.seen)
+        noisy = _NoisyLink(link, self._scales())
+        return DrawnReadout(weights, np.zeros(2 * self.columns), self.columns, noisy)
+
+    def _scales(self) -> np.ndarray:
+        from bayesfly.models.heads import kernels
+
+        return kernels.class_scales(self.totals, self.seen.unit, self.balanced) * self.seen.unit
+
+
+@dataclass(frozen=True)
+class _NoisyLink:
+    """From scores and their noise, side by side, to logits."""
+
+    link: Link
+    scales: np.ndarray
+
+    def __call__(self, both: Tensor) -> Tensor:
+        scores, noise = np.hsplit(both.numpy(force=True).reshape(-1, both.shape[-1]), 2)
+        logits = self.link.logits(scores, _labels(scores, self.scales)) + noise
+        return torch.from_numpy(logits).to(both).reshape(*both.shape[:-1], len(self.scales))
+
+
+def _labels(scores: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return (scores * scales).astype(np.float32).argmax(axis=1)

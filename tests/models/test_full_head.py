@@ -1,0 +1,189 @@
+"""The full head's sums and solution, against dense algebra."""
+
+import copy
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bayesfly import Learner, fit_stream, models, predict
+from bayesfly.models.heads import factoring, gram
+from bayesfly.models.heads.solution import Solution
+from tests.helpers import HEADS, assert_same, blobs, fly
+
+FIELDS = ("labels", "probs", "novelty", "epistemic")
+
+
+def random_codes(rng, rows, width, active):
+    cells = np.sort(rng.random((rows, width)).argsort(axis=1)[:, :active]).astype(np.int32)
+    return models.CodeBlock(cells, rng.standard_normal((rows, active), dtype=np.float32))
+
+
+def block(model, x, weights=None):
+    cells, values = model.expansion.encode(torch.tensor(x))
+    return models.CodeBlock(cells.int().numpy(), values.numpy(), weights=weights)
+
+
+@pytest.fixture
+def inversions(monkeypatch):
+    """Counts them, and lets small heads give their labels first."""
+    calls, invert = [], factoring.invert
+    monkeypatch.setattr(factoring, "_REFINED_CELLS", range(10**6))
+    monkeypatch.setattr(factoring, "invert", lambda *given: calls.append(1) or invert(*given))
+    return calls
+
+
+@given(st.integers(1, 250), st.integers(1, 330), st.floats(0, 1), st.integers(1, 3))
+def test_both_routes_give_the_same_sums_for_any_cut_and_thread_count(rows, width, share, threads):
+    rng = np.random.default_rng(rows)
+    code, weights = random_codes(rng, rows, width, max(1, int(share * width))), rng.random(rows)
+    scattered, panelled = np.zeros((2, width * (width + 1) // 2))
+    gram.by_scattering(scattered, width, code.cells, code.values, weights, 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for part, route in zip(
+            np.array_split(np.arange(rows), min(rows, 3)),
+            (gram.by_panels, gram.by_scattering, gram.by_panels),
+            strict=False,
+        ):
+            route(panelled, width, code.cells[part], code.values[part], weights[part], 1e6)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(panelled, scattered)
+    z = code.dense(width).astype(float)
+    np.testing.assert_allclose(scattered, (z.T * weights @ z)[np.tril_indices(width)], atol=1e-11)
+
+
+def test_a_long_stream_gives_the_same_sums_in_one_block_and_row_by_row():
+    (x, y), whole, single = (
+        blobs(1700),
+        fly("full", coding_level=0.4),
+        fly("full", coding_level=0.4),
+    )
+    code = block(whole, x)
+    whole.head.learn(code, y, 1, 500.0)
+    for row in range(len(y)):
+        single.head.learn(code[row : row + 1], y[row : row + 1], 1, 500.0)
+    assert_same(whole, single)
+
+
+@pytest.mark.parametrize("rows", [1, 31, 32, 33, 100])
+def test_rank_one_updates_give_the_inverse(rows):
+    rng = np.random.default_rng(rows)
+    code, asked = random_codes(rng, rows, 70, 9), random_codes(rng, 20, 70, 9)
+    targets, weights = rng.standard_normal((rows, 2)), rng.uniform(0.5, 2, rows)
+    solution = Solution.of_prior(70, 2, 0.3)
+    for row in range(rows):
+        one = code[row : row + 1]
+        solution.spread(one.cells, one.values)
+        solution.add(one.cells, one.values, targets[row], weights[row])
+    z, test = code.dense(70).astype(float), asked.dense(70)
+    covariance = np.linalg.inv(0.3 * np.eye(70) + z.T * weights @ z)
+    np.testing.assert_allclose(solution.mean, covariance @ (z.T * weights) @ targets, atol=1e-10)
+    assert solution.fitted == pytest.approx(np.trace(z.T * weights @ z @ covariance))
+    for few in (1, 5, 20):  # the last subtracts the held terms
+        found = solution.spread(asked.cells[:few], asked.values[:few])
+        np.testing.assert_allclose(found, (test @ covariance * test).sum(1)[:few])
+
+
+def test_a_stream_that_alternates_from_its_start_never_solves(inversions):
+    (x, y), learner = blobs(120, classes=6), Learner(fly("full", classes=1))
+    for row, label in zip(x, y, strict=True):
+        learner.model.add_classes(max(0, label + 1 - learner.model.n_classes))
+        learner.step(row, label)
+    found = learner.predict(x).probs
+    assert not inversions
+    np.testing.assert_allclose(found, predict(copy.deepcopy(learner.model), x).probs, atol=1e-6)
+
+
+@pytest.mark.parametrize("window", [np.inf, 3.0])
+def test_labels_need_no_inverse_and_the_rest_is_that_of_their_moment(inversions, window):
+    (x, y), model = blobs(290), fly("full")
+    fit_stream(model, (x, y), N=window)
+    early = predict(model, x)
+    assert np.mean(early.labels == y) > 0.9 and not inversions
+    twin = copy.deepcopy(model)
+    twin(torch.tensor(x[:1]))  # which inverts, so that nothing is put off
+    expected = predict(twin, x)
+    for rows in (slice(1), slice(None)):  # by rank one, and then by a new solve
+        fit_stream(model, (x[rows], (y[rows] + 1) % 3), N=window)
+        assert not np.array_equal(predict(model, x).probs, expected.probs)
+    for name in FIELDS:
+        np.testing.assert_array_equal(getattr(early, name), getattr(expected, name))
+
+
+def test_threads_and_pickles_can_read_what_was_put_off(inversions):
+    (x, y), model = blobs(200), fly("full")
+    fit_stream(model, (x, y))
+    found = [predict(model, x) for _ in range(5)]
+    with ThreadPoolExecutor(4) as pool:
+        probs = list(pool.map(lambda one: one.probs, found[:4]))
+    probs.append(pickle.loads(pickle.dumps(found[4])).probs)
+    assert len(inversions) == 1
+    np.testing.assert_array_equal(probs, [predict(model, x).probs] * 5)
+
+
+def test_unread_predictions_hold_on_to_one_old_matrix_at_most(inversions):
+    def alive():
+        gc.collect()
+        return sum(type(thing) is Solution for thing in gc.get_objects())
+
+    (x, y), model, kept, before = blobs(), fly("full"), [], alive()
+    for _ in range(5):
+        fit_stream(model, (x, y))
+        kept.append(predict(model, x))
+    assert alive() - before == 2
+
+
+def test_refinement_reaches_float64_or_gives_up(inversions):
+    rng = np.random.default_rng(0)
+    z, sums = rng.standard_normal((150, 200)), rng.standard_normal((200, 3))
+    matrix = 1e40 * (z.T @ z + np.eye(200))
+    found = factoring.refined_solve(np.tril(matrix), 1e40 * sums)
+    np.testing.assert_allclose(found, np.linalg.solve(matrix, 1e40 * sums), atol=1e-8)
+    assert factoring.refined_solve(z.T @ z + 1e-7 * np.eye(200), sums) is None
+
+
+@pytest.mark.parametrize(("head", "real"), [("full", False), ("full", True), ("dirichlet", False)])
+@given(seed=st.integers(0, 99))
+def test_a_weight_counts_like_repeating_the_row(head, real, seed):
+    (x, y), counts = blobs(40), np.random.default_rng(seed).integers(0, 4, 40)
+    y = np.sin(x[:, :3]).astype(float) if real else y
+    weighted, repeated = fly(head), fly(head)
+    options = {"likelihood": "gaussian"} if real else {}
+    learner = Learner(weighted, **options)
+    learner.predict(x)
+    for rows in (slice(10), slice(10, None)):
+        weighted.head.learn(block(weighted, x[rows], counts[rows] * 1.0), y[rows], 1, np.inf)
+        found = learner.predict(x)
+    expected = fit_stream(repeated, (x.repeat(counts, 0), y.repeat(counts, 0)), **options)
+    expected = expected.learner.predict(x)
+    names = ("mean", "total") if real else ("probs",) if head == "full" else ("labels",)
+    for name in ("novelty", *names):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_classes_added_one_by_one_seldom_move_the_tables(head):
+    (x, y), grown, whole = blobs(300, classes=150), fly(head, classes=1), fly(head, classes=150)
+    moves, place = 0, None
+    for _ in range(149):
+        grown.add_classes(1)
+        tensors = [*grown.head.buffers(), *grown.head.parameters()]
+        table = next(t for t in tensors if t.ndim == 2 and 200 in t.shape)
+        moves, place = moves + (table.data_ptr() != place), table.data_ptr()
+    assert moves < 25
+    for model in (grown, whole):
+        fit_stream(model, (x, y), seed=0)
+    assert all(tensor.is_contiguous() for tensor in grown.state_dict().values())
+    for model in (grown, copy.deepcopy(grown), pickle.loads(pickle.dumps(grown))):
+        assert_same(model, whole)
+        np.testing.assert_array_equal(predict(model, x).probs, predict(whole, x).probs)
+        model.add_classes(1)
+        assert predict(model, x).probs.shape == (300, 151)
