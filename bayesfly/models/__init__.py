@@ -3,6 +3,7 @@
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.conv import BayesianConv2d
 from bayesfly.models.convert import bayesianize, to_deterministic
+from bayesfly.models.draws import draw
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.gaussian import GaussianParameter, gaussians
@@ -28,6 +29,7 @@ __all__ = [
     "MBONHead",
     "MultiHead",
     "bayesianize",
+    "draw",
     "gaussians",
     "sampling",
     "to_deterministic",

@@ -1,0 +1,50 @@
+"""One function from a model's posterior."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from bayesfly.common import checks
+from bayesfly.models.convert import to_deterministic
+from bayesfly.models.gaussian import gaussians
+from bayesfly.models.heads.base import Head
+from bayesfly.models.record import record_of
+
+
+def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
+    """A deterministic copy of ``model`` whose weights are one draw from its posterior.
+
+    All rows meet the same function, at every call, which is what Thompson sampling needs. It works
+    for Gaussian layers in any network, and for the full head. The copy is in evaluation mode and
+    frozen, and ``model`` is left as it was.
+
+    Args:
+        model: A module with Gaussian layers or a full head, trained or not.
+        seed: Fixes the draw. By default it is drawn from torch's generator.
+
+    >>> from bayesfly.models import BayesianMLP
+    >>> function, x = draw(BayesianMLP([4, 16, 3]), seed=0), torch.ones(1, 4)
+    >>> torch.equal(function(x), function(x))
+    True
+    """
+    rng, record = np.random.default_rng(checks.draw_seed(seed)), record_of(model)
+    heads = [part for part in model.modules() if isinstance(part, Head) and not part.layers()]
+    if not heads and not any(weight.stochastic for weight in gaussians(model).values()):
+        raise ValueError(
+            "the model has no posterior to draw from: it needs a full head, or Gaussian layers "
+            "that a Bayesian rule trains. models.bayesianize converts a plain network"
+        )
+    with record.turns:
+        drawn: dict[int, Any] = {}  # deepcopy takes these in place of the heads, which are large
+        for head in heads:
+            head.check(record.likelihood)
+            drawn[id(head)] = head.draw(rng)
+        function = copy.deepcopy(model, drawn)
+    weights = gaussians(function).values()
+    with torch.no_grad():
+        for weight in weights:
+            weight.mu = nn.Parameter(weight.sample(int(rng.integers(2**63))))
+    return (to_deterministic(function) if weights else function).requires_grad_(False).eval()
