@@ -4,6 +4,7 @@ from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
 from bayesfly.inference.bridges.pyro_export import to_pyro
 from bayesfly.inference.prepared.calling import step_seed
 from bayesfly.inference.prepared.predict import predict
+from bayesfly.inference.replay import DarkExperience, GaussianReplay, Replay, Reservoir
 from bayesfly.inference.rules import (
     EWC,
     FOOVB,
@@ -34,14 +35,18 @@ __all__ = [
     "Adam",
     "Categorical",
     "ContinualBackprop",
+    "DarkExperience",
     "Exact",
     "FOOVBOptimizer",
     "FitResult",
+    "GaussianReplay",
     "L2Init",
     "Learner",
     "Likelihood",
     "MESUOptimizer",
     "Prediction",
+    "Replay",
+    "Reservoir",
     "Rule",
     "ShrinkPerturb",
     "StreamingEWC",

@@ -1,9 +1,11 @@
 """What training leaves on a model, for the next ``fit_stream`` or ``predict`` to pick up."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,9 +13,11 @@ from bayesfly.common.turns import Turns
 from bayesfly.likelihoods import catalogue
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
+from bayesfly.models.sketch.inputs import InputSketch
 
 _ATTRIBUTE = "_bayesfly_record"
 COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
+SKETCH_KEY = "_sketch_"  # how the keys of its sketch begin, if it has one
 
 
 @dataclass(eq=False)
@@ -25,6 +29,8 @@ class Record:
         likelihood: The one under which it last learned.
         columns: The names of the features, if the model has learned from a table.
         stateful_rule: The rule whose state the last ``fit_stream`` call held in its learner.
+        replay: The replay whose memory that call held in its learner.
+        sketch: What it remembers of its inputs.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
         turns: The lock that every call on the model takes.
     """
@@ -33,14 +39,50 @@ class Record:
     likelihood: Likelihood = field(default_factory=Categorical)
     columns: list[str] | None = None
     stateful_rule: str | None = None
+    replay: str | None = None
+    sketch: InputSketch | None = None
     loads: int = 0
     turns: Turns = field(default_factory=Turns)
+
+    def remember(
+        self,
+        x: np.ndarray,
+        labels: np.ndarray | None,
+        classes: int,
+        window: float,
+        probs: np.ndarray | None = None,
+        gain: np.ndarray | None = None,
+        of_features: bool = False,
+    ) -> None:
+        """`InputSketch.learn`. Rows of another kind than the earlier ones start a new sketch."""
+        sketch, kind = self.sketch, (x.shape[1], labels is not None, of_features)
+        if sketch is None or sketch.kind != kind:
+            sketch = self.sketch = InputSketch(*kind)
+        sketch.learn(x, labels, classes, window, probs, gain)
+
+    def merge_sketch(self, other: "Record") -> None:
+        """Add another shard's, before its steps are added. A sketch of only a part is dropped."""
+        if self.sketch and other.sketch and self.sketch.kind == other.sketch.kind:
+            self.sketch.merge(copy.deepcopy(other.sketch))
+        elif other.steps:
+            self.sketch = None if self.steps else copy.deepcopy(other.sketch)
+
+    def sketch_tensors(self, prefix: str) -> dict[str, Tensor]:
+        arrays = {} if self.sketch is None else self.sketch.arrays()
+        return {prefix + name: torch.tensor(array) for name, array in arrays.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state["likelihood"], str):  # pickled when a likelihood was only a name
             stored = {"name": state["likelihood"], "own": False, "state": state.pop("noise")}
             state["likelihood"] = catalogue.build(stored, None)
         vars(self).update(vars(Record()) | state)
+
+
+def pop_sketch(tensors: dict[str, Any], prefix: str) -> InputSketch | None:
+    """Take out of ``tensors`` what `Record.sketch_tensors` put there."""
+    keys = [key for key in tensors if key.startswith(prefix)]
+    arrays = {key.removeprefix(prefix): tensors.pop(key).cpu().double().numpy() for key in keys}
+    return InputSketch.from_arrays(arrays) if arrays else None
 
 
 def record_of(model: nn.Module) -> Record:
@@ -68,7 +110,8 @@ class Recorded(nn.Module):
     """Base of the package's own networks, whose ``state_dict`` carries their record too."""
 
     lends_record = False
-    optional_state: tuple[str, ...] = (COLUMNS_KEY,)  # how keys begin that may come and go
+    # How keys begin that may come and go.
+    optional_state: tuple[str, ...] = (COLUMNS_KEY, SKETCH_KEY)
 
     def get_extra_state(self) -> Tensor:
         record = record_of(self)
@@ -89,6 +132,7 @@ class Recorded(nn.Module):
             state[prefix + COLUMNS_KEY] = torch.frombuffer(text, dtype=torch.uint8).clone()
         elif columns:  # a table without names gives the same tensors as an array
             getattr(state, "_metadata", {}).setdefault(prefix[:-1], {})[COLUMNS_KEY] = columns
+        state.update(record_of(self).sketch_tensors(prefix + SKETCH_KEY))
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
@@ -97,4 +141,7 @@ class Recorded(nn.Module):
             record_of(self).columns = json.loads(bytes(text.to(torch.uint8).tolist()))
         elif COLUMNS_KEY in metadata:
             record_of(self).columns = list(metadata[COLUMNS_KEY])
+        # A sketch belongs to the weights that it came with, so an old one goes when they do.
+        if (sketch := pop_sketch(state, prefix + SKETCH_KEY)) or f"{prefix}_extra_state" in state:
+            record_of(self).sketch = sketch
         super()._load_from_state_dict(state, prefix, metadata, *args)

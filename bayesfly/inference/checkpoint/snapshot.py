@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.inference.checkpoint import architecture
+from bayesfly.inference.checkpoint import architecture, memories
 from bayesfly.inference.checkpoint.container import CheckpointError
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
+from bayesfly.inference.replay import catalogue as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.catalogue import RULES, option_names
 from bayesfly.inference.training.budget import Budget
@@ -22,7 +23,7 @@ from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods import catalogue as likelihoods
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import Record, record_of
+from bayesfly.models.record import Record, pop_sketch, record_of
 
 Contents = dict[str, Any]
 
@@ -47,6 +48,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
             raise TypeError(f"{name} is a {type(value).__name__}: a checkpoint holds only tensors")
     for name, slots in state.slots.items():
         tensors |= {f"rule/{slot}/{name}": tensor for slot, tensor in slots.items()}
+    replay, remembered = memories.take(state)
     built_in = type(rule) in RULES.values()
     options = {name: getattr(rule, name) for name in option_names(rule)} if built_in else None
     is_the_models = state.likelihood is record_of(model).likelihood
@@ -60,6 +62,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
         "records": {name: _describe(record) for name, record in _records(model).items()},
         "rule": {"name": rule.name, "options": options},
         "likelihood": None if is_the_models else likelihoods.describe(state.likelihood),
+        "replay": replay,
         "settings": dataclasses.asdict(state.settings),
         "position": state.position,
         "tasks": state.tasks,
@@ -67,7 +70,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
         "budget": state.budget and dataclasses.asdict(state.budget),
         "extra": state.extra if extra is None else extra,
     }
-    return plain(contents), tensors
+    return plain(contents), tensors | remembered
 
 
 def restore(
@@ -76,6 +79,7 @@ def restore(
     model: nn.Module | None,
     rule: Rule | None,
     likelihood: likelihoods.Choice = None,
+    replay: replays.Choice = None,
 ) -> LearnerState:
     """All that can be refused is refused first, so that a user's model is never half loaded."""
     weights = {k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")}
@@ -84,6 +88,8 @@ def restore(
     stored_records, stored_own = contents["records"], contents["likelihood"]
     records = {name: _record(stored, likelihood) for name, stored in stored_records.items()}
     own = records[""].likelihood if stored_own is None else _likelihood(stored_own, likelihood)
+    rehearsal = memories.restore_rehearsal(contents.get("replay"), tensors, replay)
+    sketch = pop_sketch(dict(tensors), memories.SKETCH)
     if model is None:
         model = _build(contents, sum(tensor.numel() for tensor in weights.values()))
     else:
@@ -103,6 +109,9 @@ def restore(
             for field in ("steps", "likelihood", "columns", "stateful_rule"):
                 setattr(record, field, getattr(records[name], field))
 
+        if not memories.state_dict_has_sketch(model):
+            record_of(model).sketch = sketch
+
     slots: Slots = {}
     for key, tensor in tensors.items():
         if key.startswith("rule/"):
@@ -110,7 +119,9 @@ def restore(
             slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
     task_samples: Counter[str] = Counter(contents["task_samples"])
     progress = task_samples, contents["position"], contents["tasks"]
-    return LearnerState(model, rule, own, settings, slots, *progress, contents["extra"], budget)
+    return LearnerState(
+        model, rule, own, settings, slots, *progress, contents["extra"], budget, rehearsal
+    )
 
 
 def _records(model: nn.Module) -> dict[str, Record]:

@@ -14,9 +14,11 @@ from bayesfly.common import checks
 from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.codes import Coder
+from bayesfly.inference.prepared.familiarity import Reader, Scorer
 from bayesfly.inference.prepared.front import Front
 from bayesfly.inference.prepared.head_route import HeadRoute
 from bayesfly.inference.prepared.intake import Intake, Rows
+from bayesfly.inference.prepared.last_layer import LastLayer
 from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
@@ -48,6 +50,7 @@ class PreparedModel:
         self.coder = None if structure.expansion is None else Coder(structure.expansion)
         self.intake = Intake(self.caller, structure, self.front)
         self.route = self._route()
+        self.reader = Reader(self.caller, structure)
         trained = structure.head or model
         self._gaussians = [m for m in trained.modules() if isinstance(m, GaussianParameter)]
 
@@ -96,18 +99,19 @@ class PreparedModel:
         if self.structure.head is None or self._trained_elsewhere():
             self._check_outputs(likelihood, shape)
         parts: list[Fields | DeferredOutputs] = []
-        scale = None
-        for outputs in self._outputs(rows, shape, columns, samples, seed, task):
+        scale, scorer = None, Scorer(self.record.sketch, self.reader.gain, len(rows))
+        for outputs in self._outputs(rows, shape, columns, samples, seed, task, scorer):
+            scorer.add_outputs(outputs)
             if isinstance(outputs, DeferredOutputs):
                 parts.append(outputs)
             else:
                 parts.append(likelihood.summarise(outputs))
                 scale = outputs.interval_scale
         if not any(isinstance(part, DeferredOutputs) for part in parts):
-            return Prediction(_joined(parts, likelihood), scale)
+            return Prediction(_joined(parts, likelihood), scale, scorer.finished())
         labels = [p.labels if isinstance(p, DeferredOutputs) else p["labels"] for p in parts]
         later = partial(_joined, parts, likelihood.frozen())
-        return DeferredPrediction(later, scale, labels=np.concatenate(labels))
+        return DeferredPrediction(later, scale, scorer.finished(), labels=np.concatenate(labels))
 
     def _outputs(
         self,
@@ -117,6 +121,7 @@ class PreparedModel:
         samples: int,
         seed: int,
         task: TaskKey,
+        scorer: Scorer,
     ) -> Iterator[Outputs | DeferredOutputs]:
         axis = last_layers_axis(self.caller.model, shape) if len(shape) > 1 else None
         if not len(rows):
@@ -130,7 +135,7 @@ class PreparedModel:
             try:
                 with self.record.turns.interruptible():
                     x = self.intake.clean_inputs(rows[start : start + size], columns)
-                    outputs = self.route.sample(self.features(x), samples, seed, task)
+                    outputs = self._sample(self.features(x), samples, seed, task, scorer)
                     if self.front is not None:
                         outputs = self.front.finish(x, outputs)
                 if isinstance(outputs, Outputs):
@@ -153,6 +158,21 @@ class PreparedModel:
     def _trained_elsewhere(self) -> bool:
         """An optimizer leaves no steps on the record, but it does move a head's means off zero."""
         return not self.record.steps and any(g.mu.any() for g in self._gaussians)
+
+    def _sample(
+        self, x: Inputs, samples: int, seed: int, task: TaskKey, scorer: Scorer
+    ) -> Outputs | DeferredOutputs:
+        """Draw outputs, and give the scorer the same rows as the sketch sees them."""
+        if not scorer.wants_rows:
+            return self.route.sample(x, samples, seed, task)
+        if self.stochastic or not self.reader.needs_features(x):
+            scorer.add(self.reader.rows(x, task))
+            return self.route.sample(x, samples, seed, task)
+        last = LastLayer(self.caller.model, len(x))  # the one pass is at the means already
+        with last.reading():
+            outputs = self.route.sample(x, samples, seed, task)
+        scorer.add(last.features)
+        return outputs
 
     def _route(self) -> Route:
         stack, head = self.structure.stack, self.structure.head

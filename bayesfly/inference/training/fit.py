@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from bayesfly.common import checks
+from bayesfly.inference.replay import catalogue as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
@@ -32,6 +33,7 @@ def fit_stream(
     every: int | None = None,
     on_bad: str = "raise",
     budget: float | None = None,
+    replay: replays.Choice = None,
     **rule_options: Any,
 ) -> FitResult[Learner]:
     """Train ``model`` in place on a stream, in order, on the model's device.
@@ -61,6 +63,8 @@ def fit_stream(
             batch and goes on. Either way that batch changes nothing.
         budget: The share of the labels to learn from. The rows that the model doubts most are
             chosen as they pass, and the others' labels are never read.
+        replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
+            the stream's, so that old classes are kept.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly import data, models
@@ -81,6 +85,7 @@ def fit_stream(
         engine=engine,
         on_bad=on_bad,
         budget=budget,
+        replay=replay,
         **rule_options,
     )
     record, chosen = learner.trainer.record, learner.rule
@@ -88,6 +93,13 @@ def fit_stream(
         checks.warn(
             f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "
             "lost. To keep it, go on with result.learner.fit(stream)."
+        )
+    memory = learner.replay
+    if memory is not None and not memory.seen and record.replay == memory.name:
+        checks.warn(
+            f"replay={memory.name!r} starts empty: its memory from the last fit_stream call is "
+            "lost. To keep it, go on with result.learner.fit(stream), or pass "
+            "replay=result.learner.replay."
         )
     result = learner.fit(
         stream,
@@ -100,6 +112,7 @@ def fit_stream(
         every=every,
     )
     record.stateful_rule = chosen.name if chosen.slots else None
+    record.replay = None if memory is None else memory.name
     if chosen.needs_boundaries and not learner.tasks:
         checks.warn(
             f"The rule {chosen.name!r} acts at task boundaries, and this stream had none. Pass a "

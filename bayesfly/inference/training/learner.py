@@ -13,6 +13,9 @@ from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
 from bayesfly.inference.prepared.structure import Structure
+from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay.base import Replay
+from bayesfly.inference.replay.rehearsal import Rehearsal
 from bayesfly.inference.rules import catalogue as rules
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.budget import Budget
@@ -46,6 +49,8 @@ class Learner:
         on_bad: The default of `fit`.
         budget: The share of the labels to learn from. The rows that the model doubts most are
             chosen as they pass, and the others' labels are never read.
+        replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
+            the stream's, so that old classes are kept.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly.models import BayesianMLP
@@ -69,6 +74,7 @@ class Learner:
         engine: str = "auto",
         on_bad: str = "raise",
         budget: float | None = None,
+        replay: replays.Choice = None,
         **rule_options: Any,
     ) -> None:
         self._model, inner = model, calling.unwrapped(model)
@@ -82,6 +88,8 @@ class Learner:
                 Settings(batch_size, samples, checks.draw_seed(seed), engine, on_bad),
                 budget=None if budget is None else Budget(budget),
             )
+            if (chosen := replays.resolve(replay)) is not None:
+                state.rehearsal = Rehearsal(chosen)
             self.trainer = Trainer(state)
             _warn_of_idle_layers(self.trainer.engines().binding.prepared.structure, inner)
             if not record.steps:  # a trained model keeps its own until this learner has taught it
@@ -105,6 +113,12 @@ class Learner:
     def rule(self) -> Rule:
         """The rule, with all its hyper-parameters."""
         return self.trainer.state.rule
+
+    @property
+    def replay(self) -> Replay | None:
+        """The replay, with what it remembers."""
+        rehearsal = self.trainer.state.rehearsal
+        return None if rehearsal is None else rehearsal.replay
 
     @property
     def seed(self) -> int:

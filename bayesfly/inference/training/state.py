@@ -10,6 +10,7 @@ from bayesfly.common import checks
 from bayesfly.inference.engines import choice
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared.predict import MAX_SAMPLES
+from bayesfly.inference.replay.rehearsal import Rehearsal
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.budget import Budget
 from bayesfly.likelihoods.base import Likelihood
@@ -47,6 +48,7 @@ class LearnerState:
         tasks: Task boundaries passed.
         extra: The user's own data.
         budget: What has been spent on labels, if only a share of them is learned from.
+        rehearsal: The replay, if there is one.
     """
 
     model: nn.Module
@@ -59,3 +61,4 @@ class LearnerState:
     tasks: int = 0
     extra: Any = None
     budget: Budget | None = None
+    rehearsal: Rehearsal | None = None

@@ -8,12 +8,15 @@ import numpy as np
 
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
 from bayesfly.inference.engines import fisher
-from bayesfly.inference.engines.base import Block
+from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.choice import Engines
+from bayesfly.inference.prepared.familiarity import Scorer
 from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.prepared.loaders import predict_all
+from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.training import streams
+from bayesfly.inference.training.glimpse import Glimpse
 from bayesfly.inference.training.scale import ScaleWatch
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
@@ -42,6 +45,7 @@ class Trainer:
         self.scale = ScaleWatch()
         self._loads = self.record.loads
         self._engines: Engines | None = None
+        self._scorer: Scorer | None = None  # of the latest step whose outputs were kept
 
     def engines(self) -> Engines:
         """Those for the model as it is now."""
@@ -49,7 +53,10 @@ class Trainer:
         if self._loads != self.record.loads:  # a state_dict has brought its own likelihood
             self._loads, state.likelihood, engines = self.record.loads, self.record.likelihood, None
         if engines is None or not engines.binding.prepared.is_current():
-            binding = Binding(state.model, state.rule, state.likelihood, state.slots)
+            loss = state.likelihood
+            if state.rehearsal is not None:
+                loss = state.rehearsal.loss(prepare(state.model), loss)
+            binding = Binding(state.model, state.rule, loss, state.slots)
             binding.prepared.check(state.likelihood)
             settings = state.settings
             # Outside linear layers and heads, each draw costs a whole pass.
@@ -82,33 +89,68 @@ class Trainer:
     ) -> np.ndarray:
         """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
         binding, engine = engines.binding, engines.for_batch(batch)
-        prepared, likelihood = binding.prepared, binding.likelihood
-        x = prepared.features(rows.x, batch)
+        prepared, likelihood = binding.prepared, self.state.likelihood
+        x, y = prepared.features(rows.x, batch), rows.y
         prepared.check_learning(likelihood, rows)
+        if self.state.rehearsal is not None:
+            self.state.rehearsal.check(x, y)
         if self.scale.watching:
-            self.scale.look(binding, x, rows.y)
-        head, probs = prepared.structure.head, None
-        classes = likelihood.class_numbers(rows.y) if head and head.observes else None
-        if classes is not None:
-            probs = np.empty((len(rows.y), *rows.outputs), np.float32)
-        block = Block(x, rows.y, batch, task, weights, probs, keep_outputs)
-        if not engine.is_ready(block):
+            self.scale.look(binding, x, y)
+        probs = None
+        classifies = len(rows.outputs) == 1 and likelihood.class_numbers(y) is not None
+        if classifies and not prepared.structure.learns_itself:
+            probs = np.empty((len(y), *rows.outputs), np.float32)
+            probs.fill(np.nan)  # which stays if the engine has none to give
+        block = Block(x, y, batch, task, weights, probs, keep_outputs)
+        likelihood.begin(y, rows.outputs)
+        found = []
+        while True:
+            steps = self._steps_at_once(engine, block)
+            whole = steps * batch >= len(block.y)
+            found.append(self._run(engine, block if whole else _part(block, 0, steps), rows))
+            if whole or len(found[-1]) < steps:
+                return found[0] if len(found) == 1 else np.concatenate(found)
+            block = _part(block, steps, None)
+
+    def _steps_at_once(self, engine: Engine, block: Block) -> int:
+        """Those before rehearsed rows run out, or the model's features have to be read again."""
+        reader, steps = engine.binding.prepared.reader, len(block.y) // block.batch
+        if reader.needs_features(block.x):
+            period = reader.period(block.batch)
+            steps = min(steps, period - self.record.steps % period)
+        if self.state.rehearsal is not None:
+            steps = min(steps, self.state.rehearsal.steps_ahead(engine, block))
+        return steps
+
+    def _run(self, engine: Engine, block: Block, rows: Rows) -> np.ndarray:
+        """One call of the engine, and all that is noted of its steps."""
+        binding, record, rehearsal = engine.binding, self.record, self.state.rehearsal
+        joined = block if rehearsal is None else rehearsal.joined(engine, block)
+        if not engine.is_ready(joined):
             with self.turns.interruptible():
-                engine.prepare(block)
-        likelihood.begin(rows.y, rows.outputs)
+                engine.prepare(joined)
+        glimpse = Glimpse(binding, block)
+        if block.keep_outputs:
+            self._scorer = glimpse.scorer()
         binding.mark_sampling()
-        before = self.record.steps
+        before = record.steps
         try:
-            return engine.run(block)
+            if rehearsal is None:
+                return engine.run(block)
+            return rehearsal.run(engine, block, joined, self.state.likelihood)
         finally:  # a user's module may raise after some steps of the block have been taken
-            if learned := (self.record.steps - before) * batch:
-                self.record.likelihood = likelihood
-                self.record.columns = self.record.columns or rows.columns
-                if head is not None and probs is not None and classes is not None:
-                    hard = np.flatnonzero(classes[:learned] >= 0)
-                    head.observe(probs[hard], classes[hard])
-                for clock in binding.clocks(task):
-                    self.state.task_samples[binding.part_name(clock)] += learned
+            if steps := record.steps - before:
+                learned, head = steps * block.batch, binding.prepared.structure.head
+                record.likelihood = self.state.likelihood
+                record.columns = record.columns or rows.columns
+                if head is not None and head.observes and block.probs is not None:
+                    classes = cast(np.ndarray, record.likelihood.class_numbers(block.y[:learned]))
+                    hard = np.flatnonzero(classes >= 0)
+                    head.observe(block.probs[hard], classes[hard])
+                for clock in binding.clocks(block.task):
+                    # Rehearsed rows count here, since the rules divide their sums by this.
+                    self.state.task_samples[binding.part_name(clock)] += steps * joined.batch
+                glimpse.remember(learned, rows.outputs)
 
     def step(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Prediction:
         """One step, and the prediction from its own forward pass."""
@@ -123,12 +165,16 @@ class Trainer:
                     raise BadRowError(0, OVERFLOW)
             except BadRowError as error:
                 raise error.located(0) from None
-            outputs = engines.for_batch(batch).outputs()
+            outputs, scorer = engines.for_batch(batch).outputs(), cast(Scorer, self._scorer)
+            if self.state.rehearsal is not None:
+                outputs = outputs._replace(draws=outputs.draws[:, :batch])
             if prepared.front is not None:
                 outputs = cast(Outputs, prepared.front.finish(rows.x, outputs))
         if calibration is not None or not self.state.rule.bayesian:
             outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
-        return DeferredPrediction(partial(before.summarise, outputs), outputs.interval_scale)
+            scorer.add_outputs(outputs)
+        summarise = partial(before.summarise, outputs)
+        return DeferredPrediction(summarise, outputs.interval_scale, scorer)
 
     def predict(self, x: Any, samples: int, seed: int, task: TaskKey) -> Prediction:
         with self.turns:
@@ -189,4 +235,11 @@ class Trainer:
             raise BadInputError("the data is empty. Was it an iterator that had been used up?")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": None}
+        return vars(self) | {"_engines": None, "_scorer": None}
+
+
+def _part(block: Block, start: int, stop: int | None) -> Block:
+    """The steps from ``start`` to ``stop``."""
+    rows = slice(start * block.batch, None if stop is None else stop * block.batch)
+    weights, probs = (None if part is None else part[rows] for part in (block.weights, block.probs))
+    return block._replace(x=block.x[rows], y=block.y[rows], weights=weights, probs=probs)

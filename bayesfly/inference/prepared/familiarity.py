@@ -1,0 +1,140 @@
+"""Feed a model's sketch of its inputs, and read `Prediction.ood_score` from it."""
+
+import copy
+import math
+
+import numpy as np
+import torch
+
+from bayesfly.common.inputs import Inputs, TaskKey
+from bayesfly.inference.prepared.calling import Caller, own_randomness
+from bayesfly.inference.prepared.codes import fused_search
+from bayesfly.inference.prepared.last_layer import LastLayer
+from bayesfly.inference.prepared.structure import Structure
+from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
+from bayesfly.likelihoods.prediction import Fields
+from bayesfly.models.passes import sampling
+from bayesfly.models.record import record_of
+from bayesfly.models.sketch.inputs import InputSketch
+
+_MOST_RAW = 1024  # numbers in a general module's input, beyond which its features are sketched
+# Reading features costs a forward pass. So it is done at every fourth step, and later more rarely.
+_EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
+# A large call to `predict` only copies its rows, since many callers never read the score.
+_DEFERRED_FROM_ROWS, _DEFERRED_BYTES = 128, 2**26
+
+
+class Reader:
+    """Finds the rows that a model's sketch holds: its inputs, or else its last layer's."""
+
+    def __init__(self, caller: Caller, structure: Structure) -> None:
+        self._caller, self._record = caller, record_of(caller.model)
+        self._is_general = structure.widths is None and structure.expansion is None
+        self._expansion = structure.expansion
+        self._gain: np.ndarray | None = None
+
+    @property
+    def gain(self) -> np.ndarray | None:
+        """An expansion's factor for each feature, under which no column's unit matters."""
+        if self._expansion is None or self._gain is not None:
+            return self._gain
+        gain = self._expansion.gain
+        found = gain.float().numpy(force=True)
+        self._gain = found if found.ctypes.data == gain.data_ptr() else None  # a view stays true
+        return found
+
+    def needs_features(self, x: Inputs) -> bool:
+        if not self._is_general:
+            return False
+        if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+            return True
+        width, sketch = math.prod(x.shape[1:]), self._record.sketch
+        return width > _MOST_RAW if sketch is None else sketch.of_features or sketch.width != width
+
+    def rows(self, x: Inputs, task: TaskKey) -> np.ndarray | None:
+        """For features this takes a pass of its own, in evaluation mode and at the means."""
+        if not self.needs_features(x):
+            assert isinstance(x, np.ndarray)
+            return np.ascontiguousarray(x if x.ndim == 2 else x.reshape(len(x), -1), np.float32)
+        caller, last = self._caller, LastLayer(self._caller.model, len(x))
+        with caller.evaluating(), own_randomness(caller.device) as reseed, last.reading():
+            reseed(0, 0)
+            with sampling(False), fused_search():
+                caller(x, task)
+        return last.features
+
+    def period(self, batch: int) -> int:
+        """Features are read at each step whose number is a multiple of this."""
+        early = self._record.steps // _LATE_PERIOD * _LATE_PERIOD * batch < _EARLY_ROWS
+        return _EARLY_PERIOD if early else _LATE_PERIOD
+
+
+class Scorer:
+    """Gathers the rows of one prediction, and scores them against the sketch as it was then."""
+
+    def __init__(self, sketch: InputSketch | None, gain: np.ndarray | None, rows: int) -> None:
+        self._ranks = None if sketch is None else sketch.ranks()
+        self._measures: list[np.ndarray] = []
+        self._deferred: list[np.ndarray] = []
+        self._uncalibrated: list[Outputs | np.ndarray] = []
+        self._defers = (
+            sketch is not None
+            and rows >= _DEFERRED_FROM_ROWS
+            and 4 * rows * sketch.width <= _DEFERRED_BYTES
+        )
+        self._sketch, self._gain = copy.deepcopy((sketch, gain)) if self._defers else (sketch, gain)
+
+    @property
+    def wants_rows(self) -> bool:
+        return self._ranks is not None
+
+    def add(self, rows: np.ndarray | None) -> None:
+        if self._sketch is None or rows is None or rows.shape[1] != self._sketch.width:
+            self._ranks = None
+        elif self._defers:
+            self._deferred.append(rows.copy())
+        else:
+            self._measures.append(self._sketch.measure(rows, self._gain))
+
+    def add_outputs(self, outputs: Outputs | DeferredOutputs) -> None:
+        """The stream's doubts come from before any calibration, so these have to as well."""
+        if self.wants_rows and isinstance(outputs, Outputs) and outputs.calibration is not None:
+            self._uncalibrated.append(outputs if outputs.draws.size < 4096 else _top(outputs))
+
+    def finished(self) -> "Scorer":
+        """Let go of the model's live sketch."""
+        if not self._defers:
+            self._sketch = self._gain = None
+        return self
+
+    def __call__(self, fields: Fields) -> np.ndarray:
+        measures = self._measures
+        if self._sketch is not None and self._deferred:
+            measures = [self._sketch.measure(rows, self._gain) for rows in self._deferred]
+        if self._ranks is None or not measures:
+            return _from_uncertainty(fields)
+        probs = fields.get("probs")
+        doubt = None if probs is None or probs.ndim != 2 else 1 - probs.max(1)
+        if self._uncalibrated:
+            tops = [
+                _top(part) if isinstance(part, Outputs) else part for part in self._uncalibrated
+            ]
+            doubt = 1 - np.concatenate(tops)
+        found = self._ranks.score(np.concatenate(measures), doubt)
+        return _from_uncertainty(fields) if found is None else found
+
+
+def _top(outputs: Outputs) -> np.ndarray:
+    probs = torch.from_numpy(outputs.draws).softmax(2).numpy()
+    return np.average(probs, 0, outputs.draw_weights).max(1)
+
+
+def _from_uncertainty(fields: Fields) -> np.ndarray:
+    """Without a sketch: entropy over its largest value, or the epistemic variance, squashed."""
+    total, rest = fields["total"], tuple(range(1, fields["total"].ndim))
+    if "probs" not in fields:
+        variance = fields["epistemic"].mean(rest)
+        return variance / (1 + variance)
+    probs = fields["probs"]
+    outcomes = probs.shape[-1] if probs.ndim > total.ndim else 2
+    return np.clip(total.mean(rest) / math.log(max(outcomes, 2)), 0, 1).astype(np.float64)

@@ -1,0 +1,53 @@
+"""Catch what the last layer of a general module reads: the network's own features."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from bayesfly.common.inputs import LARGEST_VALUE
+from bayesfly.models.layer import GaussianLayer
+from bayesfly.models.linear import BayesianLinear
+
+_LAYERS = (nn.Linear, _ConvNd, GaussianLayer)
+
+
+class LastLayer:
+    """The last linear or convolutional layer that a pass calls with one input for each row.
+
+    Attributes:
+        features: After `reading`, that input as (rows, width), averaged over any positions. None
+            if there was no such layer.
+    """
+
+    def __init__(self, model: nn.Module, rows: int) -> None:
+        self._model, self._rows, self._thread = model, rows, threading.get_ident()
+        self._latest: tuple[nn.Module, Tensor] | None = None
+        self.features: np.ndarray | None = None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, _LAYERS) and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._note))
+            yield
+        if self._latest is not None:
+            self.features = _pooled(*self._latest)
+
+    def _note(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        x = args[0] if args and threading.get_ident() == self._thread else None
+        if isinstance(x, Tensor) and x.ndim > 1 and not x.is_nested and len(x) == self._rows:
+            self._latest = layer, x
+
+
+def _pooled(layer: nn.Module, x: Tensor) -> np.ndarray:
+    if not isinstance(layer, nn.Linear | BayesianLinear):
+        x = x.movedim(1, -1)  # a convolution has its channels first
+    rows = x.detach().float().reshape(len(x), -1, x.shape[-1]).mean(1)
+    return rows.nan_to_num().clamp(-LARGEST_VALUE, LARGEST_VALUE).contiguous().numpy(force=True)

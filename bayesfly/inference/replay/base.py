@@ -1,0 +1,112 @@
+"""The base class of all kinds of replay."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from bayesfly.common import checks
+from bayesfly.likelihoods.base import Likelihood
+
+MAX_ROWS = 1000
+
+
+class Learned(NamedTuple):
+    """Real rows that the model has just learned. The arrays are lent: copy what you keep.
+
+    Attributes:
+        x: The model's inputs, or its frozen encoder's features.
+        y: Their targets.
+        before: How many rows came before these.
+        chance: A uniform random number for each row, fixed by the seed and its place in the stream.
+        window: The rule's memory window, in rows.
+        probs: What the model predicted for class labels before it learned them, else None.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    before: int
+    chance: np.ndarray
+    window: float
+    probs: np.ndarray | None
+
+
+class Replay(ABC):
+    """What is remembered of the stream, and what is rehearsed. It knows no rule and no engine.
+
+    Subclass it and write `remember` and `draw`. Keep what you remember in ``memory``, which
+    checkpoints store. Rehearsed rows join the step of the real ones, so they do not age the window.
+
+    Args:
+        rows: Rehearsed rows for each real one.
+
+    Attributes:
+        name: What checkpoints and messages call it. By default, the class's name.
+        memory: NumPy arrays by name.
+        seen: The real rows that have passed.
+
+    >>> class Latest(Replay):
+    ...     def remember(self, learned):
+    ...         self.memory = {"x": learned.x[-1:].copy(), "y": learned.y[-1:].copy()}
+    ...     def draw(self, count, rng):
+    ...         return self.memory["x"].repeat(count, 0), self.memory["y"].repeat(count, 0)
+    >>> Latest(rows=2)
+    Latest(rows=2)
+    """
+
+    name: ClassVar[str] = "replay"
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def __init__(self, rows: int = 1) -> None:
+        self.rows = checks.count("rows", rows, maximum=MAX_ROWS)
+        self.memory: dict[str, np.ndarray] = {}
+        self.seen = 0
+
+    @abstractmethod
+    def remember(self, learned: Learned) -> None:
+        """Take in rows: ``learned.x`` and ``.y``, with a random number each in ``.chance``.
+
+        They come in blocks of any length, which should make no difference to the memory.
+        """
+
+    @abstractmethod
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """``count`` inputs and their targets. It is not called before the first `remember`."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its memory."""
+        return sum(array.nbytes for array in self.memory.values())
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, by default read from the attributes of the same names."""
+        return checks.constructor_arguments(self)
+
+    @property
+    def rehearsed(self) -> int:
+        # The rows that a step gains for each real one.
+        return self.rows
+
+    def check(self, x: np.ndarray, y: np.ndarray) -> None:  # noqa: B027
+        # Refuse rows that cannot be remembered, before they are learned.
+        pass
+
+    def loss(self, likelihood: Likelihood) -> Likelihood:
+        # What the engines descend.
+        return likelihood
+
+    def join_targets(
+        self, real: np.ndarray, drawn: np.ndarray, outputs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # Real and drawn targets in one form, which is the one that `loss` reads.
+        return real, drawn
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
+        return f"{type(self).__name__}({listed})"
+
+
+def are_class_labels(y: np.ndarray) -> bool:
+    return y.ndim == 1 and y.dtype.kind == "i"

@@ -1,0 +1,91 @@
+"""Rehearsal from a running low-rank Gaussian for each class."""
+
+import math
+
+import numpy as np
+
+from bayesfly.common import checks
+from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
+from bayesfly.models.sketch import layout
+from bayesfly.models.sketch.clusters import Clusters, Pace
+
+_PACE = np.array(Pace(class_rows=256, stream_rows=0, least=1 / 8, recency=2))
+_MOST_NUMBERS = 2**28  # a gigabyte
+
+
+class GaussianReplay(Replay):
+    """Rehearses made-up rows, and keeps no real one.
+
+    ::
+
+        class ~ its share of the remembered rows
+        x     = mean + stretch sum_i sqrt(variance_i) e_i direction_i,   e_i ~ N(0, 1)
+
+    The mean and the leading principal directions of each class are running estimates, which
+    forget with the rule's window. The stretch gives the rows the class's whole variance, of
+    which the directions hold only a part.
+
+    Args:
+        rank: Directions a class.
+        rows: Rehearsed rows for each real one.
+    """
+
+    name = "gaussian"
+
+    def __init__(self, rank: int = 32, rows: int = 3) -> None:
+        super().__init__(rows)
+        self.rank = checks.count("rank", rank)
+        self._clusters: Clusters | None = None
+
+    def check(self, x: np.ndarray, y: np.ndarray) -> None:
+        if not are_class_labels(y) or x.dtype.kind != "f":
+            raise ValueError(
+                "replay='gaussian' needs real-valued inputs and one class number a sample: use "
+                "replay='reservoir', or put a frozen encoder in front of a fly model"
+            )
+        shape = tuple(self.memory["shape"].tolist()) if self.memory else x.shape[1:]
+        if shape != x.shape[1:]:
+            raise ValueError(
+                f"replay='gaussian' remembers inputs of shape {shape}, and these have {x.shape[1:]}"
+            )
+        numbers = (int(y.max()) + 1) * (1 + min(self.rank, x[0].size)) * x[0].size
+        if numbers > _MOST_NUMBERS:
+            raise ValueError(
+                f"replay='gaussian' would keep {numbers:,} numbers, and the limit is "
+                f"{_MOST_NUMBERS:,}: lower its rank, or put a frozen encoder in front"
+            )
+
+    def remember(self, learned: Learned) -> None:
+        rows = np.ascontiguousarray(learned.x.reshape(len(learned.x), -1), np.float32)
+        clusters = self._current(rows.shape[1])
+        clusters.make_room(int(learned.y.max()) + 1)
+        ones = np.ones(rows.shape[1], np.float32)
+        clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), _PACE)
+        self.memory = clusters.arrays() | {"shape": np.array(learned.x.shape[1:], np.int64)}
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        from bayesfly.models.sketch import kernels
+
+        shape = self.memory["shape"].tolist()
+        clusters = self._current(math.prod(shape))
+        # One draw from each of `count` equal bands, so that every class gets close to its share.
+        cumulative = np.cumsum(clusters.masses)
+        bands = (rng.permutation(count) + rng.random()) / count * cumulative[-1]
+        labels = np.searchsorted(cumulative, bands, side="right").clip(max=len(cumulative) - 1)
+        stats = clusters.stats[labels]
+        variances = stats[:, layout.VARIANCES :]
+        stretch = stats[:, layout.TOTAL] / np.maximum(variances.sum(1), 1e-300)
+        lengths = np.sqrt(variances * stretch[:, None]) * rng.standard_normal(variances.shape)
+        rows = np.empty((count, clusters.width), np.float32)
+        kernels.combine(clusters.vectors, labels, lengths.astype(np.float32), rows)
+        return rows.reshape(count, *shape), labels
+
+    def _current(self, width: int) -> Clusters:
+        """The clusters whose arrays are ``memory``, which a checkpoint may have replaced."""
+        clusters = self._clusters
+        if clusters is None or clusters.vectors is not self.memory.get("vectors"):
+            clusters = self._clusters = Clusters(width, self.rank, per_class=1, shortlist=0)
+            if self.memory:
+                clusters.restore(self.memory)
+                self.memory |= clusters.arrays()
+        return clusters

@@ -1,0 +1,47 @@
+"""What a model's sketch gets to see of one block."""
+
+import math
+
+from bayesfly.common.inputs import Shape
+from bayesfly.inference.engines.base import Block
+from bayesfly.inference.engines.binding import Binding
+from bayesfly.inference.prepared.familiarity import Scorer
+from bayesfly.inference.replay.base import are_class_labels
+
+
+class Glimpse:
+    """Taken before the block is learned: all of its inputs, or its first step's features."""
+
+    def __init__(self, binding: Binding, block: Block) -> None:
+        self._binding, self._block = binding, block
+        reader, batch = binding.prepared.reader, block.batch
+        self._of_features = reader.needs_features(block.x)
+        period = reader.period(batch) if self._of_features else 1
+        self._window = binding.rule.window * batch / period
+        self._due = binding.record.steps % period == 0
+        self._rows = None
+        if self._due or block.keep_outputs:
+            self._rows = reader.rows(block.x[:batch] if self._of_features else block.x, block.task)
+
+    def scorer(self) -> Scorer:
+        """For the prediction that a single step returns."""
+        scorer = Scorer(self._binding.record.sketch, self._binding.prepared.reader.gain, 0)
+        scorer.add(self._rows)
+        return scorer.finished()
+
+    def remember(self, learned: int, outputs: Shape) -> None:
+        """Hand the sketch those of the block's first ``learned`` rows that it is to see."""
+        rows, y, probs = self._rows, self._block.y, self._block.probs
+        if rows is None or not self._due or not rows.shape[1]:
+            return
+        if learned < len(y) or len(rows) < len(y):
+            count = min(learned, len(rows))
+            rows, y, probs = rows[:count], y[:count], None if probs is None else probs[:count]
+        labels, classes = (y, outputs[0]) if are_class_labels(y) else (None, 1)
+        if labels is None and probs is not None:  # soft labels
+            labels, classes = y.argmax(1), outputs[0]
+        if probs is not None and math.isnan(probs[0, 0]):
+            probs = None
+        gain = self._binding.prepared.reader.gain
+        record = self._binding.record
+        record.remember(rows, labels, classes, self._window, probs, gain, self._of_features)

@@ -1,0 +1,108 @@
+"""The sketch that a model keeps of its inputs, from which `Prediction.ood_score` comes."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from bayesfly.models.sketch.clusters import Clusters, Pace
+from bayesfly.models.sketch.ranks import Ranks
+
+_RANK = 16
+_WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
+_MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
+_LEAST_WINDOW = 256  # rows. A shorter memory would hold too few of them to rank against.
+# Wide rows are costly, and few to their width: a class has one cluster until its inputs change.
+_WIDE_PACE = Pace(class_rows=96, stream_rows=512, least=1 / 16, recency=2, patience=5)
+_NARROW_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 16, recency=2)
+# A network's own features move as it learns, and only a sample of them arrives here.
+_FEATURE_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 4, recency=4)
+
+
+class InputSketch:
+    """Low-rank Gaussians of the rows that a model has learned, and those rows' own measures.
+
+    Args:
+        width: Of a row.
+        labelled: Whether rows come with a class. If not, they are clustered as one class.
+        of_features: Whether the rows are what a network's last layer reads, and not its inputs.
+    """
+
+    def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
+        self.kind = width, labelled, of_features
+        self._wide = width >= _WIDE
+        per_class, pace = (3, _WIDE_PACE) if self._wide else (4, _NARROW_PACE)
+        if of_features:  # what the network once made of its inputs is not worth keeping
+            per_class, pace = 1, _FEATURE_PACE
+        if not labelled:
+            per_class, pace = 8, pace._replace(patience=0)
+        self._pace = np.array(pace, np.float64)
+        self._clusters = Clusters(width, _RANK, per_class, shortlist=3 if self._wide else 8)
+        numbers = per_class * (1 + _RANK) * width
+        self._most_classes = max(1, min(_MOST_CLASSES, _MOST_NUMBERS // numbers))
+        self._ones = np.ones(width, np.float32)
+        self._ranks: Ranks | None = None
+
+    @property
+    def width(self) -> int:
+        return self.kind[0]
+
+    @property
+    def of_features(self) -> bool:
+        return self.kind[2]
+
+    def learn(
+        self,
+        x: np.ndarray,
+        labels: np.ndarray | None,
+        classes: int,
+        window: float,
+        probs: np.ndarray | None = None,
+        gain: np.ndarray | None = None,
+    ) -> None:
+        """Take in clean float32 rows, (n, width).
+
+        Args:
+            labels: Their classes as int64, which are fewer than ``classes``.
+            window: The memory window, in rows.
+            probs: What the model predicted for them before it learned them.
+            gain: A factor for each feature.
+        """
+        self._clusters.make_room(min(classes, self._most_classes))
+        gain, window = self._gain(gain), max(window, _LEAST_WINDOW)
+        if self._clusters.learn(x, labels, probs, gain, window, self._pace):
+            self._ranks = None
+
+    def measure(self, x: np.ndarray, gain: np.ndarray | None = None) -> np.ndarray:
+        """What `ranks` needs to know of these rows."""
+        return self._clusters.measure(x, self._gain(gain))
+
+    def ranks(self) -> Ranks:
+        """The stream's own measures as they are now, which later rows leave alone."""
+        if self._ranks is None:
+            self._ranks = Ranks(self._clusters, self._wide)
+        return self._ranks
+
+    def merge(self, other: Self) -> None:
+        self._clusters.merge(other._clusters)
+        self._ranks = None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"kind": np.array(self.kind, np.float64), **self._clusters.arrays()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        if arrays.keys() != {"kind", "vectors", "stats", "clock", "history"}:
+            raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
+        _, labelled, of_features = arrays["kind"].tolist()
+        sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
+        sketch._clusters.restore(arrays)
+        return sketch
+
+    def _gain(self, gain: np.ndarray | None) -> np.ndarray:
+        return self._ones if gain is None else gain
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, _ranks=None, _ones=np.array(state["_ones"]), _pace=np.array(state["_pace"])
+        )

@@ -1,0 +1,143 @@
+"""Join a row's measures into one score, and rank it among the scores of the stream itself."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bayesfly.models.sketch import layout
+from bayesfly.models.sketch.clusters import Clusters
+from bayesfly.models.sketch.layout import ANGLE, DOUBT, MARGIN, MISS, SIZE
+
+_LATEST = 1 / 3  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
+_ENOUGH = 10  # rows to rank against
+_RECENT, _MIXED = 0.15, 0.75  # see `_classes_are_mixed`
+# The weights of the measures' surprises. Few features leave no residual, and so no angle.
+_WIDE = {ANGLE: 1.0, MARGIN: 0.25, DOUBT: 0.5}
+_NARROW = {SIZE: 1.0, DOUBT: 0.3}
+# An angle is blind to scale, so for wide rows a size among the largest 5% counts as well.
+_SIZE_COUNTS_FROM, _SIZE_WEIGHT = -math.log(0.05), 1.5
+_HEADS_MISSES = 0.5  # about how many rows a head gets wrong for each one that the sketch does
+_STAND_IN = 0.3  # below the weight of the doubt, which follows the other measures less closely
+_SLOWS_FROM = 10.0  # a surprise
+
+Table = Callable[[np.ndarray], np.ndarray]
+
+
+class Surprise:
+    """-log of the share of a weighted sample that lies above a value.
+
+    It goes on rising past the sample's largest value, as for an exponential tail, and falling
+    below its least, so that values outside the sample keep their order.
+    """
+
+    def __init__(self, sample: np.ndarray, weights: np.ndarray) -> None:
+        self._values, places = np.unique(sample, return_inverse=True)
+        shares = np.bincount(places, weights) / weights.sum()
+        above = np.cumsum(shares[::-1])[::-1] - shares / 2  # ties count half
+        self._surprises = -np.log(above)
+        low, high = np.interp(-np.log([0.1, 0.02]), self._surprises, self._values)
+        self._scale = (high - low) / math.log(0.1 / 0.02) if high > low else 1.0
+
+    def within(self, values: np.ndarray) -> np.ndarray:
+        """The same without the tails, for a measure that is bounded."""
+        return np.interp(values, self._values, self._surprises)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        below = np.maximum(self._values[0] - values, 0) / self._scale
+        beyond = np.maximum(values - self._values[-1], 0) / self._scale
+        return self.within(values) / (1 + below) + beyond
+
+
+def expected_surprise(error_rate: float, doubt: np.ndarray) -> np.ndarray:
+    """The surprise of a doubt, for a calibrated classifier of which only the error rate is known.
+
+    If the log odds of the right class are normal, calibration makes them N(m, 2 m), and the error
+    rate is Phi(-sqrt(m / 2)).
+    """
+    mean = 2 * NormalDist().inv_cdf(min(error_rate, 0.45)) ** 2
+    log_odds = -torch.logit(torch.tensor(doubt), 1e-12)
+    return -torch.special.log_ndtr((log_odds - mean) / math.sqrt(2 * mean)).numpy()
+
+
+class _Tables(NamedTuple):
+    of_measures: dict[int, Table]
+    joined: Surprise
+
+
+class Ranks:
+    """The stream's measures at one moment. It sorts them only when a score is first asked for."""
+
+    def __init__(self, clusters: Clusters, wide: bool) -> None:
+        self._history, self._stats = clusters.history.copy(), clusters.stats.copy()
+        self._clock, self._wide = clusters.clock.copy(), wide
+        self._per_class = clusters.per_class
+
+    def score(self, measures: np.ndarray, doubt: np.ndarray | None) -> np.ndarray | None:
+        """The share of the stream's rows that were more familiar, or None if there were too few."""
+        tables = self._tables
+        if tables is None or (doubt is None and DOUBT in tables.of_measures):
+            return None
+        measures = measures.astype(np.float64)
+        measures[:, DOUBT] = layout.UNKNOWN if doubt is None else doubt
+        surprise = tables.joined(self._join(tables.of_measures, measures))
+        # The share above, exp(-surprise), would round the far rows' scores to 1.
+        excess = np.maximum(surprise - _SLOWS_FROM, 0)
+        return 1 - np.exp(excess - surprise) / (1 + excess)
+
+    @cached_property
+    def _tables(self) -> _Tables | None:
+        masses = layout.masses(self._stats, self._clock)
+        sample, weights = self._sample(masses)
+        if len(sample) < _ENOUGH:
+            return None
+        found = {i: Surprise(sample[:, i], weights) for i in (SIZE, ANGLE, MARGIN, DOUBT)}
+        tables: dict[int, Table] = {SIZE: found[SIZE], ANGLE: found[ANGLE]}
+        mixed, error_rate = (
+            self._classes_are_mixed(masses),
+            weights @ sample[:, MISS] / weights.sum(),
+        )
+        if mixed:
+            tables[MARGIN] = found[MARGIN].within
+            if (sample[:, DOUBT] != layout.UNKNOWN).all():
+                tables[DOUBT] = found[DOUBT].within
+        joined = self._join(tables, sample)
+        if mixed and self._wide and DOUBT not in tables and error_rate > 0:
+            # A head that does not predict while it learns has left no doubts of its own to rank
+            # against. In the sample, the sketch's margin stands in for them.
+            tables[DOUBT] = partial(expected_surprise, _HEADS_MISSES * error_rate)
+            joined += _STAND_IN * found[MARGIN].within(sample[:, MARGIN])
+        return _Tables(tables, Surprise(joined, weights))
+
+    def _sample(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's latest measures, and the rows of the stream that each stands for."""
+        history, picked = self._history, self._stats[:, layout.PICKED]
+        counts = np.minimum(np.ceil(_LATEST * picked), history.shape[1])
+        used = (np.arange(history.shape[1]) < counts[:, None]) & (masses > 0)[:, None]
+        used &= history[..., SIZE] < math.log(layout.FAR) - 1
+        return history[used].astype(np.float64), (masses / counts.clip(1))[np.nonzero(used)[0]]
+
+    def _classes_are_mixed(self, masses: np.ndarray) -> bool:
+        """Whether most remembered rows belong to classes that have had a row lately.
+
+        If not, the classes came in turn, and an early one had few rivals when its rows were
+        measured. Doubt about the label was then less than it is now, and is no yardstick.
+        """
+        latest = self._stats[:, layout.SEEN].reshape(-1, self._per_class).max(1)
+        waited = (self._clock[layout.ROWS] - latest).repeat(self._per_class)
+        return bool(masses[waited <= _RECENT * masses.sum()].sum() >= _MIXED * masses.sum())
+
+    def _join(self, tables: dict[int, Table], measures: np.ndarray) -> np.ndarray:
+        """Fisher's method, with weights: a sum of surprises."""
+        joined = np.zeros(len(measures))
+        for index, weight in (_WIDE if self._wide else _NARROW).items():
+            if index in tables:
+                joined += weight * tables[index](measures[:, index])
+        if self._wide:
+            size = tables[SIZE](measures[:, SIZE])
+            joined += _SIZE_WEIGHT * np.maximum(size - _SIZE_COUNTS_FROM, 0)
+        return joined
