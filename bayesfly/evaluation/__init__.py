@@ -20,6 +20,7 @@ from bayesfly.evaluation.ood import fpr_at_tpr, ood_auroc
 from bayesfly.evaluation.plots import (
     plot_accuracy_coverage,
     plot_accuracy_matrix,
+    plot_band,
     plot_extremes,
     plot_kenyon_activity,
     plot_learning_curve,
@@ -50,6 +51,7 @@ __all__ = [
     "ood_auroc",
     "plot_accuracy_coverage",
     "plot_accuracy_matrix",
+    "plot_band",
     "plot_extremes",
     "plot_kenyon_activity",
     "plot_learning_curve",

@@ -1,8 +1,10 @@
 """Plots. Each draws on ``ax``, or on a new figure, and returns the axes.
 
-Names that come from the user are drawn as they are, never as formulas.
+Names that come from the user are drawn as text, never as formulas, and are shortened if
+they are long. A name in a dict of runs keeps its colour from plot to plot.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ import torch
 from bayesfly.common import checks
 from bayesfly.evaluation import calibration, continual
 from bayesfly.evaluation._arrays import joined
+from bayesfly.evaluation._drawing import axes, colours, finish, named, shortened, text
 from bayesfly.evaluation.abstention import accuracy_coverage
 from bayesfly.evaluation.diagnostics import SigmaTracker
 from bayesfly.evaluation.ood import ood_auroc
@@ -20,17 +23,27 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_TICKS = 12
+_MOST_BOUNDARIES = 100
+_KINDS = ("epistemic", "aleatoric", "total", "novelty", "ood_score")
+_LINE_STYLES = ("-", "--", ":", "-.")
 
 
-def plot_accuracy_matrix(result: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Test accuracy on each task after each task, from a `FitResult` or its matrix."""
+def plot_accuracy_matrix(
+    result: Any, *, limits: tuple[float, float] = (0, 1), ax: "Axes | None" = None
+) -> "Axes":
+    """Test accuracy on each task after each task, from a `FitResult` or its matrix.
+
+    The colours span ``limits``, whatever the values, so that plots can be compared.
+    """
     matrix = continual.square(result)
-    ax, count = _axes(ax), len(matrix)
-    image = ax.imshow(matrix, extent=(0.5, count + 0.5, count + 0.5, 0.5), interpolation="nearest")
+    ax, count = axes(ax), len(matrix)
+    image = ax.imshow(
+        matrix, extent=(0.5, count + 0.5, count + 0.5, 0.5), interpolation="nearest", clim=limits
+    )
     ax.figure.colorbar(image, ax=ax, label="accuracy")
     if count <= _MOST_TICKS:
         places = np.arange(1, count + 1)
-        names = [_text(name) for name in getattr(result, "task_names", places)]
+        names = [text(name) for name in getattr(result, "task_names", places)]
         ax.set_xticks(places, names, rotation=45, ha="right")
         ax.set_yticks(places, names)
         for after, task in np.argwhere(~np.isnan(matrix)):
@@ -44,47 +57,68 @@ def plot_accuracy_matrix(result: Any, *, ax: "Axes | None" = None) -> "Axes":
 def plot_learning_curve(
     results: Any, metric: str = "accuracy", *, points: int = 100, ax: "Axes | None" = None
 ) -> "Axes":
-    """Predict-then-learn ``"accuracy"`` or ``"loss"`` of a `FitResult`, or of a dict of them."""
+    """Predict-then-learn ``"accuracy"`` or ``"loss"`` of a `FitResult`, or of a dict of them.
+
+    Thin vertical lines mark where a scenario's tasks change.
+    """
     checks.one_of("metric", metric, ("accuracy", "loss"))
-    ax, lines = _axes(ax), {}
-    for name, result in _named(results).items():
+    ax, lines = axes(ax), {}
+    results = named(results)
+    colour = colours(results)
+    boundaries = {end for result in results.values() for end in result.task_ends[:-1]}
+    for name, result in results.items():
         samples, values = result.history.samples, getattr(result.history, metric)
         if np.isnan(values).all():
             raise ValueError(f"this fit has no history of {metric}")
         groups = min(checks.count("points", points), len(samples))
         starts = np.arange(groups) * len(samples) // groups
         sizes = np.add.reduceat(samples, starts)
-        lines[name] = ax.plot(sizes.cumsum(), np.add.reduceat(values * samples, starts) / sizes)[0]
-    return _finish(ax, lines, xlabel="samples", ylabel=f"online {metric}")
+        lines[name] = ax.plot(
+            sizes.cumsum(), np.add.reduceat(values * samples, starts) / sizes, color=colour[name]
+        )[0]
+    for end in boundaries if len(boundaries) <= _MOST_BOUNDARIES else ():
+        ax.axvline(end, color="0.85", linewidth=0.6, zorder=0)
+    return finish(ax, lines, xlabel="samples", ylabel=f"online {metric}")
 
 
 def plot_uncertainty(
     predictions: Any, kind: str = "epistemic", *, bins: int = 40, ax: "Axes | None" = None
 ) -> "Axes":
     """Histograms of one kind of uncertainty, for a `Prediction` or scores, or a dict of either."""
-    checks.one_of("kind", kind, ("epistemic", "aleatoric", "total", "novelty"))
-    scores = {name: _scores(found, kind) for name, found in _named(predictions).items()}
+    checks.one_of("kind", kind, _KINDS)
+    scores = {name: _scores(found, kind) for name, found in named(predictions).items()}
     edges = np.histogram_bin_edges(np.concatenate(list(scores.values())), bins)
-    ax = _axes(ax)
+    ax, colour = axes(ax), colours(scores)
     shapes = {
-        name: ax.stairs(np.histogram(values, edges)[0] / len(values), edges, fill=True, alpha=0.55)
+        name: ax.stairs(
+            np.histogram(values, edges)[0] / len(values),
+            edges,
+            fill=True,
+            alpha=0.55,
+            facecolor=colour[name],
+        )
         for name, values in scores.items()
     }
-    label = kind if kind == "novelty" else f"{kind} uncertainty"
-    return _finish(ax, shapes, xlabel=label, ylabel="fraction of inputs")
+    label = kind if kind in ("novelty", "ood_score") else f"{kind} uncertainty"
+    return finish(ax, shapes, xlabel=label, ylabel="fraction of inputs")
 
 
-def plot_roc(known: Any, unknown: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """How novelty finds ``unknown``: a `Prediction` or scores, or a dict of either."""
-    ax, familiar, lines = _axes(ax), np.sort(_scores(known, "novelty")), {}
+def plot_roc(
+    known: Any, unknown: Any, *, kind: str = "novelty", ax: "Axes | None" = None
+) -> "Axes":
+    """How a ``kind`` of score finds ``unknown``: a `Prediction` or scores, or a dict of either."""
+    ax, familiar, lines = axes(ax), np.sort(_scores(known, checks.one_of("kind", kind, _KINDS))), {}
     ax.plot([0, 1], [0, 1], ":", color="grey")
-    for name, found in _named(unknown).items():
-        strange = np.sort(_scores(found, "novelty"))
+    colour = colours(named(unknown))
+    for name, found in named(unknown).items():
+        strange = np.sort(_scores(found, kind))
         cuts = np.union1d(familiar, strange)
         rates = [np.r_[1 - np.searchsorted(s, cuts) / len(s), 0] for s in (familiar, strange)]
         area = f"AUROC {ood_auroc(familiar, strange):.3f}"
-        lines[f"{name}, {area}" if name else area] = ax.plot(*rates)[0]
-    return _finish(ax, lines, xlabel="known inputs flagged", ylabel="unknown inputs flagged")
+        lines[f"{shortened(name, 26)}, {area}" if name else area] = ax.plot(
+            *rates, color=colour[name]
+        )[0]
+    return finish(ax, lines, xlabel="known inputs flagged", ylabel="unknown inputs flagged")
 
 
 def plot_reliability(
@@ -93,31 +127,65 @@ def plot_reliability(
     """Accuracy against confidence. Each dot's area shows how many rows it stands for."""
     probs = getattr(probs, "probs", probs)
     counts, confidence, hits = calibration.reliability(probs, labels, bins)
-    ax, used = _axes(ax), counts > 0
+    ax, used = axes(ax), counts > 0
     ax.plot([0, 1], [0, 1], ":", color="grey")
     x, y = confidence[used] / counts[used], hits[used] / counts[used]
     (line,) = ax.plot(x, y)
     ax.scatter(x, y, 8 + 200 * counts[used] / counts.sum(), color=line.get_color())
     error = calibration.expected_calibration_error(probs, labels, bins)
-    return _finish(ax, {f"ECE {error:.3f}": line}, xlabel="confidence", ylabel="accuracy")
+    return finish(ax, {f"ECE {error:.3f}": line}, xlabel="confidence", ylabel="accuracy")
+
+
+def plot_band(
+    prediction: Any, y: Any = None, *, x: Any = None, level: float = 0.9, ax: "Axes | None" = None
+) -> "Axes":
+    """A regression's mean and central interval, and the targets if they are given.
+
+    Args:
+        prediction: A `Prediction` of one output, or a tuple of arrays (low, mean, high).
+        y: The targets. Those outside the band are marked.
+        x: Where each row stands on the horizontal axis, such as a time. By default, its number.
+        level: The interval's level.
+    """
+    if not isinstance(prediction, tuple):
+        ends = prediction.interval(level)
+        prediction = ends[0], prediction.mean, ends[1]
+    low, mean, high = (joined(part, "the prediction") for part in prediction)
+    places = np.arange(len(mean)) if x is None else np.ravel(checks.as_array(x))
+    targets = mean if y is None else joined(y, "y")
+    if not len(mean) == len(places) == len(targets):
+        raise ValueError(f"{len(mean)} predictions need as many places in x, and targets in y")
+    order, ax = np.argsort(places, kind="stable"), axes(ax)
+    places, low, mean, high, targets = (a[order] for a in (places, low, mean, high, targets))
+    (line,) = ax.plot(places, mean, linewidth=1)
+    band = ax.fill_between(places, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+    entries = {"mean": line, f"{level:.0%} interval": band}
+    if y is not None:
+        inside = (low <= targets) & (targets <= high)
+        dots = ax.scatter(places, targets, 5, np.where(inside, "0.2", "C3"), linewidths=0, zorder=3)
+        entries[f"targets, {inside.mean():.0%} inside"] = dots
+    return finish(ax, entries, xlabel="row" if x is None else "", ylabel="target")
 
 
 def plot_accuracy_coverage(novelty: Any, correct: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Accuracy on the rows that are answered, as the least familiar are left out."""
-    ax = _axes(ax)
+    ax = axes(ax)
     ax.plot(*accuracy_coverage(_scores(novelty, "novelty"), correct))
-    return _finish(ax, {}, xlabel="fraction answered", ylabel="accuracy")
+    return finish(ax, {}, xlabel="fraction answered", ylabel="accuracy")
 
 
 def plot_sigma(
     trackers: SigmaTracker | Mapping[str, SigmaTracker], *, ax: "Axes | None" = None
 ) -> "Axes":
     """Each layer's mean sigma over time, from a `SigmaTracker` or a dict of them."""
-    ax, lines = _axes(ax), {}
-    for run, tracker in _named(trackers).items():
-        for name, values in tracker.sigmas.items():
-            lines[f"{run}, {name}" if run else name] = ax.plot(tracker.steps, values)[0]
-    return _finish(ax, lines, xlabel="step", ylabel="mean sigma", yscale="log")
+    ax, lines = axes(ax), {}
+    colour = colours(named(trackers))
+    for run, tracker in named(trackers).items():
+        styles = itertools.cycle(_LINE_STYLES if run else _LINE_STYLES[:1])
+        for (name, values), style in zip(tracker.sigmas.items(), styles, strict=False):
+            (line,) = ax.plot(tracker.steps, values, linestyle=style, color=colour[run])
+            lines[f"{run}, {name}" if run else name] = line
+    return finish(ax, lines, xlabel="step", ylabel="mean sigma", yscale="log")
 
 
 def plot_kenyon_activity(
@@ -132,13 +200,13 @@ def plot_kenyon_activity(
     rates = np.zeros((len(classes), expansion.kenyon_cells))
     np.add.at(rates, (group[:, None], active), (1 / np.bincount(group))[group, None])
     busiest = rates[:, np.argsort(-rates.max(axis=0))[: checks.count("cells", cells)]]
-    ax = _axes(ax)
+    ax = axes(ax)
     shown = busiest[:, np.argsort(busiest.argmax(axis=0), kind="stable")]
     image = ax.imshow(shown, aspect="auto", interpolation="nearest", cmap="magma")
     ax.figure.colorbar(image, ax=ax, label="fraction of inputs that fire it")
     if len(classes) <= 2 * _MOST_TICKS:
-        ax.set_yticks(range(len(classes)), [_text(name) for name in classes])
-    return _finish(ax, {}, xlabel="Kenyon cell, by preferred class", ylabel="class")
+        ax.set_yticks(range(len(classes)), [text(name) for name in classes])
+    return finish(ax, {}, xlabel="Kenyon cell, by preferred class", ylabel="class")
 
 
 def plot_extremes(
@@ -153,7 +221,7 @@ def plot_extremes(
     pictures, order = checks.as_array(images), np.argsort(_scores(prediction, "novelty"))
     if len(pictures) != len(order):
         raise ValueError(f"there are {len(pictures)} images for {len(order)} predictions")
-    count, ax = min(checks.count("count", count), len(order)), _axes(ax, (8, 2.8))
+    count, ax = min(checks.count("count", count), len(order)), axes(ax, (8, 2.8))
     labels = getattr(prediction, "labels", None)
     for row, chosen in enumerate((order[:count], order[::-1][:count])):
         top = 1.4 * row
@@ -162,7 +230,7 @@ def plot_extremes(
             ax.imshow(_picture(pictures[index]), cmap="gray_r", extent=extent)
             if labels is not None:
                 name = labels[index] if names is None else names[labels[index]]
-                ax.text(column + 0.5, top - 0.06, _text(name), ha="center", size=9)
+                ax.text(column + 0.5, top - 0.06, text(name, 12), ha="center", size=9)
     ax.set(xlim=(0, count), ylim=(2.4, -0.35), xticks=[], frame_on=False)
     ax.set_yticks([0.46, 1.86], ["most certain", "least certain"])
     ax.tick_params(length=0)
@@ -178,33 +246,6 @@ def _picture(image: np.ndarray) -> np.ndarray:
         raise ValueError(f"an array of the shape {image.shape} is not an image")
     image = image.astype(float)
     return (image - image.min()) / (np.ptp(image) or 1)
-
-
-def _axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 3.8)) -> "Axes":
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot
-
-    return pyplot.subplots(figsize=size, layout="constrained")[1]
-
-
-def _finish(ax: "Axes", entries: Mapping[str, Any], **settings: Any) -> "Axes":
-    for name, artist in entries.items():
-        if name:
-            # matplotlib hides a label that starts with an underscore.
-            artist.set_label(" " * name.startswith("_") + _text(name))
-    if any(entries):
-        ax.legend(frameon=False)
-    ax.set(**settings)
-    return ax
-
-
-def _text(name: Any) -> str:
-    return str(name).replace("$", r"\$")
-
-
-def _named(things: Any) -> dict[str, Any]:
-    return {str(k): v for k, v in things.items()} if isinstance(things, Mapping) else {"": things}
 
 
 def _scores(found: Any, kind: str) -> np.ndarray:

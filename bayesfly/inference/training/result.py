@@ -34,6 +34,7 @@ class FitResult(Generic[LearnerT]):
         seconds: Time taken, evaluation and callbacks included.
         history: Predict-then-learn loss and accuracy, in at most 1,024 bins.
         task_names: The names of a scenario's tasks, as far as it has run.
+        task_ends: The samples learned from by the end of each of those tasks.
         online_accuracy: The mean predict-then-learn accuracy on each of those tasks.
     """
 
@@ -47,6 +48,7 @@ class FitResult(Generic[LearnerT]):
     task_names: list[str] = field(default_factory=list)
     online_accuracy: list[float] = field(default_factory=list)
     unlabelled: int = 0
+    task_ends: list[int] = field(default_factory=list)
     _tested: dict[tuple[int, int], float] = field(default_factory=dict)
 
     @property

@@ -189,6 +189,8 @@ class Run:
         if fault or steps == paced < available:
             growth = min(_BLOCK_SECONDS / max(time.perf_counter() - began, 1e-6), 4)
             wanted = done if fault else done * growth
+            if not fault and wanted * batch >= 8:  # the encoder's cost rises in steps of 32 rows
+                wanted = math.ceil(wanted * batch / 32) * 32 / batch
             engines.block_steps[batch] = max(1, int(min(wanted, BLOCK_ROWS / batch)))
         return done, fault
 
@@ -258,6 +260,7 @@ class Run:
             self._fit_part(task.train, self._head(scenario, index))
             learned = result.samples - samples
             result.task_names.append(task.name or f"task {index + 1}")
+            result.task_ends.append(result.samples)
             result.online_accuracy.append(self._task_hits / learned if learned else math.nan)
             # A run that was stopped on a task's last sample still owes that boundary.
             owed = self._position == start and trainer.state.task_samples

@@ -1,0 +1,65 @@
+"""What all plots share: axes, legends, a colour for each name, and names drawn as plain text."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PALETTE = [f"C{index}" for index in range(10)]
+_REMEMBERED_NAMES = 100
+_colours: dict[str, str] = {}  # by name, the one that was drawn longest ago first
+
+
+def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 3.8)) -> "Axes":
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def finish(ax: "Axes", entries: Mapping[str, Any], **settings: Any) -> "Axes":
+    """Label the artists, add a legend if any has a name, and apply the settings."""
+    for name, artist in entries.items():
+        if name:
+            # matplotlib hides a label that starts with an underscore.
+            artist.set_label((" " if name.startswith("_") else "") + text(name, 40))
+    if any(entries):
+        ax.legend(frameon=False)
+    ax.set(**settings)
+    return ax
+
+
+def colours(names: Iterable[str]) -> dict[str, str | None]:
+    """Each name keeps its colour from plot to plot, unless another in this plot has it too."""
+    names = list(names)
+    found: dict[str, str | None] = {"": None}  # what has no name follows the axes' own cycle
+    for name in names:
+        if name in _colours and _colours[name] not in found.values():
+            found[name] = _colours[name]
+    for name in filter(None, names):
+        if name not in found:
+            last_use = {colour: age for age, colour in enumerate(_colours.values())}
+            free = [colour for colour in _PALETTE if colour not in found.values()] or _PALETTE
+            found[name] = min(free, key=lambda colour: last_use.get(colour, -1))
+        _colours.pop(name, None)
+        _colours[name] = str(found[name])
+    for name in list(_colours)[:-_REMEMBERED_NAMES]:
+        del _colours[name]
+    return found
+
+
+def shortened(name: Any, longest: int) -> str:
+    """On one line, and without its middle if it is long."""
+    line = " ".join(str(name).split())
+    return line if len(line) <= longest else f"{line[: longest // 2]}…{line[1 - longest // 2 :]}"
+
+
+def text(name: Any, longest: int = 20) -> str:
+    """Short, and never read as a formula."""
+    return shortened(name, longest).replace("$", r"\$")
+
+
+def named(things: Any) -> dict[str, Any]:
+    return {str(k): v for k, v in things.items()} if isinstance(things, Mapping) else {"": things}
