@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from bayesfly import data, evaluation, inference, models
-from bayesfly.inference import FitResult, Learner, Prediction, fit_stream, predict
+from bayesfly.inference import FitResult, Learner, Prediction, adapt, fit_stream, predict
 from bayesfly.loading import load
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = [
     "FlyClassifier",
     "Learner",
     "Prediction",
+    "adapt",
     "data",
     "evaluation",
     "fit_stream",

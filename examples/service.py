@@ -28,6 +28,7 @@ class Service:
         else:
             self.learner = bayesfly.Learner(models.FlyModel(4, 3, head="full", kenyon_cells=500))
         self.waiting: dict[str, list[float]] = self.learner.extra or {}
+        self.learner.predict([0.0] * 4)  # loads the kernels before the first request
         self.lock = threading.Lock()  # for `waiting`: the learner needs none
 
     def predict(self, request: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import re
 
+import huggingface_hub.errors
 import pytest
 
 from docs import build_api
@@ -20,10 +21,34 @@ def test_links_lead_somewhere_and_no_table_is_blank(page):
     assert not re.search(r"<!-- \w+ -->\s*<!-- /", text)
 
 
-def test_the_readmes_example_runs_and_learns():
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
-    exec(code, names := {})
-    assert names["auroc"] > 0.8 and names["result"].accuracy > 0.75
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES[1:])), ids=lambda page: page.name)
+def test_a_pages_code_runs_as_written(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for number, code in enumerate(blocks(page)):
+        exec(compile(code, f"{page.name}, block {number + 1}", "exec"), names)
+
+
+def test_the_readmes_first_program_learns_and_finds_clothes():
+    exec(blocks(PAGES[0])[0], names := {})
+    assert names["auroc"] > 0.9 and names["result"].accuracy > 0.75
+
+
+def test_the_readmes_second_program_keeps_its_classes():
+    try:
+        exec(blocks(PAGES[0])[1], names := {})
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip("the pretrained backbone cannot be downloaded")
+    assert names["result"].accuracy_matrix[-1].mean() > 0.75
+
+
+def test_the_readmes_third_program_learns_a_live_table():
+    exec(blocks(PAGES[0])[2], names := {})
+    assert names["hits"] / names["events"] > 0.8
 
 
 def test_the_readmes_figures_stand_in_the_docs():

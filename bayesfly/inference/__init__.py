@@ -2,6 +2,7 @@
 
 from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
 from bayesfly.inference.bridges.pyro_export import to_pyro
+from bayesfly.inference.prepared.adapt import adapt
 from bayesfly.inference.prepared.calling import step_seed
 from bayesfly.inference.prepared.predict import predict
 from bayesfly.inference.replay import DarkExperience, GaussianReplay, Replay, Reservoir
@@ -50,6 +51,7 @@ __all__ = [
     "Rule",
     "ShrinkPerturb",
     "StreamingEWC",
+    "adapt",
     "fit_stream",
     "predict",
     "step_seed",

@@ -132,3 +132,13 @@ def test_every_statistic_is_merged_whatever_its_name():
     fit_stream(first, (X[:50], Y[:50]))
     fit_stream(second, (X[50:], Y[50:]))
     assert first.merge(second).head.average == 150
+
+
+def test_adapt_takes_the_scale_from_an_encoders_features():
+    encoder = nn.Linear(5, 5).requires_grad_(False)
+    model = bayesfly.adapt(nn.Sequential(encoder, fly("full")), X)
+    assert_same(model[1], fly("full").adapt(encoder(torch.tensor(X))), 1e-5)
+    fit_stream(model, (X, Y))
+    for other, message in ((model, "once learning has begun"), (encoder, "needs a FlyModel")):
+        with pytest.raises(ValueError, match=message):
+            bayesfly.adapt(other, X)

@@ -8,40 +8,61 @@ import pytest
 from evaluation import permuted_mnist, sweep
 from tests.helpers import ROOT, python
 
-# For each script: a report that it writes, and the number of rows in that report's tables.
+# For each script: a report that it writes, and the number of rows in that report's tables. Then one
+# figure that shows that it did its work: its row and column, and the range in which it has to lie.
 SCRIPTS = {
-    "evaluation.permuted_mnist --seeds 1 --methods mesu si": ("permuted_mnist", 2),
-    "evaluation.defaults --seeds 1": ("defaults", 7),
-    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 9),
-    "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6),
-    "evaluation.fly_rules": ("fly_rules", 5),
-    "evaluation.odours --seeds 1": ("odours", 7),
-    "evaluation.long_training": ("long_training", 2),
-    "evaluation.window": ("window", 1),
-    "evaluation.animals --seeds 1": ("animals", 2),
-    "evaluation.cifar_tasks": ("cifar_tasks", 1),
-    "evaluation.extract vtab": ("extract", 2),
-    "evaluation.image_classes --seeds 1": ("image_classes_cifar100", 8),
-    "evaluation.plasticity": ("plasticity", 14),
-    "evaluation.supplement --parts plasticity": ("supplement_plasticity_cifar100", 6),
-    "evaluation.supplement --parts multilayer": ("supplement_multilayer_cifar100", 7),
-    "evaluation.supplement --parts imbalance": ("supplement_imbalance_cifar100", 2),
-    "inference.speed": ("speed_mesu", 6),
-    "inference.memory": ("memory", 4),
-    "inference.endurance": ("endurance", 5),
-    "inference.checkpoint_faults": ("checkpoint_faults", 2),
-    "inference.posterior_quality": ("posterior_quality", 8),
+    "evaluation.permuted_mnist --seeds 1 --methods mesu si": ("permuted_mnist", 2, (0, 4, 85, 95)),
+    "evaluation.defaults --seeds 1": ("defaults", 7, (0, 3, 55, 90)),
+    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 9, (0, 3, 78, 92)),
+    "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6, (3, 2, 90, 100)),
+    "evaluation.fly_rules": ("fly_rules", 5, (0, 4, 45, 70)),
+    "evaluation.odours --seeds 1": ("odours", 7, (5, 1, 50, 80)),
+    "evaluation.few_labels --seeds 1": ("few_labels", 2, (0, 1, 55, 80)),
+    "evaluation.long_training": ("long_training", 2, (0, 1, 50, 95)),
+    "evaluation.window": ("window", 1, (0, 2, 11, 40)),
+    "evaluation.animals --seeds 1": ("animals", 2, (0, 1, 35, 100)),
+    "evaluation.cifar_tasks": ("cifar_tasks", 1, (0, 1, 5, 70)),
+    "evaluation.extract vtab": ("extract", 2, (0, 2, 432, 432)),
+    "evaluation.image_classes --seeds 1": ("image_classes_cifar100", 8, (7, 5, 75, 95)),
+    "evaluation.plasticity": ("plasticity", 14, (0, 5, 30, 45)),
+    "evaluation.supplement --parts plasticity": (
+        "supplement_plasticity_cifar100",
+        6,
+        (1, 2, 30, 50),
+    ),
+    "evaluation.supplement --parts multilayer": (
+        "supplement_multilayer_cifar100",
+        7,
+        (2, 1, 25, 45),
+    ),
+    "evaluation.supplement --parts imbalance": ("supplement_imbalance_cifar100", 2, (0, 9, 70, 90)),
+    "inference.speed": ("speed_mesu", 6, (0, 2, 1, 1)),
+    "inference.memory": ("memory", 4, (0, 1, 100, 10_000)),
+    "inference.endurance": ("endurance", 5, (4, 1, 2, 8)),
+    "inference.checkpoint_faults": ("checkpoint_faults", 3, (1, 1, 4, 4)),
+    "inference.posterior_quality": ("posterior_quality", 8, (6, 5, 85, 93)),
 }
 
 
-@pytest.mark.parametrize("command", SCRIPTS)
-def test_a_tiny_run_writes_a_whole_report(command, tmp_path):
-    (module, *flags), (name, rows) = command.split(), SCRIPTS[command]
-    importlib.import_module(module).main([*flags, "--tiny", "--out", str(tmp_path)])
-    text = (tmp_path / f"{name}.md").read_text(encoding="utf-8")
-    table = re.findall(r"^\|.*", text, re.MULTILINE)
-    assert len(table) == rows + 2 and all(re.search(r"\d", row) for row in table[2:])
+def tiny_table(command, name, folder):
+    module, *flags = command.split()
+    importlib.import_module(module).main([*flags, "--tiny", "--out", str(folder)])
+    text = (folder / f"{name}.md").read_text(encoding="utf-8")
     assert "nan" not in text and "Tiny run" in text
+    return [row.split("|")[1:-1] for row in re.findall(r"^\|.*", text, re.MULTILINE)[2:]]
+
+
+@pytest.mark.parametrize("command", SCRIPTS)
+def test_a_tiny_run_reports_a_sound_figure(command, tmp_path):
+    name, rows, (row, column, least, most) = SCRIPTS[command]
+    table = tiny_table(command, name, tmp_path)
+    figure = re.search(r"\d[\d.]*", table[row][column].replace(",", ""))[0]
+    assert len(table) == rows and least <= float(figure) <= most, table
+
+
+def test_the_service_learns_every_label_once_across_a_restart(tmp_path):
+    sent, learned, waiting, _ = tiny_table("inference.service_load", "service_load", tmp_path)
+    assert sent[1] == learned[1] != " 0, 0, 0 " and int(waiting[1]) == 0
 
 
 def test_a_diverged_seed_is_named_and_left_out(tmp_path, monkeypatch):
@@ -62,10 +83,13 @@ def test_a_diverged_seed_is_named_and_left_out(tmp_path, monkeypatch):
 
 def test_no_script_is_left_out():
     files = [
-        path for folder in ("evaluation", "inference") for path in (ROOT / folder).glob("*.py")
+        path for folder in ("evaluation", "inference") for path in (ROOT / folder).rglob("*.py")
     ]
-    scripts = {f"{p.parent.name}.{p.stem}" for p in files if "__main__" in p.read_text("utf-8")}
-    assert scripts == {command.split()[0] for command in SCRIPTS}
+    scripts = [p for p in files if p.stem == "__main__" or '"__main__"' in p.read_text("utf-8")]
+    tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests/scripts").glob("*.py"))
+    names = {p.parent.name if p.stem == "__main__" else p.stem for p in scripts}
+    named = re.findall(r"(?:evaluation|inference)(?:\.| import )([\w, ]+)", tests)
+    assert len(names) > 20 and names <= set(re.findall(r"\w+", " ".join(named)))
 
 
 def test_a_sweep_keeps_what_finished_and_resumes(tmp_path):
