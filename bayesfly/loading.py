@@ -7,6 +7,7 @@ from torch import nn
 
 from bayesfly.inference.checkpoint import container, snapshot
 from bayesfly.inference.prepared.calling import unwrapped
+from bayesfly.inference.replay import catalogue as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods import catalogue as likelihoods
@@ -18,6 +19,7 @@ def load(
     *,
     rule: Rule | None = None,
     likelihood: likelihoods.Choice = None,
+    replay: replays.Choice = None,
 ) -> Any:
     """Bring back the `Learner` or `FlyClassifier` that ``save`` wrote, running no stored code.
 
@@ -30,6 +32,7 @@ def load(
             a head of your own. By default the model is built on the CPU.
         rule: The rule object, if it is one of your own.
         likelihood: The likelihood, if it is one of your own.
+        replay: The replay, if it is one of your own.
 
     Raises:
         ValueError: The file is damaged, comes from a newer release, or does not fit ``model``.
@@ -46,7 +49,7 @@ def load(
     with torch.inference_mode(False):
         contents, tensors = container.read(path)
         with container.understood(path):
-            state = snapshot.restore(contents, tensors, inner, rule, likelihood)
+            state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
             learner = Learner.from_state(state, model)
             if contents["kind"] == "learner":
                 return learner

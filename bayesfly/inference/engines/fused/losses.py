@@ -15,6 +15,7 @@ import numpy as np
 from bayesfly.common import jit
 from bayesfly.common.tracing import doubles, floats, longs
 from bayesfly.inference.engines.fused import dense
+from bayesfly.inference.engines.fused.dark_experience import dark_experience
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.likelihoods.gaussian import next_noise
@@ -135,6 +136,7 @@ _LOSSES = {
     "categorical": _categorical,
     "soft labels": _soft_labels,
     "bernoulli": _bernoulli,
+    "dark experience": dark_experience,
     "gaussian": _gaussian,
 }
 
