@@ -69,7 +69,10 @@ def cifar_body() -> nn.Sequential:
 
 
 def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.Module:
-    """A ``short`` run starts every rule from He's weights with small heads, and sigma 0.01."""
+    """A ``short`` run starts every rule from He's weights with small heads, and sigma 0.01.
+
+    Under the rule ``"adaptive"`` it is converted with no option set, which is not the paper's way.
+    """
     torch.manual_seed(seed)
     network: nn.Module = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
     for name, layer in network.named_modules():
@@ -77,7 +80,9 @@ def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.M
             bound = math.sqrt(6 / layer.weight[0].numel()) / (10 if name.startswith("heads") else 1)
             nn.init.uniform_(layer.weight, -bound, bound)
             nn.init.zeros_(layer.get_parameter("bias"))
-    if rule in BAYESIAN_RULES:
+    if rule == "adaptive":
+        network = models.bayesianize(network)
+    elif rule in BAYESIAN_RULES:
         network = models.bayesianize(network, sigma=0.01) if short else _gaussian(network)
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -97,5 +102,6 @@ def _gaussian(plain: nn.Module, sampling: str = "weights") -> nn.Module:
         bound = math.sqrt(2 / kernel[0].numel())
         gaussian.mu.uniform_(-bound, bound)
         gaussian.mu_prior.zero_()
+        gaussian.converted = False  # so every rule takes the paper's step
         gaussian.sigma.fill_(0.5 / math.sqrt(kernel[:, 0].numel()))
     return network

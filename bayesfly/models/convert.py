@@ -1,26 +1,21 @@
 """Turn a user's network into one with Gaussian layers, and back."""
 
-import copy
-import logging
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from bayesfly.common import checks
-from bayesfly.models import passes
+from bayesfly.models import drawn, passes, spread
 from bayesfly.models.conv import GEOMETRY, BayesianConv2d
+from bayesfly.models.copying import copy_of
 from bayesfly.models.gaussian import GaussianParameter, Posterior, gaussians
+from bayesfly.models.kinds import USUAL, Kinds, choose, further_kinds, report
 from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.linear import BayesianLinear
 from bayesfly.models.stack import Stack, as_stack
 
-_log = logging.getLogger("bayesfly")
-_CONVERTIBLE = (nn.Linear, NonDynamicallyQuantizableLinear, nn.Conv2d)
 _Layer = TypeVar("_Layer", bound=nn.Module)
 
 
@@ -30,61 +25,63 @@ def bayesianize(
     sigma: float | None = None,
     *,
     sampling: str | None = None,
+    kinds: Kinds = None,
 ) -> nn.Module:
     """A copy of ``module`` whose ``nn.Linear`` and ``nn.Conv2d`` layers are Gaussian.
 
     The weights become the means and the prior's means, so forgetting returns to this network. Tied
     weights stay tied. Frozen layers, subclasses and all other layers are left as they are, and
-    those with weights are listed on the ``"bayesfly"`` logger.
+    those with weights are listed on the ``"bayesfly"`` logger. The Bayesian rules train the result
+    with their ``adaptive`` step, unless they are told otherwise.
 
     Args:
         module: Any network. It is not changed.
         include: Convert only these layers, or those inside these blocks, by their names in
             ``named_modules()``.
-        sigma: The initial and the prior standard deviation. By default it is min(0.02, 0.25 /
-            sqrt(fan_in)), which costs a trained layer little. A layer that still has torch's
-            initial weights, or a network whose BatchNorm has never run, gets 0.7 / sqrt(fan_in).
-        sampling: ``"local"`` or ``"weights"`` for all layers, in place of each kind's default.
+        sigma: The initial and the prior standard deviation. By default a trained layer gets a
+            tenth of its weights' root mean square, up to 0.02, and an untrained one up to 0.25 /
+            sqrt(fan_in). Both get less when many layers are converted.
+        sampling: ``"local"`` or ``"weights"`` for all linear and 2-D convolutional layers, in
+            place of each kind's default. Further kinds always draw their weights.
+        kinds: Further kinds of layer to convert, with their subclasses: ``"convolution"``,
+            ``"embedding"``, ``"recurrent"``, ``"attention"``, ``"all"`` of these, or any classes
+            of layer, your own included.
 
     >>> network = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> list(gaussians(bayesianize(network)))
     ['0.weight', '0.bias', '2.weight', '2.bias']
+    >>> list(gaussians(bayesianize(nn.GRU(4, 8, bias=False), kinds=[nn.GRU])))
+    ['weight_ih_l0', 'weight_hh_l0']
     """
     if sigma is not None:
         checks.positive("sigma", sigma)
+    further = further_kinds(kinds)
     if any(nn.parameter.is_lazy(tensor) for tensor in module.parameters()):
         raise ValueError("the network has lazy layers: run one batch through it first")
-    model = copy.deepcopy(module)
-    chosen = _chosen(model, include)
-    counters = [
-        m.num_batches_tracked
-        for m in model.modules()
-        if getattr(m, "num_batches_tracked", None) is not None
-    ]
-    never_run = bool(counters) and not any(counters)
+    model = copy_of(module)
+    chosen = choose(model, include, further)
+    fresh = spread.is_fresh(model)
     made: dict[Tensor, GaussianParameter] = {}
-
-    def gaussian(tensor: nn.Parameter, spread: float) -> GaussianParameter:
-        if tensor not in made:
-            start = spread if tensor.requires_grad else 1e-12  # a frozen bias adds no noise
-            new = GaussianParameter(tensor, start, mu_prior=tensor, sigma_prior=spread)
-            new.mu = tensor  # the very tensor, so that a tie to an unconverted layer holds too
-            new.sigma.requires_grad_(tensor.requires_grad)
-            made[tensor] = new
-        return made[tensor]
 
     def convert(layer: Any) -> nn.Module | None:
         if layer not in chosen:
             return None
-        spread = sigma or _default_sigma(layer.weight, never_run)
+        width = sigma or spread.default_sigma(layer, len(chosen), fresh)
+        own = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        for tensor in own.values():
+            if tensor not in made:
+                made[tensor] = _gaussian(tensor, width)
+        parts = {name: made[tensor] for name, tensor in own.items()}
+        if type(layer) not in USUAL:
+            drawn.attach(layer, parts)
+            return None
         kind = BayesianConv2d if isinstance(layer, nn.Conv2d) else BayesianLinear
         new = _twin(layer, kind, seed=0, **({"sampling": sampling} if sampling else {}))
-        bias = None if layer.bias is None else gaussian(layer.bias, spread)
-        new.posterior = Posterior(gaussian(layer.weight, spread), bias)
+        new.posterior = Posterior(parts["weight"], parts.get("bias"))
         return new.train(layer.training)
 
     model = _replace(model, convert)
-    _report(model)
+    report(model, further)
     if not isinstance(as_stack(model), Stack):
         passes.hook(model)
     return model
@@ -98,6 +95,8 @@ def to_deterministic(module: nn.Module) -> nn.Module:
     """
 
     def convert(layer: nn.Module) -> nn.Module | None:
+        if isinstance(layer, drawn.DrawnWeights):
+            drawn.detach(layer)
         if not isinstance(layer, GaussianLayer):
             return None
         kind = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
@@ -105,7 +104,7 @@ def to_deterministic(module: nn.Module) -> nn.Module:
         new.weight, new.bias = posterior.weight.mu, getattr(posterior.bias, "mu", None)  # type: ignore[assignment]
         return new.train(layer.training)
 
-    model = _replace(copy.deepcopy(module), convert)
+    model = _replace(copy_of(module), convert)
     for leftover in gaussians(model).values():
         leftover.stochastic = False
     for part in model.modules():
@@ -115,37 +114,12 @@ def to_deterministic(module: nn.Module) -> nn.Module:
     return model
 
 
-def _default_sigma(weight: Tensor, never_run: bool) -> float:
-    """Wide enough for an untrained layer to learn, or narrow enough to spare a trained one."""
-    unit = 1 / math.sqrt(weight[0].numel())  # also the bound of torch's own initialisation
-    largest, rms = float(weight.abs().max()), float(weight.square().mean().sqrt())
-    # Uniform weights within that bound have an RMS of 0.58 of it. Training soon breaks the bound.
-    untrained = never_run or largest == 0 or (largest <= unit and rms > 0.45 * unit)
-    return 0.7 * unit if untrained else min(0.02, 0.25 * unit)
-
-
-def _obstacle(layer: Any) -> str | None:
-    if type(layer) not in _CONVERTIBLE or not isinstance(layer.weight, nn.Parameter):
-        return type(layer).__name__
-    return None if layer.weight.requires_grad else "frozen"
-
-
-def _chosen(model: nn.Module, include: str | Iterable[str] | None) -> set[nn.Module]:
-    layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if not _obstacle(m)}
-    if include is None:
-        if not layers and not gaussians(model):
-            raise ValueError("the network has no trainable nn.Linear or nn.Conv2d layer to convert")
-        return set(layers.values())
-    chosen: set[nn.Module] = set()
-    for wanted in [include] if isinstance(include, str | int) else include:
-        found = {m for name, m in layers.items() if f"{name}.".startswith(f"{wanted}.")}
-        if not found:
-            raise ValueError(
-                f"include names {wanted!r}, which holds no trainable linear or convolutional "
-                f"layer. Those are: {', '.join(layers)}"
-            )
-        chosen |= found
-    return chosen
+def _gaussian(tensor: nn.Parameter, width: float) -> GaussianParameter:
+    start = width if tensor.requires_grad else 1e-12  # a frozen bias adds no noise
+    new = GaussianParameter(tensor, start, mu_prior=tensor, sigma_prior=width)
+    new.mu = tensor  # the very tensor, so that a tie to an unconverted layer holds too
+    new.converted = True
+    return new
 
 
 def _twin(layer: Any, kind: Callable[..., _Layer], **options: Any) -> _Layer:
@@ -167,13 +141,3 @@ def _replace(model: nn.Module, convert: Callable[[Any], nn.Module | None]) -> nn
             if child in swaps:
                 parent._modules[name] = swaps[child]
     return swaps.get(model, model)
-
-
-def _report(model: nn.Module) -> None:
-    left: dict[str, list[str]] = defaultdict(list)
-    for name, layer in model.named_modules():
-        if list(layer.parameters(recurse=False)) and not isinstance(layer, GaussianParameter):
-            left[_obstacle(layer) or "not included"].append(name or "the network itself")
-    if left:
-        groups = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in left.items())
-        _log.warning("bayesianize left these layers deterministic: %s", groups)

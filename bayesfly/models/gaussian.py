@@ -23,6 +23,8 @@ class GaussianParameter(nn.Module):
 
     Attributes:
         stochastic: False once a deterministic rule has trained the means. Draws are then the means.
+        converted: Whether `bayesianize` made it, with a sigma that suits the adaptive step.
+        temperature: Scales the variance of the noise in training mode. An optimizer sets it.
 
     >>> weight = GaussianParameter(torch.zeros(2, 3), sigma=0.5)
     >>> weight.sample().shape
@@ -31,6 +33,8 @@ class GaussianParameter(nn.Module):
 
     mu_prior: Tensor
     sigma_prior: Tensor
+    converted: bool = False
+    temperature: float = 1.0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         new = super().__new__(cls)  # copies and unpickled ones pass through here too
@@ -69,22 +73,25 @@ class GaussianParameter(nn.Module):
 
     def sample(self, seed: int | None = None) -> Tensor:
         """One draw of the weights, differentiable in ``mu`` and ``sigma``."""
+        if not self.stochastic:
+            return self.mu
         return self.draw(
             None if seed is None else torch.Generator(self.mu.device).manual_seed(seed)
         )
 
-    def draw(self, generator: torch.Generator | None) -> Tensor:
-        if not self.stochastic:
-            return self.mu
+    def draw(self, generator: torch.Generator | None, scale: float = 1.0) -> Tensor:
+        """``mu + scale sigma eps``, with the noise from this generator or from torch's own."""
         mu = self.mu
         noise = torch.randn(mu.shape, generator=generator, dtype=mu.dtype, device=mu.device)
-        return torch.addcmul(mu, self.sigma, noise)
+        return torch.addcmul(mu, self.sigma, noise, value=scale)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(float(self.stochastic))
+        stochastic = float(self.stochastic)
+        return torch.tensor([stochastic, 1.0] if self.converted else stochastic)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.stochastic = bool(state)
+        stochastic, *converted = state.reshape(-1).tolist()
+        self.stochastic, self.converted = bool(stochastic), any(converted)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         prior = state.get(f"{prefix}mu_prior")  # one number, or one a weight
@@ -103,10 +110,14 @@ class GaussianParameter(nn.Module):
 class Posterior(nn.Module):
     """Where a layer keeps its Gaussians, so that its own ``weight`` and ``bias`` can be tensors."""
 
-    def __init__(self, weight: GaussianParameter, bias: GaussianParameter | None) -> None:
+    weight: GaussianParameter
+    bias: GaussianParameter | None
+
+    def __init__(self, *usual: GaussianParameter | None, **named: GaussianParameter) -> None:
+        """From a weight and a bias, or from Gaussians under any names."""
         super().__init__()
-        self.weight = weight
-        self.bias = bias
+        for name, gaussian in (*zip(("weight", "bias"), usual, strict=False), *named.items()):
+            setattr(self, name, gaussian)
 
 
 def gaussians(model: nn.Module) -> dict[str, GaussianParameter]:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -48,30 +49,39 @@ class GaussianLayer(nn.Module, ABC):
     @property
     def weight(self) -> Tensor:
         """A draw during a sampling pass, else the means."""
-        return _read(self.posterior.weight)
+        return passes.read(self.posterior.weight)
 
     @property
     def bias(self) -> Tensor | None:
         """A draw during a sampling pass, else the means. None without a bias."""
-        return None if self.posterior.bias is None else _read(self.posterior.bias)
+        return None if self.posterior.bias is None else passes.read(self.posterior.bias)
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and standard deviation of each output under the posterior."""
         weight, bias = self.posterior.weight, self.posterior.bias
         mean = self._map(x, weight.mu, None if bias is None else bias.mu)
-        variance = self._map(x * x, weight.sigma**2, None if bias is None else bias.sigma**2)
-        # Fast convolution algorithms can round a sum of squares to just below zero.
-        return mean, (variance.clamp_min(0) + VARIANCE_FLOOR).sqrt()
+        # In half precision sigma^2 underflows, and a small noise is rounded off the mean.
+        wide = torch.promote_types(weight.sigma.dtype, torch.float32)
+        with _full_precision(x.device):
+            x, spread = x.to(wide), weight.sigma.to(wide)
+            variance = self._map(
+                x * x, spread**2, None if bias is None else bias.sigma.to(wide) ** 2
+            )
+            # Fast convolution algorithms can round a sum of squares to just below zero.
+            deviation = (variance.clamp_min(0) + VARIANCE_FLOOR).sqrt()
+        return mean.to(weight.mu.dtype), deviation.to(weight.mu.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        this = passes.current.get() or passes.Pass(self.training)
         weight, bias = self.posterior.weight, self.posterior.bias
+        this = passes.pass_for(weight, self.training)
         if this.sample and this.local and self.sampling == "local" and weight.stochastic:
-            mean, deviation = self._moments(x)
-            return torch.addcmul(mean, deviation, torch.randn_like(mean))
-        return self._map(x, this.read(weight), None if bias is None else this.read(bias))
+            return this.perturb(*self._moments(x), weight)
+        drawn = this.read(weight)
+        if bias is None:
+            return self._map(x, drawn, None)
+        return self._map(x, drawn, passes.pass_for(bias, self.training).read(bias))
 
 
-def _read(parameter: GaussianParameter) -> Tensor:
-    this = passes.current.get()
-    return parameter.mu if this is None else this.read(parameter)
+def _full_precision(device: torch.device) -> AbstractContextManager[object]:
+    mixed = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if mixed else nullcontext()

@@ -1,5 +1,6 @@
 """Forward passes in which Gaussian layers draw their weights, or use their means."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from bayesfly.models import recompute
 from bayesfly.models.gaussian import GaussianParameter
 
 
@@ -20,13 +22,39 @@ class Pass:
     draws: dict[GaussianParameter, Tensor] = field(default_factory=dict)
     owner: nn.Module | None = None  # the network whose hook began the pass
     generator: torch.Generator | None = None  # the source of the draws, if not torch's own
+    temperature: float | None = 1.0  # scales the noise's variance; None takes each parameter's
+    has_drawn: bool = False
+    # The state of torch's generator before each draw, from which its noise can be drawn again.
+    origins: dict[GaussianParameter, Tensor] = field(default_factory=dict)
+    tracks_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
     def read(self, parameter: GaussianParameter) -> Tensor:
-        if not self.sample:
+        if not self.sample or not parameter.stochastic:
             return parameter.mu
+        self.has_drawn = True
+        given = parameter in self.draws and parameter not in self.origins
+        if not given and self.generator is None and recompute.saved_tensors_are_hooked():
+            return self._draw(parameter)  # a checkpoint must save the same tensors both times
         if parameter not in self.draws:
-            self.draws[parameter] = parameter.draw(self.generator)
+            with torch.set_grad_enabled(self.tracks_gradients or torch.is_grad_enabled()):
+                self.draws[parameter] = self._draw(parameter)
         return self.draws[parameter]
+
+    def perturb(self, mean: Tensor, deviation: Tensor, parameter: GaussianParameter) -> Tensor:
+        """Draw the outputs of the layer that holds ``parameter``."""
+        self.has_drawn = True
+        return torch.addcmul(mean, deviation, torch.randn_like(mean), value=self._scale(parameter))
+
+    def _draw(self, parameter: GaussianParameter) -> Tensor:
+        mu, source = parameter.mu, self.generator
+        if parameter in self.origins:
+            source = torch.Generator(mu.device).set_state(self.origins[parameter])
+        elif source is None and not torch.compiler.is_compiling():
+            self.origins[parameter] = recompute.random_state(mu.device)
+        return parameter.draw(source, self._scale(parameter))
+
+    def _scale(self, parameter: GaussianParameter) -> float:
+        return math.sqrt(parameter.temperature if self.temperature is None else self.temperature)
 
 
 current: ContextVar[Pass | None] = ContextVar("bayesfly_pass", default=None)
@@ -60,6 +88,36 @@ def sampling(enabled: bool = True, *, local: bool = True) -> AbstractContextMana
     return running(Pass(enabled, local))
 
 
+def pass_for(parameter: GaussianParameter, training: bool, may_be_local: bool = True) -> Pass:
+    """The pass in which a layer uses ``parameter`` now. Outside any, one of the layer's own.
+
+    While activation checkpointing runs the layer again, this stands in for the pass that it had.
+    """
+    this = current.get() or Pass(training, temperature=None)
+    if this.generator is not None or torch.compiler.is_compiling():
+        return this
+    if recompute.in_backward():
+        if (note := recompute.recall(parameter)) is not None:
+            origins = {} if note.origin is None else {parameter: note.origin}
+            return Pass(note.sample, note.local, temperature=note.temperature, origins=origins)
+        if training and parameter.stochastic and torch.is_grad_enabled():
+            raise RuntimeError(
+                "a Gaussian layer ran again in the backward pass, and cannot repeat its noise: "
+                "activation checkpointing needs preserve_rng_state=True"
+            )
+    elif (this.sample or training) and recompute.may_repeat():
+        origin = this.origins.get(parameter)
+        # A fused layer may read weights the first time, and call their layer the second.
+        note = recompute.Note(this.sample, this.local and may_be_local, this.temperature, origin)
+        recompute.remember(parameter, note)
+    return this
+
+
+def read(parameter: GaussianParameter) -> Tensor:
+    """A draw during a sampling pass, else the means."""
+    return pass_for(parameter, training=False, may_be_local=False).read(parameter)
+
+
 def enter(module: nn.Module, inputs: object) -> None:
     """A forward pre-hook that makes each call of a network one pass.
 
@@ -67,7 +125,7 @@ def enter(module: nn.Module, inputs: object) -> None:
     must share a draw. Neither works layer by layer.
     """
     if current.get() is None:
-        current.set(Pass(module.training, owner=module))
+        current.set(Pass(module.training, owner=module, temperature=None))
 
 
 def leave(module: nn.Module, inputs: object, output: object) -> None:

@@ -124,7 +124,7 @@ def test_trained_layers_get_less_noise_than_untrained_ones():
     sigmas = {
         k: g.sigma.mean().item() for k, g in models.gaussians(models.bayesianize(network)).items()
     }
-    assert [sigmas[f"{i}.weight"] for i in (0, 2, 3)] == pytest.approx([0.02, 0.02, 0.7 / 3**0.5])
+    assert [sigmas[f"{i}.weight"] for i in (0, 2, 3)] == pytest.approx([0.02, 0.02, 0.25 / 3**0.5])
 
 
 def test_include_picks_layers_by_name():

@@ -1,3 +1,3 @@
 """Cases whose defaults have improved for new models. Their stored files still go on as they did."""
 
-IMPROVED = ("converted",)  # one draw a step, not ten
+IMPROVED = ("converted",)  # one draw a step, another starting sigma, and the adaptive step

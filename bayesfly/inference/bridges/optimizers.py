@@ -1,6 +1,7 @@
 """``torch.optim`` optimizers over the Bayesian rules, for users' own training loops."""
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from bayesfly.common import checks
 from bayesfly.inference.engines.weights import Weights
 from bayesfly.inference.prepared import calling
-from bayesfly.inference.rules.base import forgetting_period
+from bayesfly.inference.rules.adaptive import PlainStep
+from bayesfly.inference.rules.base import Rule, forgetting_period
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.catalogue import option_names
 from bayesfly.inference.rules.foo_vb import FOOVB
@@ -18,8 +20,13 @@ from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.models.gaussian import GaussianParameter, owners
 
+# Options of torch's optimizers that a group may not carry, since they would do nothing here.
+_FOREIGN = ("weight_decay", "momentum", "maximize")
+
 
 class _RuleOptimizer(torch.optim.Optimizer):
+    """Every parameter has its ``step`` in ``state``. A Gaussian's moments are kept with its mu."""
+
     _rule: ClassVar[type[BayesianRule]]
 
     def __init__(
@@ -28,13 +35,15 @@ class _RuleOptimizer(torch.optim.Optimizer):
         *,
         reduction: str,
         batch_size: int,
-        lr: float = 1.0,
+        lr: float | Tensor = 1.0,
         **options: Any,
     ) -> None:
-        self._check_names(options)
-        defaults = dataclasses.asdict(self._rule(**options))
+        for name in options.keys() - {"betas"}:
+            checks.one_of("option", name, option_names(self._rule))
+        defaults = _with_betas(dataclasses.asdict(self._rule()) | options, (0, 0))
         defaults |= {"reduction": reduction, "batch_size": batch_size, "lr": lr}
         self._owners: dict[int, GaussianParameter] = {}
+        self._plain_rules: dict[BayesianRule, Rule] = {}
         super().__init__(params.parameters() if isinstance(params, nn.Module) else params, defaults)
         if not self._owners:
             raise ValueError(
@@ -46,18 +55,25 @@ class _RuleOptimizer(torch.optim.Optimizer):
         """Add a group with options of its own. Its ``params`` may be a module."""
         if isinstance(param_group["params"], nn.Module):
             param_group["params"] = param_group["params"].parameters()
-        self._check_names(param_group.keys() - {"params", "name", *self.defaults})
-        self._rule_of(self.defaults | param_group)
+        self._check_keys(param_group)
+        param_group = _with_betas(param_group, self.defaults["betas"])
+        rule = self._rule_of(self.defaults | param_group)
         super().add_param_group(param_group)
-        tensors = param_group["params"]
-        found = owners(tensors)
+        found = owners(param_group["params"])
+        try:
+            for gaussian in found.values():
+                calling.placement(gaussian)
+                if any(t.requires_grad and id(t) not in found for t in gaussian.parameters()):
+                    raise ValueError(
+                        "a Gaussian parameter's mu and sigma must be in the same group"
+                    )
+        except ValueError:
+            self.param_groups.pop()
+            raise
         for gaussian in found.values():
-            calling.placement(gaussian)
-            if any(t.requires_grad and id(t) not in found for t in (gaussian.mu, gaussian.sigma)):
-                self.param_groups.pop()
-                raise ValueError("a Gaussian parameter's mu and sigma must be in the same group")
-            gaussian.stochastic = True
+            gaussian.stochastic, gaussian.temperature = True, rule.temperature
         self._owners |= found
+        self._plain_rules.clear()
 
     @torch.no_grad()
     def step(  # type: ignore[override]
@@ -73,14 +89,12 @@ class _RuleOptimizer(torch.optim.Optimizer):
             loss = closure() if closure is not None else None
         groups = self.param_groups
         sums = [t.grad.sum() for group in groups for t in group["params"] if t.grad is not None]
-        if not sums:
-            return loss
-        healthy = torch.stack(sums).sum().isfinite()
-        if healthy.is_cpu and not healthy:
+        if sums and not torch.stack([s.to(sums[0].device) for s in sums]).sum().isfinite():
             raise ValueError("a gradient holds NaN or an infinity, so nothing was updated")
-        for group in groups:
+        rules = [self._rule_of(group) for group in groups]  # all are checked before any steps
+        for group, rule in zip(groups, rules, strict=True):
             batch = group["batch_size"] if batch_size is None else batch_size
-            self._step_group(group, checks.count("batch_size", batch), healthy)
+            self._step_group(group, rule, checks.count("batch_size", batch))
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,46 +103,93 @@ class _RuleOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._owners = owners(tensor for group in self.param_groups for tensor in group["params"])
+        self._plain_rules = {}
+        for group in (self.defaults, *self.param_groups):
+            # What was stored before these options existed goes on with the paper's step.
+            group.update({"temperature": 1.0, "adaptive": False, "betas": (0.9, 0.999)} | group)
+        for group in self.param_groups:
+            for gaussian in owners(group["params"]).values():
+                gaussian.temperature = group["temperature"]
 
-    def _step_group(self, group: dict[str, Any], batch: int, healthy: Tensor) -> None:
-        rule, mask = self._rule_of(group), None if healthy.is_cpu else healthy
-        factor = group["lr"] * (batch if group["reduction"] == "mean" else 1)
-        grads = {t: t.grad.to_dense() * factor for t in group["params"] if t.grad is not None}
-        for source in dict.fromkeys(self._owners.get(id(tensor), tensor) for tensor in grads):
+    def _step_group(self, group: dict[str, Any], rule: BayesianRule, batch: int) -> None:
+        lr, plain_rule = float(group["lr"]), self._plain_rule(rule)
+        to_sum = batch if group["reduction"] == "mean" else 1
+        if rule.adaptive:  # this step does not grow with the gradient, so lr has to scale it
+            rule = dataclasses.replace(rule, lr_mu=lr * rule.lr_mu, lr_sigma=lr * rule.lr_sigma)
+        if lr != 1:
+            rate = "lr" if isinstance(plain_rule, SGD) else "lr_mu"
+            plain_rule = dataclasses.replace(plain_rule, **{rate: lr * getattr(plain_rule, rate)})
+        tensors = [tensor for tensor in group["params"] if tensor.grad is not None]
+        for tensor in tensors:
+            self.state[tensor]["step"] = torch.as_tensor(self.state[tensor].get("step", 0)) + 1
+        period = forgetting_period(rule.window)
+        for source in dict.fromkeys(self._owners.get(id(tensor), tensor) for tensor in tensors):
             if isinstance(source, Tensor):
-                plain = Weights.of("", source, SGD(lr=rule.lr_plain))
-                plain.update({source: grads[source] / batch}, {}, batch, mask)
+                self._update(Weights.of("", source, plain_rule), to_sum / batch, batch)
                 continue
+            source.temperature = rule.temperature
             weights = Weights.of("", source, rule)
-            weights.update(grads, {}, batch, mask)
-            state = self.state[weights.leaves[0]]
-            state["step"] = state.get("step", 0) + 1
-            period = forgetting_period(rule.window)
-            if period and state["step"] % period == 0:
-                weights.forget(period, mask)
+            self._update(weights, to_sum * (1 if rule.adaptive else lr), batch)
+            if period and lr and self.state[weights.leaves[0]].get("step", 0) % period == 0:
+                weights.forget(period)
+
+    def _update(self, weights: Weights, factor: float, batch: int) -> None:
+        """One step on the gradients times ``factor``, with the rule's slots in ``state``."""
+        state, slots = self.state[weights.leaves[0]], weights.rule.slots
+        if any(slot not in state for slot in slots):
+            state |= weights.start({})
+        weights.slots |= {slot: state[slot] for slot in slots}
+        grads = {t: t.grad.to_dense() for t in weights.differentiated if t.grad is not None}
+        weights.update(grads, {}, batch, factor=factor)
 
     def _rule_of(self, group: dict[str, Any]) -> BayesianRule:
         checks.one_of("reduction", group["reduction"], ("sum", "mean"))
         checks.count("batch_size", group["batch_size"])
         checks.real("lr", float(group["lr"]), low=0)
-        return self._rule(**{name: group[name] for name in option_names(self._rule)})
+        beta1, beta2 = group["betas"]
+        given: dict[str, Any] = group | {"beta1": beta1, "beta2": beta2}
+        rule = self._rule(**{name: given[name] for name in option_names(self._rule)})
+        return rule.suited_to(self._owners.values())
 
-    def _check_names(self, names: Iterable[str]) -> None:
-        for name in names:
-            checks.one_of("option", name, option_names(self._rule))
+    def _plain_rule(self, rule: BayesianRule) -> Rule:
+        """Its scales are read off all the weights, so they are kept from step to step."""
+        key = dataclasses.replace(rule, beta1=0, beta2=0, temperature=1)  # schedulers move these
+        if key not in self._plain_rules:
+            tensors = [tensor for group in self.param_groups for tensor in group["params"]]
+            plain = [t for t in tensors if t.requires_grad and id(t) not in self._owners]
+            self._plain_rules[key] = rule.for_plain(dict.fromkeys(self._owners.values()), plain)
+        found = self._plain_rules[key]
+        if isinstance(found, PlainStep):
+            return dataclasses.replace(found, beta1=rule.beta1, beta2=rule.beta2)
+        return found
+
+    def _check_keys(self, group: dict[str, Any]) -> None:
+        """A group may carry labels of the user's own, as in torch, but no misspelt option."""
+        names = option_names(self._rule)
+        for key in group.keys() - {"params", *names, *self.defaults}:
+            misspelt = difflib.get_close_matches(str(key), names, cutoff=0.8)
+            if misspelt or (key in _FOREIGN and group[key]):
+                checks.one_of("option", key, names)
+
+
+def _with_betas(options: dict[str, Any], usual: tuple[float, float]) -> dict[str, Any]:
+    """Put ``beta1`` and ``beta2`` under ``betas``, where torch's schedulers look for them."""
+    pair = options.pop("beta1", usual[0]), options.pop("beta2", usual[1])
+    options.setdefault("betas", pair)
+    return options
 
 
 class MESUOptimizer(_RuleOptimizer):
     """`MESU` for your own loop. Backpropagate the negative log-likelihood, with no KL term.
 
-    The model has to be in training mode, so that it samples. Plain parameters take SGD steps.
+    The model has to be in training mode, so that it samples. Plain parameters are trained too.
 
     Args:
-        params: A module, its parameters, or groups of them with their own options.
+        params: A module, its parameters, named or not, or groups of them with their own options.
         reduction: Whether your loss is a ``"sum"`` or a ``"mean"`` over the batch. Each sample is
             one unit of evidence, so this decides how fast sigma shrinks.
         batch_size: Samples a step, over all processes and accumulated batches.
-        lr: A factor on all gradients, for schedulers.
+        lr: A factor on all steps, for schedulers. At 0 nothing changes.
         **options: Those of `MESU`.
 
     >>> from bayesfly.models import BayesianMLP

@@ -11,11 +11,13 @@ from torch.utils._pytree import tree_map
 from bayesfly.common import checks
 from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.engines import fisher
+from bayesfly.inference.engines.backward import Differentiator
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.codes import fused_search
+from bayesfly.inference.prepared.trunk import Trunk
 from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.models.passes import sampling
+from bayesfly.models import passes
 from bayesfly.models.record import Record
 from bayesfly.models.stack import LayerCall, Stack
 
@@ -27,6 +29,7 @@ class AutogradEngine(Engine):
 
     name = "autograd"
     _latest: Tensor
+    _differentiate: Differentiator
 
     def run(self, block: Block) -> np.ndarray:
         binding, batch = self.binding, block.batch
@@ -37,6 +40,7 @@ class AutogradEngine(Engine):
         changing = calling.running_statistics(binding.model)
         healthy = torch.ones((), dtype=torch.bool, device=device)
         attempted, probs = 0, []
+        self._differentiate = Differentiator()
         with (
             calling.training(binding.model, batch),
             calling.own_randomness(device) as reseed,
@@ -103,7 +107,7 @@ class AutogradEngine(Engine):
     ) -> tuple[Tensor, Gradients, Gradients]:
         """Outputs (samples, rows, ...), gradients, and mean squared gradients if wanted."""
         binding, rule = self.binding, self.binding.rule
-        leaves = [leaf for weights in binding.weights for leaf in weights.leaves]
+        leaves = [leaf for weights in binding.weights for leaf in weights.differentiated]
         positions = binding.likelihood.positions(y)
         scale = 1 / (self.samples if rule.bayesian else len(y) * positions)
         calls: list[LayerCall] = []
@@ -113,12 +117,12 @@ class AutogradEngine(Engine):
         for outputs in self._passes(x, task, calls if rule.needs_fisher and len(y) > 1 else None):
             loss = binding.likelihood.nll(outputs, y).sum() * scale
             wanted = [*leaves, *(call.output for call in calls)]
-            found = torch.autograd.grad(loss, wanted, allow_unused=True)
+            found = self._differentiate(loss, wanted)
             for leaf, grad in zip(leaves, found, strict=False):
                 if grad is not None:
                     grad = grad.to_dense()
                     grads[leaf] = grads[leaf] + grad if leaf in grads else grad
-            deltas = found[len(leaves) :]
+            deltas = [delta for delta in found[len(leaves) :] if delta is not None]
             kept.append(outputs.detach())
 
         for weights in binding.weights:  # plain ones descend a mean, under a Bayesian rule too
@@ -143,10 +147,15 @@ class AutogradEngine(Engine):
         if isinstance(stack, Stack) and local and not binding.recycler:
             yield stack.sample(x, self._noise, calls)
             return
+        model, rule = binding.trained, binding.rule
+        trunk = Trunk(model, True, self.samples, binding.device)
         for _ in range(self.samples):
-            with sampling(binding.rule.bayesian), fused_search():
-                outputs = calling.call(binding.trained, x, task)
+            this = passes.Pass(rule.bayesian, temperature=rule.noise_scale**2)
+            with passes.running(this), trunk.one_pass(), fused_search():
+                # A copy, since the first layer may work in place.
+                outputs = calling.call(model, tree_map(Tensor.clone, x), task)
             yield outputs[None]
 
     def _noise(self, mean: Tensor) -> Tensor:
-        return torch.randn(self.samples, *mean.shape[-2:], dtype=mean.dtype, device=mean.device)
+        noise = torch.randn(self.samples, *mean.shape[-2:], dtype=mean.dtype, device=mean.device)
+        return noise.mul_(self.binding.rule.noise_scale)

@@ -11,9 +11,11 @@ from bayesfly.inference.engines.recycling import Recycler
 from bayesfly.inference.engines.weights import Slots, Weights
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.rules.base import Rule, forgetting_period
+from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.likelihoods.base import Likelihood
+from bayesfly.models.copying import RULE_STATE
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
@@ -40,6 +42,8 @@ class Binding:
         self.weights = list(self._by_source.values())
         if not self.weights and not prepared.structure.learns_itself:
             raise ValueError("the model has no trainable weights: are they all frozen?")
+        if rule.state_stays_on_model and not earlier:
+            earlier = vars(model).get(RULE_STATE, {})
         self.slots: Slots = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
         self.recycler = None
         if isinstance(rule, ContinualBackprop):
@@ -74,7 +78,12 @@ class Binding:
         return self.model
 
     def mark_sampling(self) -> None:
-        """Tell the Gaussians whether their sigma takes part, as the rule decides."""
+        """Tell the Gaussians whether their sigma takes part, as the rule decides.
+
+        This comes before each block, so it also leaves on the model what the next learner takes up.
+        """
+        if self.rule.state_stays_on_model:
+            vars(self.model)[RULE_STATE] = self.slots
         for gaussian in self._trained:
             if gaussian.stochastic != self.rule.bayesian:
                 gaussian.stochastic = self.rule.bayesian
@@ -109,10 +118,20 @@ class Binding:
             clock = clocks.get(id(gaussian.mu), self.record)
             found[id(gaussian)] = Weights.of(name, gaussian, rule, clock)
         taken = {id(t) for g in self._gaussians.values() for t in (g.mu, g.sigma)}
-        plain_rule = SGD(lr=getattr(rule, "lr_plain", 0.01)) if rule.bayesian else rule
+        plain_rule = self._plain_rule(taken)
         for name, tensor in self.model.named_parameters():
             if id(tensor) not in taken:
                 plain = Weights.of(name, tensor, plain_rule, clocks.get(id(tensor), self.record))
                 plain.summed = rule.bayesian
                 found[id(tensor)] = plain
         return {key: weights for key, weights in found.items() if weights.leaves}
+
+    def _plain_rule(self, taken: set[int]) -> Rule:
+        """The rule of the tensors that are not Gaussian."""
+        rule = self.rule
+        plain = [t for t in self.model.parameters() if t.requires_grad and id(t) not in taken]
+        if not rule.bayesian or not plain:
+            return rule
+        if isinstance(rule, BayesianRule):
+            return rule.for_plain(self._gaussians.values(), plain)
+        return SGD(lr=getattr(rule, "lr_plain", 0.01))

@@ -10,6 +10,7 @@ from torch.nn.grad import conv2d_weight
 from torch.utils._pytree import tree_map
 
 from bayesfly.common.inputs import Inputs, TaskKey
+from bayesfly.inference.engines.backward import Differentiator
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.codes import fused_search
@@ -57,10 +58,10 @@ def of_module(
 
     def loss(rows: slice) -> Tensor:
         with sampling(False), fused_search():
-            outputs = calling.call(model, tree_map(lambda t: t[rows], x), task)
+            outputs = calling.call(model, tree_map(lambda t: t[rows].clone(), x), task)
         return likelihood.nll(outputs[None], y[rows]).mean()
 
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), calling.recurrent_backward(model), torch.enable_grad():
         if _is_transparent(model) and (found := _layer_by_layer(model, loss, len(y))) is not None:
             return found
         return _row_by_row(leaves, loss, len(y))
@@ -126,16 +127,15 @@ def _of_convolution(layer: Any, x: Tensor, delta: Tensor) -> dict[Tensor, Tensor
 
 def _row_by_row(leaves: Sequence[Tensor], loss: Loss, count: int) -> dict[Tensor, Tensor]:
     squares: dict[Tensor, Tensor] = {}
-    # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
-    with torch.backends.cudnn.flags(enabled=False):
-        for index in range(count):
-            grads = torch.autograd.grad(loss(slice(index, index + 1)), leaves, allow_unused=True)
-            for leaf, grad in zip(leaves, grads, strict=True):
-                if grad is not None:
-                    if leaf not in squares:
-                        squares[leaf] = torch.zeros_like(leaf)
-                    dense = grad.to_dense()
-                    squares[leaf].addcmul_(dense, dense, value=1 / count)
+    differentiate = Differentiator()
+    for index in range(count):
+        grads = differentiate(loss(slice(index, index + 1)), leaves)
+        for leaf, grad in zip(leaves, grads, strict=True):
+            if grad is not None:
+                if leaf not in squares:
+                    squares[leaf] = torch.zeros_like(leaf)
+                dense = grad.to_dense()
+                squares[leaf].addcmul_(dense, dense, value=1 / count)
     return squares
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesfly.common import checks
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.models.layer import GaussianLayer
@@ -72,7 +73,7 @@ class Recycler:
         utility = rule.decay * state["utility"] + (1 - rule.decay) * contribution
         age = state["age"] + 1
         mature = age > rule.maturity
-        due = state["due"] + rule.replacement_rate * mature.sum(dtype=torch.float64)
+        due = state["due"] + rule.replacement_rate * mature.sum(dtype=state["due"].dtype)
         # Masks in place of index lists keep an accelerator from synchronising.
         rank = torch.where(mature, utility, math.inf).argsort(stable=True).argsort()
         replaced = (rank < due.floor()) & mature & healthy
@@ -93,7 +94,8 @@ def _fresh(weight: Tensor, earlier: dict[str, Tensor] | None) -> dict[str, Tenso
     state = {
         "utility": weight.new_zeros(len(weight)),
         "age": weight.new_zeros(len(weight), dtype=torch.int64),
-        "due": weight.new_zeros((), dtype=torch.float64),  # replacements owed, a fraction
+        # Replacements owed, a fraction.
+        "due": weight.new_zeros((), dtype=checks.widest_float(weight.device)),
         "bound": (3 * weight.square().mean()).sqrt(),  # of uniform weights with the initial RMS
     }
     if earlier and earlier["age"].shape == state["age"].shape:

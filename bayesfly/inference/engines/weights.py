@@ -1,12 +1,17 @@
 """One trainable tensor under its rule: the single place where rules are applied to tensors."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from bayesfly.common import checks
+from bayesfly.inference.rules.adaptive import PlainStep
 from bayesfly.inference.rules.base import Changes, Rule, Synapses
+from bayesfly.inference.rules.foo_vb import FOOVB
+from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.primitives import Elements
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.record import Record
@@ -51,6 +56,13 @@ class Weights:
         prior = {"mu_prior": source.mu_prior, "sigma_prior": source.sigma_prior}
         return cls(name, rule, {"mu": source.mu, "sigma": source.sigma}, prior, clock)
 
+    @property
+    def differentiated(self) -> list[Tensor]:
+        """The leaves whose gradients the rule reads."""
+        if self.rule.needs_grad_sigma or not self.rule.bayesian:
+            return self.leaves
+        return [leaf for leaf in self.leaves if leaf is not self.slots["sigma"]]
+
     def tensors(self) -> list[Tensor]:
         return [*self.slots.values(), *self.prior.values()]
 
@@ -77,20 +89,38 @@ class Weights:
         squares: Mapping[Tensor, Tensor],
         batch: int,
         mask: Tensor | None = None,
+        factor: float = 1.0,
     ) -> None:
-        """One step of the rule. Where ``mask`` is given and false, nothing changes."""
+        """One step on the gradients times ``factor``. Where ``mask`` is false, nothing changes."""
+        slots = list(self.slots.values())
+        grad, sweep = grads.get(slots[0]), None
+        if grad is not None and mask is None and not self.frozen and _are_flat([grad, *slots]):
+            sweep = _sweep(self.rule) if type(self.rule) in (MESU, FOOVB, PlainStep) else None
+        if grad is not None and sweep is not None:
+            prior = float(self.prior.get("sigma_prior", 1))
+            sweep(slots, grad, batch, factor / batch if self.summed else factor, prior)
+            return
         given: Changes = {"batch_size": batch}
         for slot, label in _GRADIENTS.items():
             if (tensor := self.slots.get(slot)) is not None and slot not in self.rule.slots:
                 grad = grads[tensor] if tensor in grads else torch.zeros_like(tensor)
+                grad = grad if factor == 1 else grad * factor
                 given[label] = grad / batch if self.summed else grad
                 if tensor in squares and slot != "sigma":
                     given["grad_squared"] = squares[tensor]
         self._write(self.rule.update(self._view(**given)), mask)
 
     def forget(self, steps: int, mask: Tensor | None = None) -> None:
-        wide = {name: tensor.double() for name, tensor in vars(self._view()).items()}
-        self._write(self.rule.forget(Synapses(**wide), steps), mask)
+        """In float64, and so on the host for a device that has none, such as Apple's."""
+        main = next(iter(self.slots.values()))
+        place = main.device if checks.widest_float(main.device) == torch.float64 else "cpu"
+        wide = {name: tensor.to(place).double() for name, tensor in vars(self._view()).items()}
+        changes = self.rule.forget(Synapses(**wide), steps)
+        if place != main.device:
+            changes = {
+                n: torch.as_tensor(v).to(main.dtype).to(main.device) for n, v in changes.items()
+            }
+        self._write(changes, mask)
 
     @torch.no_grad()
     def end_task(self, **given: Elements) -> None:
@@ -118,3 +148,26 @@ class Weights:
                 target.copy_(value)
             else:
                 target.fill_(value)
+
+
+def _are_flat(tensors: list[Tensor]) -> bool:
+    """Whether a kernel can read them side by side, by their addresses."""
+    shape = tensors[0].shape
+    return all(
+        type(t) in (Tensor, nn.Parameter)
+        and t.is_cpu
+        and t.dtype is torch.float32
+        and t.is_contiguous()
+        and t.shape == shape
+        for t in tensors
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _sweep(rule: Rule) -> Callable[..., None] | None:
+    """The compiled form of an adaptive step. The papers' steps are left to torch."""
+    if rule.needs_grad_sigma:
+        return None
+    from bayesfly.inference.engines.fused.sweep import Sweep
+
+    return Sweep(rule)

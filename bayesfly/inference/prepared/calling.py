@@ -140,8 +140,36 @@ def training(model: nn.Module, batch: int) -> Iterator[None]:
         if isinstance(module, _BatchNorm)
         and (batch == 1 or (module.affine and not module.weight.requires_grad))
     ]
-    with _users_modules, in_eval_mode(norms), torch.inference_mode(False), torch.enable_grad():
+    with (
+        _users_modules,
+        in_eval_mode(norms),
+        recurrent_backward(model),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         yield
+
+
+@contextmanager
+def recurrent_backward(model: nn.Module) -> Iterator[None]:
+    """cuDNN refuses a backward pass through a recurrent layer in evaluation mode.
+
+    So such layers run in training mode without their dropout, which computes the same.
+    """
+    dropouts = {
+        layer: layer.dropout
+        for layer in model.modules()
+        if isinstance(layer, nn.RNNBase)
+        and not layer.training
+        and type(layer).forward in (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
+    }
+    try:
+        for layer in dropouts:
+            layer.training, layer.dropout = True, 0.0
+        yield
+    finally:
+        for layer, dropout in dropouts.items():
+            layer.training, layer.dropout = False, dropout
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

@@ -84,6 +84,21 @@ class Rule:
         """The memory window in steps. If finite, `forget` runs every max(1, window // 1024)."""
         return math.inf
 
+    @property
+    def noise_scale(self) -> float:
+        """The factor on the standard normal noise of a training pass."""
+        return 1.0
+
+    @property
+    def needs_grad_sigma(self) -> bool:
+        """Whether `update` reads ``grad_sigma``. If not, an engine may leave it out."""
+        return self.bayesian
+
+    @property
+    def state_stays_on_model(self) -> bool:
+        """Whether a new learner of the same model goes on with the slots of the last one."""
+        return False
+
     def start(self, p: Synapses) -> Changes:
         """Set what does not start at zero, before the first step."""
         return {}

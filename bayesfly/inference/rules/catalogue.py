@@ -10,6 +10,7 @@ from bayesfly.common import checks
 from bayesfly.inference.prepared.structure import recognise
 from bayesfly.inference.rules.adam import Adam
 from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.ewc import EWC
 from bayesfly.inference.rules.ewc_stream import StreamingEWC
@@ -84,6 +85,8 @@ def resolve(rule: str | Rule | None, options: Mapping[str, Any], model: nn.Modul
             f"the rule {chosen.name!r} needs trainable Gaussian layers, and this model has none. "
             f"Convert it with models.bayesianize, or use one of {_listed(names)}"
         )
+    if isinstance(chosen, BayesianRule):
+        return chosen.suited_to(gaussians(model).values())
     return chosen
 
 

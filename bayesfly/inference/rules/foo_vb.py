@@ -19,7 +19,7 @@ class FOOVB(BayesianRule):
     The root is added, as in the original method. The MESU authors' JAX code subtracts it.
 
     It takes ``lr_mu``, ``lr_sigma`` (which scales ``a``), ``max_step``, ``sigma_min``,
-    ``sigma_max`` and ``lr_plain``.
+    ``sigma_max``, ``lr_plain``, ``temperature``, and ``adaptive`` with its ``beta1`` and ``beta2``.
     """
 
     name = "foo-vb"
@@ -27,6 +27,8 @@ class FOOVB(BayesianRule):
     skips_zero_gradient = True
 
     def update(self, p: Synapses) -> Changes:
+        if self.adaptive:
+            return self._adaptive_update(p)
         a = limit(0.5 * self.lr_sigma * p.grad_sigma * p.sigma, 1e18)  # its square stays finite
         # sqrt(1 + a^2) - a cancels to 0 for large a. Its reciprocal is a sum, and does not.
         total = sqrt(1 + a * a) + abs(a)

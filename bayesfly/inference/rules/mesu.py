@@ -26,8 +26,9 @@ class MESU(BayesianRule):
         mu_prior: The prior's mean, in place of each parameter's own.
         sigma_prior: The prior's deviation, in place of each parameter's own.
 
-    It also takes ``lr_mu``, ``lr_sigma``, ``max_step``, ``sigma_min``, ``sigma_max`` and
-    ``lr_plain``.
+    It also takes ``lr_mu``, ``lr_sigma``, ``max_step``, ``sigma_min``, ``sigma_max``,
+    ``lr_plain``, ``temperature``, and ``adaptive`` with its ``beta1`` and ``beta2``. The adaptive
+    step, which converted networks take by default, replaces the first terms and keeps the second.
     """
 
     name = "mesu"
@@ -51,6 +52,8 @@ class MESU(BayesianRule):
         return self.N
 
     def update(self, p: Synapses) -> Changes:
+        if self.adaptive:
+            return self._adaptive_update(p)
         shrink = limit(0.5 * self.lr_sigma * p.grad_sigma * p.sigma, self._cap(p))
         return {"mu": self._next_mu(p), "sigma": self._bounded(p.sigma - p.sigma * shrink)}
 

@@ -1,0 +1,42 @@
+"""Take gradients without leaving any on the user's tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+
+class Differentiator:
+    """Takes the gradients of one network's losses. It looks at the first loss to see how."""
+
+    _reentrant: bool | None = None
+
+    def __call__(self, loss: Tensor, wanted: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """None stands for a tensor that the loss does not depend on."""
+        if self._reentrant is None:
+            self._reentrant = _has_reentrant_checkpoint(loss.grad_fn)
+        if not self._reentrant:
+            return torch.autograd.grad(loss, wanted, allow_unused=True)
+        before = [tensor.grad for tensor in wanted]
+        try:
+            for tensor in wanted:
+                tensor.grad = None
+            loss.backward()
+            return [tensor.grad for tensor in wanted]
+        finally:
+            for tensor, grad in zip(wanted, before, strict=True):
+                tensor.grad = grad
+
+
+def _has_reentrant_checkpoint(root: Node | None) -> bool:
+    """That kind of activation checkpoint works under ``backward`` alone."""
+    due, seen = [root], set()
+    while due:
+        node = due.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            due += [parent for parent, _ in node.next_functions]
+    return False
