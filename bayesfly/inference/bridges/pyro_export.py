@@ -1,17 +1,23 @@
 """Hand a trained model to Pyro, as a model and a guide."""
 
-import copy
+import sys
 import weakref
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bayesfly.common import checks
 from bayesfly.inference.prepared import calling
+from bayesfly.inference.prepared.model import prepare
 from bayesfly.models import passes
-from bayesfly.models.gaussian import gaussians
+from bayesfly.models.copying import copy_of
+from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.record import record_of
+
+_Draws = dict[GaussianParameter, Tensor]
 
 
 class PyroModel:
@@ -22,10 +28,10 @@ class PyroModel:
     """
 
     def __init__(self, network: nn.Module, from_posterior: bool, task: int | str | None) -> None:
-        self._network = copy.deepcopy(network).eval().requires_grad_(False)
+        self._network = copy_of(network).eval().requires_grad_(False)
         self._from_posterior, self._task = from_posterior, task
 
-    def __call__(self, x: Any, y: Tensor | None = None, *, size: int | None = None) -> Tensor:
+    def __call__(self, x: Any, y: Any = None, *, size: int | None = None) -> Tensor:
         """``size`` is that of the whole data set, when ``x`` is only a batch of it."""
         import pyro
         from pyro import distributions
@@ -35,21 +41,59 @@ class PyroModel:
         for name, g in gaussians(self._network).items():
             loc, scale = (g.mu, g.sigma) if self._from_posterior else (g.mu_prior, g.sigma_prior)
             prior = distributions.Normal(loc, scale).expand(g.mu.shape).to_event()
-            draws[g] = pyro.sample(name, prior).reshape(g.mu.shape)
+            draws[g] = pyro.sample(name, prior)
             g.stochastic = True
-        with passes.running(passes.Pass(sample=True, local=False, draws=draws)):
-            output = calling.call(self._network, x, self._task)
-        pyro.deterministic("output", output)
+        particles = _particle_shape(draws)
+        output = self._outputs(self._tensors(x), draws, particles)
+        axis = len(particles)  # that of the rows
+        site = output.unsqueeze(axis) if particles else output
+        pyro.deterministic("output", site, event_dim=output.ndim - axis)
         found: Any = record_of(self._network).likelihood.distribution(output)
         # Pyro samples from its own subclasses of torch's distributions.
         found.__class__ = type(type(found).__name__, (type(found), TorchDistributionMixin), {})
-        likelihood = found.to_event(len(found.batch_shape) - 1)
-        y = None if y is None else y.reshape(likelihood.shape())
-        with (
-            pyro.plate("rows", len(output)),
-            pyro.poutine.scale(scale=(size or len(output)) / len(output)),
-        ):
+        likelihood = found.to_event(len(found.batch_shape) - axis - 1)
+        if y is not None:
+            y = _like(y, output).reshape(likelihood.shape()[axis:])
+        rows = output.shape[axis]
+        with pyro.plate("rows", rows, dim=-1), pyro.poutine.scale(scale=(size or rows) / rows):
             return pyro.sample("y", likelihood, obs=y)
+
+    def _tensors(self, x: Any) -> calling.Tensors:
+        """Tensors pass as they are, with their gradients. The rest is read as `predict` does."""
+        if all(isinstance(leaf, Tensor) for leaf in tree_leaves(x)):
+            return x
+        prepared = prepare(self._network)
+        rows, _, columns = prepared.intake.rows(x, self._task)
+        clean = prepared.intake.clean_inputs(rows, columns)
+        return calling.to_device(clean, prepared.caller.device, prepared.caller.dtype)
+
+    def _outputs(self, x: calling.Tensors, draws: _Draws, particles: torch.Size) -> Tensor:
+        """(*particles, rows, ...). Layers take one set of weights, so each particle is a pass."""
+        count, outputs = particles.numel(), []
+        flat = {
+            g: draw.reshape(-1, *g.mu.shape).expand(count, *g.mu.shape) for g, draw in draws.items()
+        }
+        for index in range(count):
+            own = {g: draw[index] for g, draw in flat.items()}
+            with passes.running(passes.Pass(sample=True, local=False, draws=own)):
+                outputs.append(calling.call(self._network, tree_map(Tensor.clone, x), self._task))
+        return torch.stack(outputs).reshape(*particles, *outputs[0].shape)
+
+
+def _particle_shape(draws: _Draws) -> torch.Size:
+    """The axes that Pyro has put before the weights, less the one that it keeps for the rows."""
+    shape = max(
+        (draw.shape[: draw.ndim - g.mu.ndim] for g, draw in draws.items()), key=torch.Size.numel
+    )
+    if shape.numel() == 1 and len(shape) < 2:
+        return torch.Size()
+    return shape[:-1] if shape[-1] == 1 else shape
+
+
+def _like(y: Any, output: Tensor) -> Tensor:
+    """Targets on the output's device, and if they are floats, in its type."""
+    targets = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
+    return targets.to(output.device, output.dtype if targets.is_floating_point() else None)
 
 
 class PyroGuide:
@@ -67,6 +111,7 @@ class PyroGuide:
             )
             for name, g in gaussians(network).items()
         }
+        weakref.finalize(self, _forget_names, self._sites).atexit = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         import pyro
@@ -75,6 +120,7 @@ class PyroGuide:
         @effectful(type="param")
         def announce(label: str, value: Any) -> Tensor:
             value.unconstrained = weakref.ref(value)  # what SVI hands to its optimizer
+            pyro.get_param_store()._param_to_name[value] = label  # where that looks up its name
             return value
 
         draws = {}
@@ -102,6 +148,14 @@ class PyroGuide:
             found[name].mu.copy_(loc)
             found[name].sigma.copy_(log_scale.exp())
             found[name].stochastic = True
+
+
+def _forget_names(sites: dict[str, tuple[nn.Parameter, ...]]) -> None:
+    """Pyro's table of names would keep a guide's parameters alive for good."""
+    if pyro := sys.modules.get("pyro"):
+        for pair in sites.values():
+            for value in pair:
+                pyro.get_param_store()._param_to_name.pop(value, None)
 
 
 class PyroExport(NamedTuple):
