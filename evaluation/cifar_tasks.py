@@ -1,6 +1,7 @@
 """CIFAR-10, then CIFAR-100 in blocks of ten classes: one convolutional network with 11 heads.
 
-With S splits, each task's data is cut in S parts, and round s visits part s of every task.
+With S splits, each task's data is cut in S parts, and round s visits part s of every task. A run
+is saved after each visit: stop it at any time, and the same command goes on from there.
 """
 
 import argparse
@@ -23,12 +24,17 @@ PUBLISHED = {
     4: {"mesu": 71.8, "ewc": 63.5, "si": 61.5, "adam": 68.4},
     16: {"mesu": 70.0, "ewc": 53.4, "si": 53.8, "adam": 67.7},
 }
-GRIDS: dict[str, tuple[str, list[float]]] = {
-    "mesu": ("lr_mu", [5, 10, 20]),
-    "adam": ("lr", [3e-4, 1e-3, 3e-3]),
-    "ewc": ("lam", [0.5, 5, 50]),
-    "si": ("c", [0.006, 0.06, 0.6]),
+_RATES = [3e-4, 1e-3, 3e-3]
+# Every method gets the same search: three values of one option, then three of another.
+GRIDS: dict[str, dict[str, list[float]]] = {
+    "mesu": {"lr_mu": [5, 10, 20], "max_step": [0.03, 0.1, 0.3]},
+    "adaptive": {"lr_mu": [0.3, 1, 2], "lr_sigma": [0.1, 1, 10]},
+    "ewc": {"lam": [0.5, 5, 50], "lr": _RATES},
+    "si": {"c": [0.006, 0.06, 0.6], "lr": _RATES},
+    "adam": {"lr": _RATES, "beta1": [0.5, 0.9, 0.97]},
 }
+# "adaptive" is MESU with the step that converted networks take by default. It is not in the paper.
+OPTIONS = mesu_paper.CIFAR_RULES | {"adaptive": {"adaptive": True, "N": 5e5}}
 TUNING_TASKS = 5
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -87,37 +93,42 @@ def learn(
     tasks, rng = tasks_of(**source), np.random.default_rng(seed)
     tasks = [_held_out(task) for task in tasks[-TUNING_TASKS:]] if tuning else tasks
     parts = [np.array_split(rng.permutation(len(task.train[1])), splits) for task in tasks]
-    scenario = data.Scenario(
+    visits = [
         data.Task(partial(_batches, task.train, parts[head][visit], full, longer, seed), head=head)
         for visit in range(splits)
         for head, task in enumerate(tasks)
-    )
+    ]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     network = mesu_paper.cifar_network(rule, len(tasks), seed, short=not full).to(device)
     draws, test_draws = (8, 8) if full else (1, 2)
+    key = joblib.hash([rule, options, splits, seed, full, bfloat16, tuning, longer, source])
+    stored = Path(source["cache"], f"{key}.safetensors")
+    if stored.exists():
+        learner = bayesfly.load(stored, model=network)
+    else:
+        name = "mesu" if rule == "adaptive" else rule
+        learner = bayesfly.Learner(network, name, samples=draws, seed=seed, **options)
     accuracies = []
     with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-        result = bayesfly.fit_stream(
-            network, scenario, rule, samples=draws, seed=seed, progress=False, **options
-        )
+        for visit in visits[learner.tasks :]:
+            learner.fit(data.Scenario([visit]), progress=False)
+            learner.save(stored)
         for head, (_, (x, y)) in enumerate(tasks):
-            found = result.learner.predict(_inputs(x, full), test_draws, task=head)
+            found = learner.predict(_inputs(x, full), test_draws, task=head)
             accuracies.append(evaluation.accuracy(found.probs, y))
+    stored.unlink()
     return {"accuracies": accuracies}
 
 
 def tuned_options(args: argparse.Namespace, common: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """One option a rule, on held-out training images. EWC and SI take Adam's best rate."""
-    best: dict[str, dict[str, Any]] = {}
-    for rule, (option, values) in GRIDS.items():
-        if rule not in args.rules:
-            continue
-        fixed = mesu_paper.CIFAR_RULES[rule] | best.get("adam", {})
-        fixed = mesu_paper.CIFAR_SHORT_MESU if rule == "mesu" else fixed
+    """One option after another, on held-out training images."""
+    best = OPTIONS | {"mesu": mesu_paper.CIFAR_SHORT_MESU}
+    for rule in args.rules:
         run = {"rule": rule, "splits": 1, "seed": 0, "tuning": True, **common}
-        settings = [run | {"options": fixed | {option: value}} for value in values]
-        runs = sweep.run(learn, settings[: 1 if args.tiny else None], "cifar_tasks", args)
-        best[rule] = max(runs, key=lambda found: np.mean(found["accuracies"]))["options"]
+        for option, values in list(GRIDS[rule].items())[: args.tune]:
+            settings = [run | {"options": best[rule] | {option: value}} for value in values]
+            runs = sweep.run(learn, settings[: 1 if args.tiny else None], "cifar_tasks", args)
+            best[rule] = max(runs, key=lambda found: np.mean(found["accuracies"]))["options"]
     return best
 
 
@@ -126,12 +137,13 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("folders", nargs="*", type=Path, help="CIFAR-10's folder, then CIFAR-100's")
     add("--splits", nargs="+", type=int, default=list(PUBLISHED))
-    add("--rules", nargs="+", choices=PUBLISHED[1], default=list(PUBLISHED[1]))
+    add("--rules", nargs="+", choices=GRIDS, default=list(GRIDS))
+    add("--tune", type=int, choices=(1, 2), default=2, help="options tuned a rule (default: 2)")
     add("--longer", type=int, default=1, help="multiplies the epochs, after tuning (default: 1)")
     add("--bfloat16", action="store_true", help=sweep.BFLOAT16)
     args = parser.parse_args(argv)
     if args.tiny:
-        args.folders, args.splits = [args.out / "painted_cifar_tasks"], [2]
+        args.folders, args.splits, args.tune = [args.out / "painted_cifar_tasks"], [2], 1
         for part in ("train", "test"):
             images.paint(args.folders[0] / part, list("abcdefghijklmnopqrst"), 1)
     elif not args.folders:
@@ -142,7 +154,7 @@ def main(argv: list[str] | None = None) -> None:
         "folders": [str(folder.resolve()) for folder in args.folders],
         "cache": str(args.out / "cache"),
     }
-    options = mesu_paper.CIFAR_RULES if args.full else tuned_options(args, common)
+    options = OPTIONS if args.full else tuned_options(args, common)
     common["longer"] = args.longer
     settings = [
         {"rule": rule, "options": options[rule], "splits": splits, "seed": seed, **common}
@@ -160,7 +172,7 @@ def main(argv: list[str] | None = None) -> None:
             runs = sweep.select(results, rule=rule, splits=splits)
             final = np.array([run["accuracies"] for run in runs])
             ax.plot(range(1, final.shape[1] + 1), final.mean(axis=0), "o-", label=rule)
-            published = f" ({PUBLISHED[splits][rule]})" if splits in PUBLISHED else ""
+            published = f" ({PUBLISHED[splits][rule]})" if rule in PUBLISHED.get(splits, ()) else ""
             rows[-1].append(report.spread(final.mean(axis=1)) + published)
         ax.set(title=f"Final accuracy, {splits} split(s)", xlabel="task", ylim=(0, 1))
     ax.legend()
@@ -169,10 +181,11 @@ def main(argv: list[str] | None = None) -> None:
         "\n\nMean accuracy over the tasks at the end, in %, with the published figure in brackets."
     )
     if not args.full:
-        names = {rule: GRIDS[rule][0] for rule in args.rules}
-        chosen = (f"{rule} `{name}={options[rule][name]:g}`" for rule, name in names.items())
+        tuned = [(rule, name) for rule in args.rules for name in list(GRIDS[rule])[: args.tune]]
+        chosen = (f"{rule} `{name}={options[rule][name]:g}`" for rule, name in tuned)
         text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
     command = "evaluation.cifar_tasks CIFAR10 CIFAR100" + report.flags(args, "full", "bfloat16")
+    command += f" --tune {args.tune} --rules {' '.join(args.rules)}"
     text += f" Over {report.seeds(args.seeds)}."
     if args.longer == 1:
         report.finish(args, "cifar_tasks", text, command, plot)
