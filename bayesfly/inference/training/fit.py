@@ -89,7 +89,8 @@ def fit_stream(
         **rule_options,
     )
     record, chosen = learner.trainer.record, learner.rule
-    if chosen.slots and record.stateful_rule == chosen.name:
+    loses_state = bool(chosen.slots) and not chosen.state_stays_on_model
+    if loses_state and record.stateful_rule == chosen.name:
         checks.warn(
             f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "
             "lost. To keep it, go on with result.learner.fit(stream)."
@@ -111,7 +112,7 @@ def fit_stream(
         callback=callback,
         every=every,
     )
-    record.stateful_rule = chosen.name if chosen.slots else None
+    record.stateful_rule = chosen.name if loses_state else None
     record.replay = None if memory is None else memory.name
     if chosen.needs_boundaries and not learner.tasks:
         checks.warn(

@@ -74,7 +74,8 @@ def _judge_inputs(x: np.ndarray, first: nn.Module) -> str | None:
     sizes = np.sqrt(squares.sum(axis=0)[used] / lit[used])
     # Nor does one that centring has left at a small constant.
     lively = sizes[np.mean(x[1:] != x[:-1], axis=0)[used] > 0.5]
-    least = lively.min(initial=sizes.max())
+    # An embedding has a few dimensions that training has switched off, and does well without them.
+    least = np.sort(np.append(lively, sizes.max()))[len(lively) // 64]
     if sizes.max() > 100 * least:
         return (
             f"The inputs' feature {used[sizes.argmax()]} is of size {sizes.max():.3g} "
