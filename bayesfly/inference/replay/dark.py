@@ -88,7 +88,7 @@ class DarkLoss(Categorical):
     """The loss above on packed targets, in which a logit that is NaN is not compared."""
 
     name = "categorical"
-    fusable = False
+    fusable = True
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         if not y.is_floating_point():

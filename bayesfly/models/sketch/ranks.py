@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from bayesfly.models.sketch import layout
 from bayesfly.models.sketch.clusters import Clusters
 from bayesfly.models.sketch.layout import ANGLE, DOUBT, MARGIN, MISS, SIZE
 
-_LATEST = 1 / 3  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
+_LATEST = 1 / 4  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
 _ENOUGH = 10  # rows to rank against
 _RECENT, _MIXED = 0.15, 0.75  # see `_classes_are_mixed`
 # The weights of the measures' surprises. Few features leave no residual, and so no angle.
@@ -74,12 +74,19 @@ class Ranks:
 
     def __init__(self, clusters: Clusters, wide: bool) -> None:
         self._history, self._stats = clusters.history.copy(), clusters.stats.copy()
-        self._clock, self._wide = clusters.clock.copy(), wide
-        self._per_class = clusters.per_class
+        self._wide, self._per_class = wide, clusters.per_class
+        self._tables: dict[bool, _Tables | None] = {}
 
-    def score(self, measures: np.ndarray, doubt: np.ndarray | None) -> np.ndarray | None:
-        """The share of the stream's rows that were more familiar, or None if there were too few."""
-        tables = self._tables
+    def score(
+        self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool = True
+    ) -> np.ndarray | None:
+        """The share of the stream's rows that were more familiar, or None if there were too few.
+
+        ``calibrated`` says whether a doubt can be taken for the chance of an error.
+        """
+        if calibrated not in self._tables:
+            self._tables[calibrated] = self._sorted(calibrated)
+        tables = self._tables[calibrated]
         if tables is None or (doubt is None and DOUBT in tables.of_measures):
             return None
         measures = measures.astype(np.float64)
@@ -89,8 +96,12 @@ class Ranks:
         excess = np.maximum(surprise - _SLOWS_FROM, 0)
         return 1 - np.exp(excess - surprise) / (1 + excess)
 
-    @cached_property
-    def _tables(self) -> _Tables | None:
+    @property
+    def _clock(self) -> np.ndarray:
+        """As of the latest sampled row, so that it does not matter when the ranks were taken."""
+        return self._stats[:, [layout.SEEN, layout.AGE]].max(0, initial=0)
+
+    def _sorted(self, calibrated: bool) -> _Tables | None:
         masses = layout.masses(self._stats, self._clock)
         sample, weights = self._sample(masses)
         if len(sample) < _ENOUGH:
@@ -106,7 +117,7 @@ class Ranks:
             if (sample[:, DOUBT] != layout.UNKNOWN).all():
                 tables[DOUBT] = found[DOUBT].within
         joined = self._join(tables, sample)
-        if mixed and self._wide and DOUBT not in tables and error_rate > 0:
+        if mixed and calibrated and self._wide and DOUBT not in tables and error_rate > 0:
             # A head that does not predict while it learns has left no doubts of its own to rank
             # against. In the sample, the sketch's margin stands in for them.
             tables[DOUBT] = partial(expected_surprise, _HEADS_MISSES * error_rate)
