@@ -89,14 +89,24 @@ def _case(
     return model[1], dataset, through(unfamiliar, not tiny)
 
 
+def _one_pass(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
+    for rows, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(rows), labels).backward()
+        optimizer.step()
+
+
 def learn(lr: float | None, seed: int, tuning: bool = False, **case: Any) -> dict[str, Any]:
     """Under Adam at ``lr``, or without one converted and with no option set."""
     logging.getLogger("bayesfly").setLevel(logging.ERROR)
     model, dataset, unfamiliar = _case(seed=seed, whole=lr is None, **case)
     train, (x, y) = files.held_out(dataset) if tuning else dataset
-    options: dict[str, Any] = {} if lr is None else {"rule": "adam", "lr": lr}
-    model = models.bayesianize(model) if lr is None else model
-    bayesfly.fit_stream(model, train, batch_size=BATCH, seed=seed, progress=False, **options)
+    if lr is None:
+        model = models.bayesianize(model)
+        bayesfly.fit_stream(model, train, batch_size=BATCH, seed=seed, progress=False)
+    else:
+        adam = torch.optim.Adam(model.parameters(), lr, fused=True)
+        _one_pass(model, adam, *map(torch.tensor, train))
     known, unknown = (bayesfly.predict(model, rows, DRAWS, seed) for rows in (x, unfamiliar))
     return {
         "accuracy": evaluation.accuracy(known.probs, y),
@@ -129,7 +139,7 @@ def compare(args: argparse.Namespace) -> None:
             rows.append([network, method, len(runs), accuracy, *scores])
     header = ["network", "method", "seeds", "test accuracy, %", "ECE"]
     text = report.table([*header, "AUROC of `ood_score`", "AUROC of the entropy"], rows)
-    report.finish(args, "converted", text, "evaluation.converted CIFAR10")
+    report.finish(args, "converted", text, f"evaluation.converted CIFAR10 --seeds {args.seeds}")
 
 
 def step_times(plain: nn.Module, x: Tensor, turns: int) -> list[float]:
@@ -141,15 +151,12 @@ def step_times(plain: nn.Module, x: Tensor, turns: int) -> list[float]:
     )
     optimizer = torch.optim.Adam(plain.parameters())
 
-    def loop() -> None:
-        for rows, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(plain(rows), labels).backward()
-            optimizer.step()
-
     def milliseconds(learner: bayesfly.Learner | None) -> float:
         began = time.process_time()
-        loop() if learner is None else learner.fit((x, y), progress=False)
+        if learner is None:
+            _one_pass(plain, optimizer, x, y)
+        else:
+            learner.fit((x, y), progress=False)
         return 1e3 * (time.process_time() - began) * BATCH / len(x)
 
     times = [[milliseconds(learner) for learner in (*learners, None)] for _ in range(1 + turns)]
