@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 from bayesfly import fit_stream, models, predict
-from bayesfly.inference.prepared.trunk import Trunk
+from bayesfly.inference.prepared.trunk import Trunk, extra_pass
 from tests.helpers import assert_same, blobs
 
 X, Y = blobs(12)
@@ -83,6 +83,18 @@ def test_skipping_changes_no_result(monkeypatch):
         assert (calls.count(twin.tower), calls.count(twin.after)) == (1 if skipping else 5, 5)
     assert_same(found[0][0], found[1][0])
     np.testing.assert_array_equal(found[0][1], found[1][1])
+
+
+def test_an_extra_pass_shares_the_trunk_and_sees_the_weights_before_the_step():
+    network = nn.Sequential(nn.Linear(5, 4).requires_grad_(False), nn.Tanh(), nn.Linear(4, 3))
+    model = models.bayesianize(network).eval()
+    calls, seen = count_calls(model[0]), []
+    predict(model, X, 1)
+    calls.clear()
+    with extra_pass(lambda: seen.append(model(torch.tensor(X)))):
+        fit_stream(model, (X, Y), batch_size=12)
+    assert len(calls) == 1
+    torch.testing.assert_close(seen, [network(torch.tensor(X))])
 
 
 def test_a_trunk_that_is_random_on_purpose_stays_random():

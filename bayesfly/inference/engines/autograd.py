@@ -155,6 +155,7 @@ class AutogradEngine(Engine):
                 # A copy, since the first layer may work in place.
                 outputs = calling.call(model, tree_map(Tensor.clone, x), task)
             yield outputs[None]
+        trunk.finish()
 
     def _noise(self, mean: Tensor) -> Tensor:
         noise = torch.randn(self.samples, *mean.shape[-2:], dtype=mean.dtype, device=mean.device)

@@ -44,6 +44,7 @@ class ModuleRoute(Route):
                     draws.append(self._with_seeded_torch(x, task, seed, -1 - index))
                 else:
                     draws.append(caller(x, task))
+        trunk.finish()
         return torch.stack(draws)
 
     def _with_seeded_torch(self, x: Inputs, task: TaskKey, seed: int, step: int) -> torch.Tensor:

@@ -26,6 +26,7 @@ _SPECULATIVE_BYTES = 2**27
 _GATHER_BY_HOOKS = ("transformers", "timm")
 
 _active: ContextVar[Callable[..., Any] | None] = ContextVar("bayesfly_trunk", default=None)
+_wanted: ContextVar[list[Callable[[], object]] | None] = ContextVar("bayesfly_extra", default=None)
 
 
 class _Call(NamedTuple):
@@ -44,6 +45,23 @@ class _Same(NamedTuple):
     position: int
 
 
+@contextmanager
+def extra_pass(run: Callable[[], object]) -> Iterator[None]:
+    """Have ``run`` call the model once more, on the trunk of the first batch that passes inside.
+
+    It is called after that batch's own passes, and in training before the weights change. If no
+    batch takes the general path, it is called at the end.
+    """
+    waiting = [run]
+    token = _wanted.set(waiting)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+    if waiting:
+        run()
+
+
 class Trunk:
     """What the passes over one batch share. Use it as ``with trunk.one_pass(): model(x)``.
 
@@ -54,7 +72,9 @@ class Trunk:
 
     def __init__(self, model: nn.Module, training: bool, count: int, device: torch.device) -> None:
         self._training, self._device = training, device
-        self._parts = dict(self._fixed_parts(model, ())) if count > 1 else {}
+        waiting = _wanted.get()
+        self._extra = waiting.pop() if waiting else None
+        self._parts = dict(self._fixed_parts(model, ())) if count > 1 or self._extra else {}
         self._calls: dict[tuple[nn.Module, int], _Call] = {}
         self._made: Counter[nn.Module] = Counter()  # calls of each part in this pass
         self._passes = 0
@@ -68,6 +88,12 @@ class Trunk:
         self._passes += 1
         with _intercepting(self._parts, self._call):
             yield
+
+    def finish(self) -> None:
+        """Take the `extra_pass`, if one was asked for."""
+        if self._extra is not None:
+            with self.one_pass():
+                self._extra()
 
     def _call(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = functools.partial(type(part)._call_impl, part, *args, **kwargs)
