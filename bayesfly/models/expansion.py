@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.models import wiring
 
 MAX_SYNAPSES = 2**30
 _CHUNK = 2**21  # activations held at once
+SOURCE = "expansion_inputs"  # a dense code's attribute, for a head that reads the inputs as well
 
 
 class Code(NamedTuple):
@@ -46,9 +48,10 @@ class FlyExpansion(nn.Module):
         kenyon_cells: Width of the code.
         synaptic_degree: Inputs a cell.
         coding_level: The fraction of cells that fire. At least one does.
-        weights: ``"binary"`` (all 1), ``"signed"`` (+1 or -1) or ``"normal"``.
-        offset: Add a normal offset of deviation sqrt(synaptic_degree) to each cell, which lets
-            the code tell inputs apart by their length as well as their direction.
+        weights: ``"binary"`` (all 1), ``"signed"`` (+1 or -1), ``"normal"``, or ``"mixed"``: a
+            cell then uses from one to all of its synapses, with normal weights of length 1.
+        offset: Add a normal offset to each cell, as large as the length of its weights, which
+            lets the code tell inputs apart by their length as well as their direction.
         subtract_kth: Subtract the last winner's activation, which makes the code continuous.
         unit_length: Scale each code to length 1.
         seed: Fixes the wiring.
@@ -83,7 +86,7 @@ class FlyExpansion(nn.Module):
         self.kenyon_cells = cells = checks.count("kenyon_cells", kenyon_cells)
         self.synaptic_degree = degree = checks.count("synaptic_degree", synaptic_degree)
         self.coding_level = checks.positive("coding_level", coding_level)
-        self.weights = checks.one_of("weights", weights, ("binary", "signed", "normal"))
+        self.weights = checks.one_of("weights", weights, ("binary", "signed", "normal", "mixed"))
         self.subtract_kth, self.unit_length = bool(subtract_kth), bool(unit_length)
         if degree > in_features:
             raise ValueError(f"synaptic_degree {degree} exceeds the {in_features} input features")
@@ -100,14 +103,20 @@ class FlyExpansion(nn.Module):
             raise ValueError("one active cell less itself is always zero: raise coding_level")
 
         rng = np.random.default_rng(checks.draw_seed(seed))
-        self.register_buffer("indices", torch.from_numpy(_wire(rng, in_features, cells, degree)))
         strengths = offsets = None
+        if weights == "mixed":
+            indices, used = wiring.mixed_wiring(rng, in_features, cells, degree)
+            strengths = torch.from_numpy(used)
+        else:
+            indices = wiring.uniform_wiring(rng, in_features, cells, degree)
+        self.register_buffer("indices", torch.from_numpy(indices))
         if weights == "signed":
             strengths = torch.from_numpy(rng.integers(2, size=(cells, degree), dtype="i1") * 2 - 1)
         elif weights == "normal":
             strengths = torch.from_numpy(rng.standard_normal((cells, degree), dtype="f4"))
         if offset:
-            offsets = torch.from_numpy(rng.standard_normal(cells, dtype="f4") * math.sqrt(degree))
+            length = 1.0 if weights == "mixed" else math.sqrt(degree)
+            offsets = torch.from_numpy(rng.standard_normal(cells, dtype="f4") * length)
         self.register_buffer("strengths", strengths)
         self.register_buffer("offsets", offsets)
         self.register_buffer("centre", torch.zeros(in_features))
@@ -116,13 +125,39 @@ class FlyExpansion(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = self._rows(x)
         dense = self._code(rows).dense(self.kenyon_cells)
-        return (
-            dense if math.prod(x.shape[1:]) == self.in_features else dense.view(*x.shape[:-1], -1)
-        )
+        if math.prod(x.shape[1:]) != self.in_features:
+            return dense.view(*x.shape[:-1], -1)
+        vars(dense)[SOURCE] = (rows.detach() - self.centre) * self.gain
+        return dense
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The code without its zeros: active cells in rising order, and activities, (n, k)."""
         return self._code(self._rows(x))
+
+    def typical_deviation(self) -> float:
+        # Of a cell's activation, for standardised inputs.
+        squares = self.synaptic_degree if self.strengths is None else self.strengths.float() ** 2
+        total = torch.as_tensor(squares).sum(-1) + (0 if self.offsets is None else self.offsets**2)
+        return math.sqrt(total.float().mean())
+
+    @torch.inference_mode(False)
+    def add_inputs(self, n: int, seed: int, cells_each: int | None = None) -> np.ndarray:
+        # Append inputs and return their positions. Rows in which they are 0 keep their codes.
+        # They are wired like the others, or else with the weight 1 onto `cells_each` cells.
+        new = np.arange(self.in_features, self.in_features + n)
+        if self.strengths is None:
+            self.weights, self.strengths = "signed", torch.ones_like(self.indices, dtype=torch.int8)
+        indices, strengths = self.indices.numpy().copy(), self.strengths.numpy().copy()
+        for position in new.tolist():
+            rng = np.random.default_rng([seed, position])
+            indices, strengths = wiring.wire_new_input(
+                rng, indices, strengths, position, self.weights, cells_each
+            )
+        self.in_features, self.synaptic_degree = self.in_features + n, indices.shape[1]
+        self.indices, self.strengths = torch.from_numpy(indices), torch.from_numpy(strengths)
+        self.centre = nn.functional.pad(self.centre, (0, n))
+        self.gain = nn.functional.pad(self.gain, (0, n), value=1.0)
+        return new
 
     def _rows(self, x: Tensor) -> Tensor:
         if self.in_features not in (x.shape[-1], math.prod(x.shape[1:])):
@@ -141,7 +176,9 @@ class FlyExpansion(nn.Module):
         if self.subtract_kth:
             values = values - values.min(1, keepdim=True).values
         if self.unit_length:
-            length = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
+            length = torch.linalg.vector_norm(
+                values, dim=1, keepdim=True, dtype=checks.widest_float(values.device)
+            )
             values = values / torch.where(length > 0, length, 1).to(values.dtype)
         return Code(cells, values)
 
@@ -171,12 +208,3 @@ class FlyExpansion(nn.Module):
             f"synaptic_degree={self.synaptic_degree}, active_cells={self.active_cells}, "
             f"weights={self.weights!r}"
         )
-
-
-def _wire(rng: np.random.Generator, inputs: int, cells: int, degree: int) -> np.ndarray:
-    """A uniform subset of the inputs for each cell, by Floyd's algorithm on all cells at once."""
-    chosen = np.empty((degree, cells), dtype=np.int32)  # torch cannot broadcast int16
-    for j, top in enumerate(range(inputs - degree, inputs)):
-        pick = rng.integers(top + 1, size=cells).astype(chosen.dtype)
-        chosen[j] = np.where((chosen[:j] == pick).any(axis=0), top, pick)
-    return np.ascontiguousarray(np.sort(chosen.T, axis=1))

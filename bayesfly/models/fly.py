@@ -25,7 +25,8 @@ class FlyModel(Chain):
         in_features: Width of the input. Images are flattened.
         n_classes: Number of classes. `add_classes` adds more later.
         head: ``"mean-field"`` for inputs that drift under fixed classes, ``"full"`` for the best
-            accuracy as new classes arrive, or ``"dirichlet"`` for new classes at the least cost.
+            accuracy as new classes arrive, ``"dirichlet"`` for new classes at the least cost, or
+            ``"adaptive"`` for a stream whose order matters, such as a table in time order.
             A `Head` of your own, as a class or an instance, may stand here too.
         kenyon_cells: Width of the code.
         synaptic_degree: Inputs a cell.
@@ -37,6 +38,7 @@ class FlyModel(Chain):
         prior: The mean-field head's prior deviation, the full head's ridge penalty, or a
             Dirichlet cell's total pseudo-count.
         balanced: Make a conjugate head weight each class by the inverse of its count.
+        delay: How many rows late the adaptive head's labels come.
         seed: Fixes the wiring. Shards that are to be merged need the same one.
 
     Whatever is None gets a value that suits the head and the width of the input.
@@ -65,29 +67,33 @@ class FlyModel(Chain):
         offset: bool | None = None,
         prior: float | None = None,
         balanced: bool = False,
+        delay: int = 0,
         seed: int | None = None,
     ) -> None:
         wide = checks.count("in_features", in_features) >= WIDE
-        readout, default = catalogue.resolve(
-            head,
-            wide,
-            None if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells),
-            n_classes,
-            prior=None if prior is None else checks.positive("prior", prior),
-            balanced=True if balanced else None,
-            compartments=compartments if checks.count("compartments", compartments) > 1 else None,
-        )
-        cells = readout.in_features
+        cells = None if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells)
+        usual = catalogue.wiring_for(head, wide, cells)
         expansion = FlyExpansion(
             in_features,
-            cells,
-            min(40 if wide else 6, in_features) if synaptic_degree is None else synaptic_degree,
-            min(max(default.coding_level, 10 / cells), 1) if coding_level is None else coding_level,
-            weights=weights or ("signed" if wide else "normal"),
+            usual.cells,
+            min(usual.degree, in_features) if synaptic_degree is None else synaptic_degree,
+            usual.coding_level if coding_level is None else coding_level,
+            weights=weights or usual.weights,
             offset=not wide if offset is None else offset,
             subtract_kth=True,
             unit_length=True,
             seed=seed,
+        )
+        readout = catalogue.resolve(
+            head,
+            wide,
+            cells,
+            n_classes,
+            expansion,
+            prior=None if prior is None else checks.positive("prior", prior),
+            balanced=True if balanced else None,
+            compartments=compartments if checks.count("compartments", compartments) > 1 else None,
+            delay=checks.count("delay", delay, minimum=0) or None,
         )
         super().__init__(OrderedDict(expansion=expansion, head=readout))
 
@@ -150,6 +156,9 @@ class FlyModel(Chain):
         first, second = sorted((record.turns, added.turns), key=id)  # one order, so no deadlock
         with first, second:
             self.head.merge(other.head)
+            if not record.steps:
+                record.likelihood = added.likelihood
+            record.merge_sketch(added)
             record.steps += added.steps
             record.columns = record.columns or added.columns
         return self

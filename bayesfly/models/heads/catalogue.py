@@ -1,10 +1,12 @@
 """The built-in heads by name, and the head that a `FlyModel`'s arguments ask for."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 from bayesfly.common import checks
-from bayesfly.models.heads.base import Defaults, Head
+from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.heads.adaptive.head import AdaptiveHead
+from bayesfly.models.heads.base import Head
 from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.heads.dirichlet import DirichletHead
 from bayesfly.models.heads.full import FullHead
@@ -14,31 +16,55 @@ HEADS: dict[str, type[Head]] = {
     "mean-field": MBONHead,
     "full": FullHead,
     "dirichlet": DirichletHead,
+    "adaptive": AdaptiveHead,
 }
 KINDS = (*HEADS.values(), CompartmentHead)  # all that a checkpoint can build
 
 Choice = str | Head | type[Head]
 
 
-def resolve(
-    choice: Choice, wide: bool, cells: int | None, n_classes: int, **options: Any
-) -> tuple[Head, Defaults]:
-    """The head, and the defaults that suit it. An option that is None was not given."""
-    given = {name: value for name, value in options.items() if value is not None}
+class Wiring(NamedTuple):
+    """How a head likes its expansion, unless it is told otherwise."""
+
+    cells: int
+    coding_level: float
+    degree: int
+    weights: str
+
+
+def wiring_for(choice: Choice, wide: bool, cells: int | None) -> Wiring:
     kind = _kind(choice)
     defaults = kind.defaults[1 if wide else 0]
+    cells = choice.in_features if isinstance(choice, Head) else cells or defaults.cells
+    synapses = (40, "signed") if wide else getattr(kind, "narrow_synapses", (6, "normal"))
+    return Wiring(cells, min(max(defaults.coding_level, 10 / cells), 1), *synapses)
+
+
+def resolve(
+    choice: Choice,
+    wide: bool,
+    cells: int | None,
+    n_classes: int,
+    expansion: FlyExpansion,
+    **options: Any,
+) -> Head:
+    """The head that reads this expansion. An option that is None was not given."""
+    given = {name: value for name, value in options.items() if value is not None}
     if isinstance(choice, Head):
         _check_instance(choice, cells, n_classes, given)
-        return choice, defaults
-    if defaults.prior is not None:
-        given.setdefault("prior", defaults.prior)
+        return choice
+    kind = _kind(choice)
+    if (prior := kind.defaults[1 if wide else 0].prior) is not None:
+        given.setdefault("prior", prior)
     if kind is MBONHead:
         given["sigma"] = given.pop("prior")
         kind = CompartmentHead if "compartments" in given else kind
     for name in given:
         if not _takes(kind, name):
             raise ValueError(_needs(name, kind))
-    return kind(cells or defaults.cells, n_classes, **given), defaults
+    sizes = {"inputs": expansion.in_features, "active_cells": expansion.active_cells}
+    given |= {name: size for name, size in sizes.items() if _takes(kind, name)}
+    return kind(expansion.kenyon_cells, n_classes, **given)
 
 
 def _kind(choice: Choice) -> type[Head]:

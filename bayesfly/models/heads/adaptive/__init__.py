@@ -1,0 +1,1 @@
+"""The adaptive head: several readouts with different memories, and a stack that weighs them."""

@@ -1,0 +1,265 @@
+"""The head for streams whose order matters."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import NormalDist
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesfly.common import checks, records
+from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.outputs import Belief
+from bayesfly.models.expansion import SOURCE
+from bayesfly.models.heads.adaptive import storage
+from bayesfly.models.heads.adaptive.state import (
+    EPISTEMIC,
+    LEVELS,
+    MEAN,
+    NOISE,
+    WINDOWS,
+    Rows,
+    State,
+)
+from bayesfly.models.heads.base import CodeBlock, Defaults, Head
+
+MOST_DELAY = 100_000
+MOST_WEIGHTS = 2**26  # units times outputs, of 44 bytes at most
+_EVIDENCE = 20  # rows' worth of loss by which the windows' shares are told apart
+
+
+class AdaptiveHead(Head):
+    """Six cheap Bayesian readouts with different memories, and a stack that learns whom to trust.
+
+    Three are mean-field readouts of the code, with windows of a million, 3,000 and 100 rows. Three
+    are Kalman filters on the inputs. The stack also sees the latest targets, so the head assumes
+    that the row that it is asked about comes next. It learns row by row at any batch size.
+
+    Args:
+        kenyon_cells: Width of the code.
+        n_classes: Number of classes, or of regression outputs.
+        inputs: Width of the expansion's input.
+        active_cells: Cells that fire for a row.
+        delay: How many rows late the labels come. The stack is then judged on what the readouts
+            said that long ago, at twice the cost.
+        categories: Units for a table's categories, beside the code.
+        slots: The most categories that a row has had.
+    """
+
+    likelihoods = ("categorical", "gaussian")
+    defaults = Defaults(1000, 0.06), Defaults(4000, 0.05)
+    reads_categories = True
+    narrow_synapses = 4, "mixed"
+
+    def __init__(
+        self,
+        kenyon_cells: int,
+        n_classes: int,
+        inputs: int,
+        active_cells: int,
+        delay: int = 0,
+        categories: int = 1,
+        slots: int = 0,
+    ) -> None:
+        super().__init__(kenyon_cells, n_classes)
+        self.sizes = storage.Sizes(
+            kenyon_cells,
+            storage.room_for(self.out_features),
+            checks.count("inputs", inputs),
+            checks.count("active_cells", active_cells, maximum=kenyon_cells),
+            checks.count("delay", delay, minimum=0, maximum=MOST_DELAY),
+            checks.count("categories", categories),
+            checks.count("slots", slots, minimum=0),
+        )
+        _check_size(self.sizes)
+        self._views: tuple[State, Rows] | None = None
+        self._adopt(*storage.fresh(self.sizes))
+
+    def options(self) -> dict[str, Any]:
+        return dict(list(self.sizes._asdict().items())[2:])
+
+    @classmethod
+    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+        units = kenyon_cells + options["inputs"] + options["categories"]
+        held = options["inputs"] + options["active_cells"] + options["slots"]
+        return int(units * n_classes + options["delay"] * held)
+
+    def arrays(self) -> tuple[State, Rows]:
+        """The state and the held rows, as views of the buffers. They last until the head grows."""
+        if self._views is None:
+            found = {name: tensor.numpy() for name, tensor in self.named_buffers()}
+            found |= {n: records.as_records(found[n], kind) for n, kind in storage.RECORDS.items()}
+            state = State(*(found[name] for name in State._fields))
+            self._views = state, Rows(*(found[f"held_{name}"] for name in Rows._fields))
+        return self._views
+
+    @property
+    def alarms(self) -> int:
+        """How often the drift alarm has sounded."""
+        return int(self.arrays()[0].alarm["count"][0])
+
+    def windows(self, longest: float) -> list[float]:
+        return [min(window, longest) for window in WINDOWS]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """How far the last hundred rows or so favour each of the three windows."""
+        losses = self.arrays()[0].stacks["readout_losses"][: self._stacks].mean(axis=0)
+        shares = np.exp(_EVIDENCE * (losses.min() - losses))
+        return shares / shares.sum()
+
+    def check(self, likelihood: Likelihood) -> None:
+        super().check(likelihood)
+        regression, counters = likelihood.name == "gaussian", self.arrays()[0].counters[0]
+        if counters["rows"] and regression != self._regression:
+            raise ValueError(f"this head has not learned under likelihood={likelihood.name!r}")
+        if regression:
+            checks.count("the number of outputs", self.out_features, maximum=storage.MOST_OUTPUTS)
+        if getattr(likelihood, "noise", None) is not None:
+            raise ValueError("the adaptive head estimates each row's noise: leave noise= out")
+
+    def check_size(self, outputs: int) -> None:
+        _check_size(self.sizes._replace(outputs=storage.room_for(outputs)))
+
+    def forward(self, code: Tensor) -> Tensor:
+        if (inputs := getattr(code, SOURCE, None)) is None:
+            raise ValueError("the adaptive head must read its expansion's code directly")
+        cells = code.topk(self.sizes.active_cells).indices.sort().values
+        parts = cells.int(), code.gather(1, cells).float(), inputs.float()
+        block = CodeBlock(*(part.numpy(force=True) for part in parts))
+        return torch.from_numpy(self.belief(block).mean).to(code)
+
+    def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
+        regression = y.dtype.kind == "f"
+        if y.shape[1:] != ((self.out_features,) if regression else ()):
+            raise ValueError("the adaptive head needs one class, or all targets, for each row")
+        weights = np.ones(len(y)) if code.weights is None else code.weights
+        targets = np.column_stack([weights, y]).astype(np.float64)
+        counted = targets[:, 0] > 0
+        rows = Rows(*(part[counted] for part in self._rows(code, targets)))
+        self.begin(regression, window * batch)
+        scores = np.zeros((len(y), 2))
+        scores[counted] = self.scores(self.run(rows, learning=True), y[counted])
+        return scores.reshape(-1, batch, 2).sum(axis=1)
+
+    def belief(self, code: CodeBlock) -> Belief:
+        return self.belief_about(self._rows(code, np.zeros((len(code), 1 + self._stacks))))
+
+    def begin(self, regression: bool, window: float, groups: int | None = None) -> None:
+        """Say what is learned, the longest window in rows, and how many slots belong to columns."""
+        counters = self.arrays()[0].counters
+        counters["regression"], counters["forgetting"] = regression, 1 / window
+        if groups is not None:
+            counters["groups"] = groups
+
+    def kernel(self) -> Callable[..., None]:
+        from bayesfly.models.heads.adaptive import classes, regression
+
+        return regression.run if self._regression else classes.run
+
+    def run(self, rows: Rows, learning: bool) -> np.ndarray:
+        """The answers (rows, ANSWERS, outputs), from before each row is learned if it is."""
+        from bayesfly.models.heads.adaptive.job import Job
+
+        if learning:
+            self.make_room(slots=rows.categories.shape[1])
+        job = Job(self.sizes, *self.arrays(), rows, self.out_features)
+        self.kernel()(job.parcel, self.out_features, learning, False)
+        return job.answers
+
+    def scores(self, answers: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Each answer's loss and hit."""
+        if self._regression:
+            variance = answers[:, NOISE] + answers[:, EPISTEMIC]
+            losses = (y - answers[:, MEAN]) ** 2 / variance + np.log(2 * np.pi * variance)
+            return np.column_stack([losses.sum(axis=1) / 2, np.full(len(y), np.nan)])
+        probs = answers[:, MEAN]
+        return np.column_stack([-np.log(probs[np.arange(len(y)), y]), probs.argmax(axis=1) == y])
+
+    def belief_about(self, rows: Rows) -> Belief:
+        state = self.arrays()[0]
+        seen = int(state.counters["rows"][0])
+        if not seen:  # for either likelihood
+            ones = np.ones((len(rows.inputs), self.out_features))
+            return Belief(0 * ones, ones, ones[:, 0], ones / self.out_features, ones)
+        mean, epistemic, noise = self.run(rows, learning=False).swapaxes(0, 1)
+        if not self._regression:
+            return Belief(np.log(mean), np.sqrt(epistemic), epistemic.min(axis=1), probs=mean)
+        widths = state.trust["widths"][seen % len(state.trust), : self.out_features].copy()
+        novelty, scale = (epistemic / noise).mean(axis=1), partial(_half_width, widths)
+        return Belief(mean, np.sqrt(epistemic), novelty, noise=noise, interval_scale=scale)
+
+    def add_classes(self, n: int) -> None:
+        outputs = self.out_features + checks.count("n", n, minimum=0)
+        if n and self._regression:
+            raise ValueError("the adaptive head cannot add outputs to a regression")
+        self.make_room(outputs=storage.room_for(outputs))
+        self.out_features = outputs
+
+    def make_room(self, **wanted: int) -> None:
+        """Grow to at least these `Sizes`."""
+        if not self.sizes.delay:
+            wanted.pop("slots", None)
+        larger = {name: size for name, size in wanted.items() if size > getattr(self.sizes, name)}
+        if larger:
+            sizes = self.sizes._replace(**larger)
+            _check_size(sizes)
+            self._adopt(*storage.grown(*self.arrays(), self.sizes, sizes))
+            self.sizes = sizes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_views": None}
+
+    @property
+    def _regression(self) -> bool:
+        return bool(self.arrays()[0].counters["regression"][0])
+
+    @property
+    def _stacks(self) -> int:
+        return self.out_features if self._regression else 1
+
+    def _rows(self, code: CodeBlock, targets: np.ndarray) -> Rows:
+        widths = self.sizes.inputs, self.sizes.active_cells
+        if code.inputs is None or (code.inputs.shape[1], code.cells.shape[1]) != widths:
+            raise ValueError("this head reads {} inputs and {} active cells".format(*widths))
+        # Softly bounded, so that inputs of any scale leave float32 its precision.
+        inputs = np.ascontiguousarray(8 * np.arcsinh(code.inputs / 8), np.float32)
+        empty = storage.blank_rows(len(code), 0, 0, 0, 0)
+        cells, values = np.array(code.cells, np.int32), np.array(code.values, np.float32)
+        return Rows(inputs, cells, values, empty.categories, empty.amounts, targets)
+
+    @torch.inference_mode(False)
+    def _adopt(self, state: State, held: Rows) -> None:
+        arrays = state._asdict() | {f"held_{name}": part for name, part in held._asdict().items()}
+        for name, array in arrays.items():
+            numbers = records.as_numbers(array) if name in storage.RECORDS else array
+            self.register_buffer(name, torch.from_numpy(numbers))
+        self._views = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self  # its arrays stay in host memory, and keep their types
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._views = None
+
+
+def _half_width(widths: np.ndarray, level: float) -> Any:
+    """The half-width of an interval in deviations, between those of the tracked levels."""
+    gaussian = np.array([NormalDist().inv_cdf((1 + p) / 2) for p in (*LEVELS, level)])
+    tracked = np.sort(gaussian[:-1] * np.exp(widths), axis=1)  # so that intervals nest
+    knots = np.r_[0, gaussian[:-1], 100 * gaussian[-2]]
+    found = [np.interp(gaussian[-1], knots, np.r_[0, ends, 100 * ends[-1]]) for ends in tracked]
+    return found[0] if len(found) == 1 else np.array(found)
+
+
+def _check_size(sizes: storage.Sizes) -> None:
+    units = sizes.kenyon_cells + sizes.inputs + sizes.categories
+    if units * sizes.outputs > MOST_WEIGHTS or sizes.delay * (sizes.inputs + sizes.slots) > 2**28:
+        raise ValueError(
+            f"an adaptive head of {units:,} cells, inputs and categories, {sizes.outputs:,} "
+            f"classes and a delay of {sizes.delay:,} is too large: the limits are {MOST_WEIGHTS:,} "
+            f"for the first two multiplied, and {2**28:,} for the delay times the columns"
+        )

@@ -1,0 +1,106 @@
+"""Three Kalman filters onto the one-hot label or the target, with one covariance for all outputs.
+
+The first reads rectified random features, the bias and the inputs; the others only the last two.
+With features f, unit noise and the gain k = C f, a step is
+
+    w += k (y - w f) / (1 + f k),    C -= k k^T / (1 + f k),    C_ii += q (1 - C_ii / prior).
+"""
+
+import math
+
+import numpy as np
+
+from bayesfly.common.lean import part
+from bayesfly.models.heads.adaptive.state import FILTERED, FILTERS, HIDDEN, Rows, Work
+
+_FIRST_FEATURES = (0, HIDDEN, HIDDEN)
+_PRIORS = (10.0, 1.0, 10.0)
+_DRIFTS = (3e-5, 1e-4, 0.03)  # q
+_LINEAR, _RECTIFIED = 0.3, np.float32(0.8)  # the sizes of the two kinds of feature
+_MIXING = 48  # rectified features that also read two categories, so that columns can interact
+_MARKS = _LINEAR * np.random.RandomState(0).standard_normal(4099).astype(np.float32)
+_ZERO, _TINY = np.float32(0), np.float32(1e-12)
+
+
+@part
+def _add_multiple(total: np.ndarray, factor: np.float32, vector: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += factor * vector[i]
+
+
+@part
+def _dot(left: np.ndarray, right: np.ndarray) -> float:
+    """In four running sums, which do not wait for each other."""
+    a = b = c = d = _ZERO
+    whole = len(left) // 4 * 4
+    for i in range(0, whole, 4):
+        a += left[i] * right[i]
+        b += left[i + 1] * right[i + 1]
+        c += left[i + 2] * right[i + 2]
+        d += left[i + 3] * right[i + 3]
+    for i in range(whole, len(left)):
+        a += left[i] * right[i]
+    return float((a + b) + (c + d))
+
+
+@part
+def featurise(
+    projection: np.ndarray, groups: int, rows: Rows, row: int, features: np.ndarray
+) -> None:
+    hidden, linear, inputs = features[:HIDDEN], features[HIDDEN:], rows.inputs[row]
+    for i in range(len(features)):
+        features[i] = 0
+    width = len(projection) - 1
+    gain = _LINEAR / math.sqrt(math.ceil(len(inputs) / width))
+    linear[0] = _LINEAR
+    for i in range(len(inputs)):
+        linear[1 + (i if i < width else i % width)] += gain * inputs[i]
+    for i in range(len(projection)):
+        _add_multiple(hidden, linear[i], projection[i])
+    for i in range(_MIXING if groups else 0):
+        for slot in (i % groups, (i + 1 + i // groups) % groups):
+            category = rows.categories[row, slot]
+            hidden[i] += _MARKS[(category * _MIXING + i) % len(_MARKS)] if category else _ZERO
+    for i in range(HIDDEN):
+        hidden[i] = hidden[i] * _RECTIFIED if hidden[i] > _ZERO else _ZERO
+
+
+@part
+def read(coefficients: np.ndarray, features: np.ndarray, outputs: int, scores: np.ndarray) -> None:
+    for which in range(FILTERS):
+        first = _FIRST_FEATURES[which]
+        for c in range(outputs):
+            scores[c, FILTERED + which] = _dot(coefficients[which, c, first:], features[first:])
+
+
+@part
+def step(
+    coefficients: np.ndarray,
+    covariances: np.ndarray,
+    weight: float,
+    forgetting: float,
+    outputs: int,
+    work: Work,
+) -> None:
+    for which in range(FILTERS):
+        first, prior = _FIRST_FEATURES[which], _PRIORS[which]
+        covariance = covariances[which, first:]
+        features, gain = work.features[0, first:], work.features[1, first:]
+        for i in range(len(gain)):
+            gain[i] = 0
+        for i in range(len(gain)):
+            if features[i] != 0:
+                _add_multiple(gain, features[i], covariance[i, first:])
+        # The margin keeps the covariance positive in float32, however heavy the row.
+        total = 1 / (weight * prior) + abs(_dot(features, gain)) * 1.001
+        root = np.float32(1 / math.sqrt(total))
+        for i in range(len(gain)):
+            gain[i] = gain[i] * root if abs(gain[i]) > _TINY else _ZERO
+        for c in range(outputs):
+            error = np.float32(work.target[c] - work.scores[c, FILTERED + which])
+            _add_multiple(coefficients[which, c, first:], error * root, gain)
+        drift = np.float32(max(_DRIFTS[which] / prior, min(forgetting / 10, 0.1)))
+        for i in range(len(gain)):
+            if gain[i] != 0:
+                _add_multiple(covariance[i, first:], -gain[i], gain)
+            covariance[i, first + i] += drift * (np.float32(1) - covariance[i, first + i])

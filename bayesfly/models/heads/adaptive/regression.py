@@ -1,0 +1,194 @@
+"""The adaptive head's kernels for regression.
+
+The readouts learn targets that are standardised by the earlier ones. Each output has its own stack:
+a Kalman filter over the readouts' predictions, the latest targets, and what the readouts had
+predicted for those, which lets it carry their errors forward. While repeating a last target does
+better, that takes its place.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bayesfly.common.alarm import listen
+from bayesfly.common.lean import entry, part
+from bayesfly.models.heads.adaptive import job, noise, readouts, stacking, targets
+from bayesfly.models.heads.adaptive.state import (
+    CURVATURES,
+    EPISTEMIC,
+    FURTHER,
+    GRADIENTS,
+    LAST,
+    MEAN,
+    MEANS,
+    NOISE,
+    OWN_LAST,
+    OWN_SECOND,
+    READOUTS,
+    SCORES,
+    SETTLED,
+    SMOOTH,
+    STACK_PRIOR,
+    VARIANCES,
+    Work,
+)
+
+_PRIOR = 0.5  # the variance of the mean-field readouts' weights
+_BEFORE_LAST, _SAID = FURTHER, FURTHER + 1
+
+
+@part
+def _score(past: Any, own: np.ndarray, known: bool, scores: np.ndarray) -> None:
+    """Add the scores that come from the latest targets. ``own`` is a category's, if ``known``."""
+    scores[LAST], scores[SMOOTH], scores[_BEFORE_LAST] = past.last, past.smooth, past.before_last
+    scores[OWN_LAST] = own[0] if known else past.last
+    scores[OWN_SECOND] = own[1] if known else past.said[0]
+    for i in range(len(past.said)):
+        scores[_SAID + i] = past.said[i]
+    spread = targets.spread_of(past)
+    for i in range(LAST, SCORES):
+        scores[i] = (scores[i] - past.centre) / spread
+
+
+@part
+def _stacked(trust: Any, scores: np.ndarray) -> float:
+    total = 0.0
+    for i in range(SCORES):
+        total += trust.weights[i] * scores[i]
+    return total
+
+
+@part
+def _answer(
+    past: Any, trust: Any, loudness: np.ndarray, count: int, c: int, work: Work, out: np.ndarray
+) -> None:
+    scores, spread = work.scores[c], targets.spread_of(past)
+    stacked = work.stacked[c] = _stacked(trust, scores)
+    guess = scores[OWN_LAST if trust.own_is_better else LAST]
+    size = stacked + trust.fallback * (guess - stacked)
+    discord = (abs(scores[0] - size) + abs(scores[SETTLED + 1] - size) + abs(guess - size)) / 3
+    error = noise.expected_error(trust, loudness, count, size, spread * discord, work)
+    leverage = _PRIOR * work.moments[VARIANCES, 0, c] / past.noise[0]
+    out[MEAN, c] = past.centre + spread * size
+    out[NOISE, c] = (noise.DEVIATION * error) ** 2
+    out[EPISTEMIC, c] = out[NOISE, c] * leverage
+
+
+@part
+def _judge(
+    stack: Any, trust: Any, past: Any, given: float, weight: float, delay: int, c: int, work: Work
+) -> None:
+    """The stack learns from the scores that the row had when it was predicted.
+
+    A large error counts less, so that the stack aims nearer to the median than to the mean. A
+    score's weight drifts less the worse that score is beside the stack, since it must be known
+    all the more exactly.
+    """
+    scores, spread = work.scores[c], targets.spread_of(past)
+    target, rate = (targets.tamed(past, given) - past.centre) / spread, 1 / min(past.weight, 500)
+    own_miss = abs(target - work.stacked[c])
+    plain_miss = abs(target - scores[OWN_LAST if trust.own_is_better else LAST])
+    advantage = (own_miss - plain_miss) / max(own_miss + plain_miss, 2 * trust.slow_error / spread)
+    stacking.weigh_fallback(stack, trust, 0.2 * min(weight, 1.0) * advantage, delay)
+
+    error = target - _stacked(trust, scores)
+    stack.noise += rate * (min(error**2, 25 * stack.noise) + 1e-12 - stack.noise)
+    for i in range(SCORES):
+        stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
+        drift = stacking.drift(delay) * min(3 * stack.noise / stack.spreads[i], 1.0)
+        stack.covariance[i, i] += drift * (1 - stack.covariance[i, i] / STACK_PRIOR)
+    precision = weight / stack.noise / max(1.0, 2 * abs(error) / math.sqrt(stack.noise))
+    gradient = precision * error
+    stacking.kalman_step(
+        trust.weights, stack.covariance, scores, gradient, precision, work.terms[1]
+    )
+    for readout in range(READOUTS):
+        loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
+        stack.readout_losses[readout] += stacking.READOUT_RATE * (
+            loss - stack.readout_losses[readout]
+        )
+
+
+@part
+def _choose_group(
+    stack: Any,
+    trust: Any,
+    own: np.ndarray,
+    fired: np.ndarray,
+    categories: np.ndarray,
+    target: float,
+    last: float,
+) -> None:
+    """Find the column whose categories' own last targets gain most over the last of all."""
+    for slot in range(len(categories)):
+        category = categories[slot]
+        gain = abs(target - last) - abs(target - own[category, 0]) if fired[category] else 0.0
+        stack.group_gains[slot] += stacking.GROUP_RATE * (gain - stack.group_gains[slot])
+    best = stacking.position_of_largest(stack.group_gains, len(categories))
+    trust.group, trust.own_is_better = best, stack.group_gains[best] > 0
+
+
+@part
+def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
+    """Each mean-field readout's gradient and curvature, under its own running noise."""
+    for readout in range(READOUTS):
+        error = work.target[c] - work.scores[c, readout]
+        past.noise[readout] += (error**2 + 1e-6 - past.noise[readout]) / min(past.weight + 1, 500)
+        precision = weight * _PRIOR / past.noise[readout]
+        work.moments[GRADIENTS, readout, c] = precision * error
+        work.moments[CURVATURES, readout, c] = precision
+
+
+@entry
+def run(parcel: np.ndarray, outputs: int, learning: bool, again: bool) -> None:
+    """As `classes.run`, with the noise in the answers too."""
+    state, held, rows, work, out = job.fetch(parcel)
+    delay = len(state.trust) - 1
+    for number in range(len(out)):
+        now, strangeness = int(state.counters[0].rows), 0.0
+        for turn in range(readouts.passes(now, delay, learning)):
+            copy, clock, row = readouts.plan(turn, now, delay, learning, number)
+            source = held if turn == readouts.TEACH_LATE else rows
+            count = readouts.read(state, copy, clock, source, row, outputs, again, work)
+            categories = source.categories[row, : readouts.groups_of(state.counters, source)]
+            fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
+            weight, teaches = source.targets[row, 0], turn != readouts.ANSWER or not delay
+            for c in range(outputs):
+                past, own, scores = state.past[copy, c], state.own[copy, :, c], work.scores[c]
+                stack, loudness = state.stacks[c], state.loudness[:, c]
+                trust = state.trust[(now + learning) % (delay + 1), c]
+                given = source.targets[row, 1 + c]
+                for readout in range(READOUTS + 1):
+                    scores[readout] = work.moments[MEANS, readout, c]
+                if turn == readouts.ANSWER:
+                    slot = int(trust.group)
+                    category = categories[slot] if slot < len(categories) else 0
+                    _score(past, own[category], fired[category] > 0, scores)
+                    _answer(past, trust, loudness, count, c, work, out[row])
+                if learning and turn == readouts.ANSWER and past.weight:
+                    # `trust` moves on from the latest one.
+                    state.trust[(now + 1) % (delay + 1), c] = state.trust[now % (delay + 1), c]
+                    miss, spread = abs(given - out[row, MEAN, c]), targets.spread_of(past)
+                    deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
+                    if past.weight > 2:
+                        ratio = noise.DEVIATION * miss / deviation
+                        caution = min(weight, 1.0) / (1 + delay / 10)
+                        noise.learn(stack, trust, loudness, count, ratio, caution, work)
+                    noise.track(trust, miss, 1e-9 * spread, past.weight)
+                    if past.variance:
+                        _judge(stack, trust, past, given, weight, delay, c, work)
+                    target = targets.tamed(past, given)
+                    _choose_group(stack, trust, own, fired, categories, target, past.last)
+                    settled_miss = abs((given - past.centre) / spread - scores[SETTLED])
+                    strangeness += min(settled_miss / math.sqrt(past.noise[0]), 4.0) / outputs
+                if learning and teaches:
+                    work.target[c] = targets.remember(past, own, categories, given, scores)
+                    _differentiate(past, weight, c, work)
+            if learning and teaches:
+                readouts.step(state, copy, clock, weight, count, outputs, work)
+        if learning:
+            listen(state.alarm[0], strangeness)
+            if delay:
+                readouts.hold(rows, number, held, now % delay)
+            state.counters[0].rows += 1
