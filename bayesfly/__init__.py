@@ -1,22 +1,27 @@
 """Models that learn from a never-ending stream and know what they don't know."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from bayesfly import data, evaluation, inference, models
+from bayesfly.compiling import compile_kernels
 from bayesfly.inference import FitResult, Learner, Prediction, adapt, fit_stream, predict
 from bayesfly.loading import load
 
 if TYPE_CHECKING:
     from bayesfly.tables.classifier import FlyClassifier
+    from bayesfly.tables.regressor import FlyRegressor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FitResult",
     "FlyClassifier",
+    "FlyRegressor",
     "Learner",
     "Prediction",
     "adapt",
+    "compile_kernels",
     "data",
     "evaluation",
     "fit_stream",
@@ -28,8 +33,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "FlyClassifier":  # imported on demand, since it loads scikit-learn
-        from bayesfly.tables.classifier import FlyClassifier
-
-        return FlyClassifier
+    if name in ("FlyClassifier", "FlyRegressor"):  # on demand, since they load scikit-learn
+        return getattr(importlib.import_module("bayesfly.estimator"), name)
     raise AttributeError(f"module 'bayesfly' has no attribute {name!r}")

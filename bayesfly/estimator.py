@@ -1,5 +1,6 @@
 """The estimators, under the module name by which they can be imported."""
 
 from bayesfly.tables.classifier import FlyClassifier
+from bayesfly.tables.regressor import FlyRegressor
 
-__all__ = ["FlyClassifier"]
+__all__ = ["FlyClassifier", "FlyRegressor"]

@@ -21,7 +21,7 @@ def load(
     likelihood: likelihoods.Choice = None,
     replay: replays.Choice = None,
 ) -> Any:
-    """Bring back the `Learner` or `FlyClassifier` that ``save`` wrote, running no stored code.
+    """Bring back the `Learner` or estimator that ``save`` wrote, running no stored code.
 
     Training goes on bit for bit as if it had not stopped. What was saved as ``extra`` is the
     result's ``extra`` attribute (``extra_`` on the estimator).
@@ -53,6 +53,8 @@ def load(
             learner = Learner.from_state(state, model)
             if contents["kind"] == "learner":
                 return learner
-            from bayesfly.tables.classifier import FlyClassifier
+            from bayesfly.estimator import FlyClassifier, FlyRegressor
 
-            return FlyClassifier.restore(learner, contents["estimator"], tensors)
+            kinds: dict[str, Any] = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
+            kind = kinds[contents["estimator"].get("class", "FlyClassifier")]
+            return kind.restore(learner, contents["estimator"], tensors)

@@ -1,195 +1,274 @@
-"""What the estimators share: the warm-up, the learner, uncertainty and checkpoints."""
+"""What the estimators share: reading rows, the circuit behind them, and uncertainty."""
 
+import copy
+import functools
+import operator
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 
 from bayesfly.common import checks
 from bayesfly.common.turns import Turns
-from bayesfly.inference.checkpoint import container, snapshot
-from bayesfly.inference.prepared.intake import Rows
+from bayesfly.inference.checkpoint import container
+from bayesfly.inference.prepared.predict import SAMPLES
 from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.models.fly import FlyModel
-from bayesfly.tables import columns
+from bayesfly.tables.columns.layout import Events
+from bayesfly.tables.columns.reader import Input
+from bayesfly.tables.stream import WEIGHTS, Stream, clean_weights
 
-_MAX_WARM_UP = 2**20
-_ROWS_A_TURN = 1024  # few enough for Ctrl-C not to wait long
-_NOT_OF_THE_MODEL = ("N", "warm_up", "random_state")
+KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
 _locks: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
 
 
 class FlyEstimator(BaseEstimator, ABC):
     """A `FlyModel` behind a table's columns. A subclass says what its targets are."""
 
-    N: float | None
-    warm_up: int
-    random_state: Any
-    learner_: Learner
     extra_: Any
-    n_samples_seen_: int
-    _seed: int
-    _columns: columns.Columns
-    _held_x: np.ndarray
-    _held_y: np.ndarray
+    _regression: ClassVar[bool]
+    _stored_as: ClassVar[str]
+    _stream: Stream | None = None  # all that has been learned
+    __metadata_request__fit: ClassVar = {"sample_weight": None}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        KINDS.setdefault(cls._stored_as, cls)
 
     @abstractmethod
-    def partial_fit(self, X: Any, y: Any) -> Self: ...
+    def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self: ...
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Start afresh and learn from the rows in order. If they are refused, nothing is lost."""
-        fresh = type(self)(**self.get_params(deep=False)).partial_fit(X, y)
+    def fit(self, X: Any, y: Any, **options: Any) -> Self:
+        """Start afresh and learn from the rows in order. If they are refused, nothing is lost.
+
+        ``options`` are those of `partial_fit`, such as ``sample_weight``.
+        """
+        fresh = type(self)(**self.get_params(deep=False))
+        _locks[fresh] = self._turns
+        if fresh.partial_fit(X, y, **options)._stream is None:
+            raise ValueError("fit needs at least one row with a weight above zero, and got 0")
         with self._turns:
-            self.__dict__.pop("feature_names_in_", None)
-            self.__dict__.update(vars(fresh))
+            self._stream, self.extra_ = fresh._stream, None
         return self
 
     def uncertainty(self, X: Any) -> Uncertainty:
-        """Each row's ``total``, ``aleatoric`` and ``epistemic`` entropy, in nats."""
-        found = self._predict(X)
-        return Uncertainty(found.total, found.aleatoric, found.epistemic)
+        """Each row's ``total``, ``aleatoric`` and ``epistemic`` uncertainty.
+
+        For classes they are entropies in nats, and in regression variances.
+        """
+        parts = self._predict(
+            X, lambda found: np.stack([getattr(found, f) for f in Uncertainty._fields], 1)
+        )
+        return Uncertainty(*parts.swapaxes(0, 1))
 
     def novelty(self, X: Any) -> np.ndarray:
-        """The head's best score for unfamiliar rows. Higher is less familiar."""
-        return self._predict(X).novelty.astype(np.float64)
+        """The head's own score for unfamiliar rows. Higher is less familiar."""
+        return self._predict(X, lambda found: found.novelty.astype(np.float64))
+
+    def ood_score(self, X: Any) -> np.ndarray:
+        """The recommended score for unfamiliar rows, from 0 to 1, as `Prediction.ood_score`."""
+        return self._each_block(X, lambda events: self._fitted().circuit.ood_score(events))
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Minus `novelty`: as everywhere in scikit-learn, lower is more abnormal."""
         return -self.novelty(X)
 
     @property
+    def drift_detected(self) -> bool:
+        """Whether the latest call that learned met errors that had risen beyond chance."""
+        return self._stream is not None and self._stream.drifted
+
+    @property
     def compartment_weights_(self) -> dict[float, float]:
-        """For each compartment's window, its present share of the prediction."""
-        head, window = self._model.head, self.learner_.rule.window
-        return dict(zip(head.windows(window), head.weights.tolist(), strict=True))
+        """For each of the head's memory windows, how far it is trusted at present."""
+        with self._turns:
+            head, window = self._fitted().circuit.model.head, self.learner_.rule.window
+            shares: dict[float, float] = {}
+            for length, share in zip(head.windows(window), head.weights.tolist(), strict=True):
+                shares[length] = shares.get(length, 0) + share
+            return shares
+
+    @property
+    def learner_(self) -> Learner:
+        with self._turns:
+            circuit = self._fitted().circuit
+            circuit.catch_up()
+            return circuit.learner
+
+    @property
+    def n_samples_seen_(self) -> int:
+        return self._fitted().circuit.seen
+
+    @property
+    def n_features_in_(self) -> int:
+        columns = self._fitted().columns
+        return len(columns.names) or columns.width
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        columns = self._fitted().columns
+        if not columns.named_by_text:
+            raise AttributeError("the columns that this estimator has learned have no names")
+        return np.array(columns.names, dtype=object)
 
     def save(self, path: container.FilePath, extra: Any = None) -> None:
         """Write a checkpoint with the scale and all names, for `bayesfly.load`."""
         with self._turns:
-            check_is_fitted(self)
-            state = self.learner_.trainer.state
-            contents, tensors = snapshot.take(state, self.extra_ if extra is None else extra)
-            seeded = isinstance(self.random_state, int | np.integer | None)
-            own = {
-                "parameters": self.get_params() | ({} if seeded else {"random_state": self._seed}),
-                "feature_names": getattr(self, "feature_names_in_", None),
-                "columns": self._columns.names,
-            }
-            contents |= {"kind": "estimator", "estimator": snapshot.plain(own | self._describe())}
-            arrays = self._columns.centre, self._columns.gain, self._held_x, self._held_y
-            for name, array in zip(("centre", "gain", "held_x", "held_y"), arrays, strict=True):
-                tensors[f"estimator/{name}"] = torch.from_numpy(array)
-            container.write(path, contents, tensors)
+            stream, extra = self._fitted(), self.extra_ if extra is None else extra
+            container.write(
+                path, *stream.snapshot(extra, self._stored_as, self.get_params(deep=False))
+            )
 
     @classmethod
-    def restore(
-        cls, learner: Learner, own: dict[str, Any], tensors: dict[str, torch.Tensor]
-    ) -> Self:
+    def restore(cls, learner: Learner, own: dict[str, Any], tensors: dict[str, Any]) -> Self:
         new = cls(**own["parameters"])
-        new._adopt(learner)
-        new.extra_, new.n_features_in_ = learner.extra, new._model.expansion.in_features
-        names = ("centre", "gain", "held_x", "held_y")
-        centre, gain, new._held_x, new._held_y = (tensors[f"estimator/{n}"].numpy() for n in names)
-        new._columns = columns.Columns(own["columns"], centre, gain)
-        if own["feature_names"] is not None:
-            new.feature_names_in_ = np.array(own["feature_names"], dtype=object)
-        new._recall(own)
+        parameters = new.get_params(deep=False)
+        new._stream = Stream.restore(learner, own, tensors, parameters, cls._regression, new._turns)
+        new.extra_ = learner.extra
         return new
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "learner_")
+        return self._stream is not None
 
-    @abstractmethod
-    def _describe(self) -> dict[str, Any]:
-        """What a checkpoint has to hold of the targets, and the counters."""
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
 
-    @abstractmethod
-    def _recall(self, own: dict[str, Any]) -> None:
-        """Undo `_describe`."""
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, so that what is pickled is the state between two steps."""
+        with self._turns:
+            state = dict(super().__getstate__())
+            return state | {"_stream": copy.deepcopy(self._stream)} if self._stream else state
 
-    @abstractmethod
-    def _learn(self, x: np.ndarray, y: np.ndarray, again: bool) -> None:
-        """Learn standardised rows. ``again`` says that they were learned on an earlier scale."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._stream is not None:
+            if not self._stream.circuit.scales.flags.writeable:  # mapped from a file by joblib
+                self._stream = copy.deepcopy(self._stream)
+            self._stream.circuit.adopt(self._stream.circuit.learner, self._turns)
 
     @property
     def _turns(self) -> Turns:
-        """Its own lock, since the model is replaced during the warm-up."""
+        """One lock for the estimator and its model, which the warm-up replaces."""
         return _locks.get(self) or _locks.setdefault(self, Turns())
 
-    @property
-    def _model(self) -> FlyModel:
-        model = self.learner_.model
-        assert isinstance(model, FlyModel)
-        return model
+    def _fitted(self) -> Stream:
+        if self._stream is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet: it has learned no row"
+            )
+        return self._stream
 
-    @property
-    def _warming(self) -> bool:
-        return len(self._held_y) == self.n_samples_seen_ < self.warm_up
+    def _input(self, X: Any, y: Any) -> Input:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None")
+        return Input(X, type(self).__name__)
 
-    def _next_rescale(self) -> int:
-        return min(1 << self.n_samples_seen_.bit_length(), self.warm_up)
+    def _learn(
+        self,
+        rows: Input,
+        targets: Callable[[Stream, np.ndarray | None], np.ndarray],
+        length: int,
+        sample_weight: Any,
+        outputs: int = 1,
+    ) -> None:
+        """Learn a call's rows, a block a turn.
 
-    def _read(self, X: Any) -> tuple[np.ndarray, columns.Columns]:
-        return columns.read(self, X, self._columns if self.__sklearn_is_fitted__() else None)
-
-    def _begin(self, found: columns.Columns, no_targets: np.ndarray) -> None:
-        checks.count("warm_up", self.warm_up, maximum=_MAX_WARM_UP)
-        if self.random_state is None:
-            self._seed = checks.draw_seed(None)
-        else:
-            self._seed = int(check_random_state(self.random_state).randint(2**31))
-        self._columns, self.n_samples_seen_, self.extra_ = found, 0, None
-        self._held_x, self._held_y = np.zeros((0, len(found.centre))), no_targets
-        self._restart(1)
-
-    def _restart(self, outputs: int) -> None:
-        given = self.get_params(deep=False)
-        options = {name: value for name, value in given.items() if name not in _NOT_OF_THE_MODEL}
-        model = FlyModel(len(self._columns.centre), outputs, seed=self._seed, **options)
-        window: dict[str, Any] = {} if self.N is None else {"N": self.N}
-        self._adopt(Learner(model, seed=self._seed, **window))
-
-    def _adopt(self, learner: Learner) -> None:
-        learner.trainer.scale.watching = False  # the scale is this class's business
-        self.learner_ = learner
-
-    def _feed(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Learn clean rows, in pieces that end where the warm-up rescales."""
-        while len(x):
-            with self._turns:
-                size = (
-                    self._next_rescale() - self.n_samples_seen_ if self._warming else _ROWS_A_TURN
-                )
-                self._take(x[:size], y[:size])
-            x, y = x[size:], y[size:]
-
-    def _take(self, x: np.ndarray, y: np.ndarray) -> None:
-        self._learn(self._columns.standardised(x), y, again=False)
-        rescale = self._warming and self.n_samples_seen_ + len(y) == self._next_rescale()
-        if self._warming:
-            self._held_x, self._held_y = np.r_[self._held_x, x], np.r_[self._held_y, y]
-        self.n_samples_seen_ += len(y)
-        if rescale:
-            self._columns.rescale(self._held_x)
-            self._restart(self._model.n_classes)
-            self._learn(self._columns.standardised(self._held_x), self._held_y, again=True)
-        if not self._warming and len(self._held_y):
-            self._held_x, self._held_y = self._held_x[:0].copy(), self._held_y[:0].copy()
-
-    def _steps(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """One step a row. Returns the loss and the hit of what each would have predicted."""
-        trainer = self.learner_.trainer
-        with trainer.turns:
-            return trainer.learn(trainer.engines(), Rows(x, y, (self._model.n_classes,)), 1)
-
-    def _predict(self, X: Any) -> Prediction:
+        ``targets`` gives them as the model takes them, told which rows count. It may still refuse.
+        """
+        if rows.length != length:
+            raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
+        weights = clean_weights(sample_weight, length)
+        if not length or (weights is not None and not weights.any()):
+            return
         with self._turns:
-            check_is_fitted(self)
-            return self.learner_.predict(self._columns.standardised(self._read(X)[0]))
+            stream = self._stream
+            if stream is None:
+                parameters = self.get_params(deep=False)
+                stream, blocks = Stream.begin(
+                    rows, parameters, self._regression, outputs, self._turns
+                )
+            else:
+                self._follow_parameters(stream)
+                blocks = rows.blocks(stream.columns, first=False, learning=True)
+            stream.circuit.check(outputs, weights)
+            counted = None if weights is None else np.flatnonzero(weights)
+            feed = stream.feed(rows, blocks, targets(stream, counted), weights)
+            more = next(feed, False)
+            while more and not stream.circuit.seen:  # rows of no weight
+                more = next(feed)
+            if self._stream is None:
+                self._stream, self.extra_ = stream, None
+        while more:
+            with self._turns:
+                more = next(feed, False)
+        stream.warn_of_strays()
+
+    def _learn_quickly(self, stream: Stream, x: Any, target: float, weight: Any) -> list[float]:
+        """Learn a dict of numbers alone, and return the answer from before; or else nothing."""
+        if weight is None:
+            weight = 1.0
+        elif not isinstance(weight, float | int) or not WEIGHTS[0] <= weight <= WEIGHTS[1]:
+            return []
+        if (plain := stream.plain) is None or not plain.read(x):
+            return []
+        self._follow_parameters(stream)
+        answer, stream.drifted = stream.bench().learn(plain.numbers, target, weight)
+        return answer
+
+    def _follow_parameters(self, stream: Stream) -> None:
+        present = _parameter_getter(type(self))(self)
+        if not stream.checked or not all(map(operator.is_, present, stream.checked)):
+            stream.checked = present
+            if ignored := stream.change(self.get_params(deep=False)):
+                checks.warn(
+                    f"{' and '.join(ignored)} cannot change now that the model is built, so "
+                    "learning goes on as before. Call fit to start afresh with the new value."
+                )
+
+    def _predict(
+        self, X: Any, read: Callable[[Prediction], np.ndarray], samples: int = SAMPLES
+    ) -> np.ndarray:
+        return self._each_block(
+            X, lambda events: read(self._fitted().circuit.predict(events, samples))
+        )
+
+    def _each_block(self, X: Any, function: Callable[[Events], np.ndarray]) -> np.ndarray:
+        """All in one turn, so that all answers come from the same state."""
+        with self._turns:
+            columns, rows = self._fitted().columns, Input(X, type(self).__name__)
+            blocks = rows.blocks(columns, first=False, learning=False)
+            if parts := [function(events) for _, events in blocks]:
+                return np.concatenate(parts)
+            return function(columns.layout.events(*columns.layout.blank(1)))[:0]
+
+    def _means(self, X: Any) -> np.ndarray:
+        """Probabilities in the order of the classes' numbers, or targets, (rows, outputs)."""
+        return self._each_block(X, lambda events: self._fitted().circuit.means(events))
+
+    def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
+        if (plain := stream.plain) is not None and plain.read(x):
+            return stream.bench().answer(plain.numbers)
+        return self._means([as_dict(x)])[0].tolist()
+
+
+def as_dict(x: Any) -> Mapping[Any, Any]:
+    """One row: a dict, or a row of a pandas table."""
+    if isinstance(x, Mapping):
+        return x
+    if getattr(x, "ndim", None) == 1 and hasattr(x, "to_dict"):
+        return dict(x.to_dict())
+    raise TypeError(f"x must be a dict from column names to values, got {type(x).__name__}")
+
+
+@functools.cache
+def _parameter_getter(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.attrgetter(*kind._get_param_names())

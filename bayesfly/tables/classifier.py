@@ -1,6 +1,5 @@
 """A scikit-learn classifier for tables that keep arriving."""
 
-import itertools
 from collections.abc import Hashable
 from typing import Any, Self
 
@@ -9,21 +8,26 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import column_or_1d
 
 from bayesfly.tables import labels as class_labels
-from bayesfly.tables.base import FlyEstimator
+from bayesfly.tables.base import FlyEstimator, as_dict
+from bayesfly.tables.stream import Stream
 
 
 class FlyClassifier(ClassifierMixin, FlyEstimator):
     """A `FlyModel` that takes raw tables, labels of any type and classes that appear unannounced.
 
-    It learns from the first row on, and never looks ahead. The first ``warm_up`` rows are held.
-    Each time their number doubles, they set the scale anew and are relearned. After that the scale
-    is fixed and the rows are dropped. The result does not depend on how rows are cut into calls.
+    ``X`` may be an array, a sparse matrix, a pandas, polars or pyarrow table, or a list of dicts,
+    with numbers, text, times and missing values. It learns from the first row on, and never looks
+    ahead. The result does not depend on how rows are cut into calls.
 
     Args:
-        head: ``"full"`` keeps old classes in any order. ``"mean-field"`` with ``compartments=3``
-            follows drift. ``"dirichlet"`` is the cheapest.
-        N: The memory window in rows. By default infinite for the conjugate heads, else 300,000.
-        warm_up: The number of rows from which the scale is taken.
+        head: ``"full"`` keeps old classes in any order. ``"adaptive"`` is for rows in time order,
+            and follows drift. ``"dirichlet"`` and ``"mean-field"`` are as in `FlyModel`.
+        delay: How many rows are predicted before a row's label comes. Adaptive head only.
+        categorical: Names or positions of columns whose numbers are codes, not quantities.
+        N: The memory window in rows. By default infinite for the conjugate heads, and 300,000 for
+            the mean-field head. It caps the adaptive head's windows.
+        warm_up: The number of rows from which the scale is taken. They are held, and relearned
+            each time their number doubles. The adaptive head has a running scale instead.
         random_state: Fixes the wiring and the noise.
 
     The other arguments are those of `FlyModel`.
@@ -42,14 +46,15 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
     ['rain']
     """
 
-    _numbers: dict[Hashable, int]  # of the labels, in the order of first appearance
-    _announced: int
-    _hits: float
+    _regression = False
+    _stored_as = "FlyClassifier"
 
     def __init__(
         self,
         head: str = "full",
         *,
+        delay: int = 0,
+        categorical: Any = None,
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
@@ -63,6 +68,8 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         random_state: Any = None,
     ) -> None:
         self.head = head
+        self.delay = delay
+        self.categorical = categorical
         self.kenyon_cells = kenyon_cells
         self.synaptic_degree = synaptic_degree
         self.coding_level = coding_level
@@ -75,28 +82,32 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         self.warm_up = warm_up
         self.random_state = random_state
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, *, sample_weight: Any = None
+    ) -> Self:
         """Learn from more rows. If any is refused, none is learned.
 
         ``classes`` may announce labels, which gives them a column before they are first seen.
+        ``sample_weight`` says how many times each row counts.
         """
-        if y is None:
-            raise ValueError("FlyClassifier requires y to be passed, but the target y is None")
-        (x, found), y = self._read(X), class_labels.array(y)
+        rows, y = self._input(X, y), class_labels.array(y)
         labels = class_labels.as_list(y if y.ndim == 1 else column_or_1d(y, warn=True))
         announced = (
             [] if classes is None else class_labels.as_list(class_labels.array(classes).ravel())
         )
-        if len(x) != len(labels):
-            raise ValueError(f"X and y differ in length: {len(x)} rows, and {len(labels)} labels")
-        with self._turns:
-            if not self.__sklearn_is_fitted__():
-                self._numbers, self._announced, self._hits = {}, 1, 0.0
-                self._begin(found, np.zeros(0, np.int64))
-            if announced:
-                self._announced = max(self._announced, 1 + int(self._number(announced).max()))
-            numbers = self._number(labels)
-        self._feed(x, numbers)
+
+        def targets(stream: Stream, counted: np.ndarray | None) -> np.ndarray:
+            learned = labels if counted is None else [labels[row] for row in counted]
+            new = class_labels.unseen(announced + learned, stream.numbers)
+            if new:
+                stream.circuit.check(len(stream.numbers) + len(new), None)
+                stream.numbers.update(
+                    {label: len(stream.numbers) + i for i, label in enumerate(new)}
+                )
+            stream.announced = max([stream.announced, *(1 + stream.numbers[c] for c in announced)])
+            return np.array([stream.numbers.get(label, 0) for label in labels], np.int64)
+
+        self._learn(rows, targets, len(labels), sample_weight)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -107,41 +118,52 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities (n, classes), in the order of ``classes_``."""
-        probs = self._predict(X).probs
-        return probs[:, class_labels.order(list(self._numbers)[: probs.shape[1]])]
+        with self._turns:
+            return self._means(X)[:, class_labels.order(self._labels())]
+
+    def learn_one(self, x: Any, y: Hashable, sample_weight: float | None = None) -> None:
+        """Learn from one dict and its label."""
+        with self._turns:
+            stream = self._stream
+            number = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
+            if stream and number is not None and number < stream.circuit.outputs:
+                probs = self._learn_quickly(stream, x, number, sample_weight)
+                if probs:
+                    stream.hits += probs.index(max(probs)) == number
+                    return
+            self.partial_fit([as_dict(x)], np.fromiter([y], object), sample_weight=sample_weight)
+            if self._stream is not None:
+                self._stream.note_dict(x)
+
+    def predict_proba_one(self, x: Any) -> dict[Any, float]:
+        """Each label's probability for one dict. It is empty before anything has been learned."""
+        with self._turns:
+            if (stream := self._stream) is None:
+                return {}
+            return dict(zip(stream.numbers, self._means_of_one(stream, x), strict=False))
+
+    def predict_one(self, x: Any) -> Any:
+        """The most probable label of one dict, or None before anything has been learned."""
+        probs = self.predict_proba_one(x)
+        return max(probs, key=probs.__getitem__) if probs else None
+
+    def to_river(self) -> Any:
+        """This estimator, with what it has learned, as a classifier of River's."""
+        from bayesfly.tables import river_adapter
+
+        return river_adapter.FlyClassifier.around(self)
 
     @property
     def classes_(self) -> np.ndarray:
-        return class_labels.sorted_array(list(self._numbers)[: self._model.n_classes])
+        with self._turns:
+            return class_labels.sorted_array(self._labels())
 
     @property
     def online_accuracy_(self) -> float:
-        return self._hits / self.n_samples_seen_
+        with self._turns:
+            return self._fitted().hits / self.n_samples_seen_
 
-    def _describe(self) -> dict[str, Any]:
-        return {
-            "labels": [class_labels.to_json(label) for label in self._numbers],
-            "counters": [self._seed, self.n_samples_seen_, self._announced, self._hits],
-        }
-
-    def _recall(self, own: dict[str, Any]) -> None:
-        self._numbers = {class_labels.from_json(label): n for n, label in enumerate(own["labels"])}
-        self._seed, self.n_samples_seen_, self._announced, self._hits = own["counters"]
-
-    def _number(self, labels: list[Hashable]) -> np.ndarray:
-        numbers = self._numbers
-        return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int64)
-
-    def _learn(self, x: np.ndarray, y: np.ndarray, again: bool) -> None:
-        """Grow the head just before each new class's first row."""
-        model, named = self._model, max(self._announced, self._model.n_classes)
-        classes_needed = np.maximum.accumulate(np.concatenate([[named], y + 1]))
-        firsts = np.flatnonzero(np.diff(classes_needed))
-        for start, stop in itertools.pairwise(sorted({0, *firsts, len(y)})):
-            model.add_classes(int(classes_needed[start + 1]) - model.n_classes)
-            hits = self._steps(x[start:stop], y[start:stop])[:, 1]
-            first_of_its_class = start in firsts or self.n_samples_seen_ + start == 0
-            if first_of_its_class and not np.isnan(hits[0]):
-                hits[0] = 0  # a class that nobody had named cannot have been predicted
-            if not again:
-                self._hits += float(hits.sum())
+    def _labels(self) -> list[Hashable]:
+        """Those that the model has an output for, in the order of its outputs."""
+        stream = self._fitted()
+        return list(stream.numbers)[: stream.circuit.model.n_classes]

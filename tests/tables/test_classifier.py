@@ -25,9 +25,20 @@ def small(**options):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [FlyClassifier(), FlyClassifier("mean-field")], ids=repr)
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        FlyClassifier(kenyon_cells=300),
+        FlyClassifier("mean-field", kenyon_cells=300),
+        FlyClassifier("adaptive"),
+        bayesfly.FlyRegressor(),
+        bayesfly.FlyRegressor("full", kenyon_cells=300),
+    ],
+    ids=repr,
+)
 def test_scikit_learns_own_checks_pass(estimator):
-    assert {result["status"] for result in check_estimator(estimator)} == {"passed"}
+    results = check_estimator(estimator, on_fail=None)
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}
 
 
 @pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_digits])
@@ -68,7 +79,7 @@ def test_cuts_and_checkpoints_change_nothing(options, tmp_path):
     np.testing.assert_array_equal(cut.predict_proba(FRAME), whole.predict_proba(FRAME))
     np.testing.assert_equal(cut.online_accuracy_, whole.online_accuracy_)
     assert whole.score(FRAME, labels) > 0.95 and cut.feature_names_in_.tolist() == list("abcde")
-    assert cut.extra_ == 90 and not len(cut._held_x)
+    assert cut.extra_ == 90 and not len(cut._stream.circuit.held)
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -114,9 +125,9 @@ def test_columns_are_matched_by_name_and_faults_are_named():
     for frame, labels, message in [
         (FRAME.rename(columns={"b": "B"}), Y, r"missing \['b'\], unexpected \['B'\]"),
         (
-            FRAME.assign(d=FRAME.d.where(FRAME.index != 40)),
+            FRAME.assign(d=FRAME.d.where(FRAME.index != 40, np.inf)),
             Y + 5,
-            r"index 40\) has NaN in feature 3 \('d'\)",
+            r"index 40\) has an infinity.* in feature 3 \('d'\)",
         ),
         (FRAME.assign(e="high"), Y, r"'high'.*\('e'\)"),
         (FRAME, [*Y[:-1], None], "index 89.* no label"),

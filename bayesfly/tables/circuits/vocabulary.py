@@ -1,0 +1,47 @@
+"""Give each key of a stream a cell, up to a limit, beyond which keys share cells."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+UNKNOWN = 0  # the cell of an empty slot, and of a key that has never been learned from
+
+
+class Vocabulary:
+    """Keys get the cells 1, 2, ... in the order in which they are first learned from.
+
+    Once all are taken, a further key shares one of the later half, chosen by its hash. The earlier
+    half, where the common keys are, stays undisturbed.
+    """
+
+    def __init__(self, limit: int, keys: Iterable[int] = ()) -> None:
+        self.limit = limit
+        self._cells = {key: cell for cell, key in enumerate([0, *keys])}
+
+    def __len__(self) -> int:
+        return len(self._cells) - 1
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.array(list(self._cells)[1:], np.int64)
+
+    @property
+    def room(self) -> int:
+        """The cells that a model needs for it: 1 with no key, then 16, 64, 256 and so on."""
+        room = 1 if len(self._cells) == 1 else 16
+        while room < len(self._cells):
+            room *= 4
+        return min(room, self.limit)
+
+    def cells(self, keys: np.ndarray, learning: bool) -> np.ndarray:
+        known, flat = self._cells, keys.ravel().tolist()
+        found = list(map(known.get, flat))
+        if None in found:
+            found = [known[key] if key in known else self._new(key, learning) for key in flat]
+        return np.array(found, np.int32).reshape(keys.shape)
+
+    def _new(self, key: int, learning: bool) -> int:
+        if len(self._cells) == self.limit:
+            half = self.limit // 2
+            return half + (key * 0x9E3779B97F4A7C15 >> 40) % half
+        return self._cells.setdefault(key, len(self._cells)) if learning else UNKNOWN

@@ -1,0 +1,1 @@
+"""Read tables, arrays, sparse matrices and dicts as rows of numbers and keys."""

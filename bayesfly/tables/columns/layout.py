@@ -1,0 +1,144 @@
+"""The columns that a stream has shown, and the place of each in a row of numbers and keys."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesfly.common.inputs import BadInputError
+from bayesfly.tables.columns import calendar, values
+from bayesfly.tables.columns.values import CATEGORY, NUMBER, TIME
+
+MOST_COLUMNS = 30_000
+_LOOSE_LENGTH = 2.5  # of a row's loose entries together, where a category has 1
+
+
+class Column(NamedTuple):
+    """A column exists from its first value on, which decides its kind."""
+
+    name: str
+    kind: str
+    late: bool  # whether the stream's first row lacked it
+
+
+class Events(NamedTuple):
+    """Rows as the models take them.
+
+    A key names a category, or a flag, or a loose entry: one of a wide sparse matrix, or of a dict
+    with more keys than there is room for columns. A key of 0 is an empty slot.
+    """
+
+    numbers: np.ndarray  # (n, numbers) float64, with NaN for a missing one
+    keys: np.ndarray  # (n, slots) int64: the columns' categories, then flags, then loose entries
+    amounts: np.ndarray  # (n, slots) float32
+
+    def rows(self, chosen: Any) -> "Events":
+        return Events(self.numbers[chosen], self.keys[chosen], self.amounts[chosen])
+
+
+class Layout:
+    """An unchanging list of columns. A layout that has grown keeps the places of the older ones.
+
+    Attributes:
+        places: For each name: its column, and its first place among the numbers and the keys.
+        numbers: Numbers in a row.
+        slots: Keys that the columns of categories and of times fill.
+        owners: The column of each number.
+    """
+
+    def __init__(self, columns: Iterable[Column] = ()) -> None:
+        self.columns = tuple(columns)
+        if len(self.columns) > MOST_COLUMNS:
+            raise BadInputError(
+                f"X has {len(self.columns):,} columns, past the limit of {MOST_COLUMNS:,}. "
+                "A SciPy sparse matrix may have any number"
+            )
+        self.places: dict[str, tuple[Column, int, int]] = {}
+        self.owners: list[Column] = []
+        self.slots = 0
+        for column in self.columns:
+            self.places[column.name] = column, len(self.owners), self.slots
+            self.owners += [column] * {CATEGORY: 0, TIME: calendar.NUMBERS}.get(column.kind, 1)
+            self.slots += {CATEGORY: 1, TIME: calendar.CATEGORIES}.get(column.kind, 0)
+        self.numbers = len(self.owners)
+        self.names = [column.name for column in self.columns]
+        self.only_numbers = all(column.kind == NUMBER for column in self.columns)
+        self._late = np.array([column.late for column in self.owners], bool)
+        firsts = [at for column, at, _ in self.places.values() if column.kind != CATEGORY]
+        self._flags = np.zeros(self.numbers, np.int64)
+        self._flags[firsts] = [values.key(self.owners[at].name) for at in firsts]
+        self._gaps = np.zeros(self.slots, np.int64)
+        for column, _, slot in self.places.values():
+            if column.kind == CATEGORY and not column.late:
+                self._gaps[slot] = values.key(column.name)
+
+    def grown(self, new: Sequence[Column]) -> "Layout":
+        """With further columns, sorted by name, so that their given order cannot matter."""
+        return Layout([*self.columns, *sorted(new, key=natural_order)]) if new else self
+
+    def blank(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers and keys of rows in which all is missing."""
+        return np.full((rows, self.numbers), np.nan), np.zeros((rows, self.slots), np.int64)
+
+    def events(
+        self,
+        numbers: np.ndarray,
+        keys: np.ndarray,
+        loose: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Events:
+        """Add flags and loose entries, which are given as keys and values, (n, entries).
+
+        A column that the first row had is flagged where it is missing. A later one is flagged
+        where it is present, so that it changes nothing in the rows that lack it.
+        """
+        flagged = np.isnan(numbers) != self._late
+        if self.slots:
+            keys = np.where(keys == 0, self._gaps, keys)
+        if flagged.any():
+            used = flagged.any(axis=0) & (self._flags != 0)
+            keys = np.concatenate([keys, flagged[:, used] * self._flags[used]], axis=1)
+        amounts = (keys != 0).astype(np.float32)
+        if loose is not None and loose[0].size:
+            squashed = np.arcsinh(loose[1])
+            # A running sum, which padding with zeros cannot change.
+            length = np.sqrt(np.cumsum(squashed**2, axis=1)[:, -1:])
+            scaled = (_LOOSE_LENGTH * squashed / np.maximum(length, 1e-300)).astype(np.float32)
+            keys = np.concatenate([keys, loose[0] * (scaled != 0)], axis=1)
+            amounts = np.concatenate([amounts, scaled], axis=1)
+        return Events(numbers, keys, amounts)
+
+
+def natural_order(column: Column) -> tuple[list[Any], str]:
+    """By name, with x2 before x10."""
+    parts = re.split(r"([0-9]{1,18})", column.name)
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], column.name
+
+
+def stack(blocks: Sequence[Events]) -> Events:
+    """One block after another. Narrower ones are padded with missing numbers and empty slots."""
+    parts = zip(*blocks, strict=True)
+    return Events(*(padded(p, fill) for p, fill in zip(parts, (np.nan, 0, 0), strict=True)))
+
+
+def padded(blocks: Sequence[np.ndarray], fill: float) -> np.ndarray:
+    shape = sum(map(len, blocks)), max(block.shape[1] for block in blocks)
+    whole, start = np.full(shape, fill, blocks[0].dtype), 0
+    for block in blocks:
+        whole[start : start + len(block), : block.shape[1]] = block
+        start += len(block)
+    return whole
+
+
+def located(error: values.BadValueError, row: int, name: str, position: int | None) -> Exception:
+    """The same fault, with its row and its column."""
+    value = error.value.item() if isinstance(error.value, np.floating) else error.value
+    where = f"feature {name!r}" if position is None else f"feature {position}"
+    if position is not None and name != str(position):
+        where += f" ({name!r})"
+    shown = "an infinity" if isinstance(value, float) and np.isinf(value) else f"{value!r:.80}"
+    return BadCellError(f"sample {row + 1} (index {row}) has {shown}, {error.reason}, in {where}")
+
+
+class BadCellError(BadInputError, TypeError):
+    """A value that cannot be learned from. scikit-learn expects a TypeError of some."""

@@ -1,0 +1,169 @@
+"""A scikit-learn regressor for tables that keep arriving."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+
+from bayesfly.common import checks
+from bayesfly.common.inputs import BadInputError
+from bayesfly.likelihoods.entropy import Uncertainty
+from bayesfly.tables.base import FlyEstimator, as_dict
+from bayesfly.tables.columns import values
+from bayesfly.tables.stream import Stream
+
+
+class FlyRegressor(RegressorMixin, FlyEstimator):
+    """A `FlyModel` that predicts raw targets from raw tables, with intervals.
+
+    It learns from the first row on, and never looks ahead. The result does not depend on how rows
+    are cut into calls. ``y`` may have several columns.
+
+    Args:
+        head: ``"adaptive"`` for rows in time order: it follows drift, uses the latest targets, and
+            keeps its intervals' coverage. ``"full"`` where the order does not matter.
+
+    The other arguments are those of `FlyClassifier`.
+
+    Attributes:
+        n_samples_seen_: Rows learned from.
+        learner_: The `Learner`. Its model takes standardised rows.
+
+    >>> regressor = FlyRegressor(random_state=0)
+    >>> for hour in range(300):
+    ...     regressor.learn_one({"shop": "ab"[hour % 2], "hour": hour % 24}, 10 + 20 * (hour % 2))
+    >>> round(regressor.predict_one({"shop": "a", "hour": 12}))
+    10
+    """
+
+    _regression = True
+    _stored_as = "FlyRegressor"
+
+    def __init__(
+        self,
+        head: str = "adaptive",
+        *,
+        delay: int = 0,
+        categorical: Any = None,
+        kenyon_cells: int | None = None,
+        synaptic_degree: int | None = None,
+        coding_level: float | None = None,
+        weights: str | None = None,
+        offset: bool | None = None,
+        prior: float | None = None,
+        N: float | None = None,
+        warm_up: int = 512,
+        random_state: Any = None,
+    ) -> None:
+        self.head = head
+        self.delay = delay
+        self.categorical = categorical
+        self.kenyon_cells = kenyon_cells
+        self.synaptic_degree = synaptic_degree
+        self.coding_level = coding_level
+        self.weights = weights
+        self.offset = offset
+        self.prior = prior
+        self.N = N
+        self.warm_up = warm_up
+        self.random_state = random_state
+
+    def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
+        """Learn from more rows. If any is refused, none is learned."""
+        rows, given = self._input(X, y), _clean_targets(y)
+        columns = given[:, None] if given.ndim == 1 else given
+
+        def targets(stream: Stream, counted: np.ndarray | None) -> np.ndarray:
+            if columns.shape[1] != (outputs := stream.circuit.model.n_classes):
+                raise BadInputError(f"y has {columns.shape[1]} columns, and had {outputs} before")
+            if not stream.circuit.seen:
+                stream.flat = given.ndim == 1
+            return columns
+
+        self._learn(rows, targets, len(given), sample_weight, outputs=columns.shape[1])
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Each row's target, and if asked for, also the standard deviation of its error."""
+        with self._turns:
+            mean = self._shaped(self._means(X))
+            return (mean, np.sqrt(self.uncertainty(X).total)) if return_std else mean
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends of intervals that hold a share ``level`` of the targets."""
+        with self._turns:
+            ends = self._predict(X, lambda found: np.stack(found.interval(level), 1), samples=1)
+            circuit = self._fitted().circuit
+            ends = ends.reshape(len(ends), 2, circuit.model.n_classes)
+            low, high = (circuit.target_centre + circuit.target_spread * ends).swapaxes(0, 1)
+            return self._shaped(low), self._shaped(high)
+
+    def uncertainty(self, X: Any) -> Uncertainty:
+        """Each row's ``total``, ``aleatoric`` and ``epistemic`` variance, in the targets' units."""
+        with self._turns:
+            parts, circuit = super().uncertainty(X), self._fitted().circuit
+            columns = (part.reshape(len(part), circuit.model.n_classes) for part in parts)
+            return Uncertainty(*(self._shaped(c * circuit.target_spread**2) for c in columns))
+
+    def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
+        """Learn from one dict and its target."""
+        with self._turns:
+            stream = self._stream
+            plain = isinstance(y, float | int) and abs(y) <= values.LARGEST
+            if (
+                plain
+                and stream
+                and stream.flat
+                and self._learn_quickly(stream, x, y, sample_weight)
+            ):
+                return
+            self.partial_fit([as_dict(x)], [y], sample_weight=sample_weight)
+            if self._stream is not None:
+                self._stream.note_dict(x)
+
+    def predict_one(self, x: Any) -> Any:
+        """The target of one dict, or None before anything has been learned."""
+        with self._turns:
+            if (stream := self._stream) is None:
+                return None
+            means = self._means_of_one(stream, x)
+            return means[0] if stream.flat else means
+
+    def to_river(self) -> Any:
+        """This estimator, with what it has learned, as a regressor of River's."""
+        from bayesfly.tables import river_adapter
+
+        return river_adapter.FlyRegressor.around(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _shaped(self, columns: np.ndarray) -> np.ndarray:
+        return columns[:, 0] if self._fitted().flat else columns
+
+
+def _clean_targets(y: Any) -> np.ndarray:
+    given = checks.as_array(y)
+    if given.ndim not in (1, 2) or (len(given) and not given.size):
+        raise BadInputError(f"y must have one row a sample, but has the shape {given.shape}")
+    if given.dtype.kind == "c":
+        raise BadInputError("Complex data not supported")
+    if given.dtype.kind in "fiub":
+        numbers = given.astype(np.float64)
+        if (np.abs(numbers) <= values.LARGEST).all():
+            return numbers
+    numbers = np.zeros(given.shape)
+    for place, value in np.ndenumerate(given):
+        try:
+            numbers[place] = values.number(value)
+        except values.BadValueError:
+            numbers[place] = np.nan
+        if np.isnan(numbers[place]):
+            raise BadInputError(
+                f"sample {place[0] + 1} (index {place[0]}) has the target {value}: a target must "
+                f"be a number within {values.LARGEST:g} of 0, and not missing, NaN or inf"
+            )
+    return numbers
