@@ -1,0 +1,5 @@
+"""Streams in time order: `comparison` measures the answers, and `timing` their cost."""
+
+from evaluation.drift.comparison import main
+
+__all__ = ["main"]

@@ -1,0 +1,69 @@
+"""The streams of the comparison, in time order, and how answers to them are scored."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesfly.evaluation import expected_calibration_error
+from evaluation import files
+
+ROWS = 20_000
+NUMERIC = ("electricity", "weather", "outdoor")
+CLASSES = (*NUMERIC, "bank", "flights", "rodents", "occupancy")
+REGRESSION = ("bikes", "turbine", "traffic", "hotel", "beijing")
+LATE = ("electricity", "weather", "flights")
+_TIMES = ("time", "date_time", "scheduled", "arrival_date", "date")
+_FLOOR = 1e-4  # of a probability in the log loss
+SETTLING = 100  # rows that a regression's figures leave out
+
+
+class Stream(NamedTuple):
+    """A table and its targets. Classes are numbered in the order in which they first appear."""
+
+    x: pd.DataFrame
+    y: np.ndarray
+
+
+def read(name: str, tiny: bool) -> Stream:
+    """The first rows of a stream. A tiny run gets a made-up one in its place."""
+    if name in NUMERIC or tiny:
+        numbers, y = files.drifting_stream(name, tiny)
+        x = pd.DataFrame(numbers.astype(float)).add_prefix("x")
+        if name not in NUMERIC:
+            x["time"] = pd.date_range("2020-01-01", periods=len(x), freq="h")
+            x["side"] = np.where(x["x0"] > 0, "east", "west")
+        if name in REGRESSION:
+            y = 50 + 10 * numbers[:, 0] + np.random.default_rng(0).standard_normal(len(y))
+    else:
+        path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing: see docs/tables.md, or run with --tiny")
+        x = pd.read_csv(path, nrows=ROWS, low_memory=False)
+        y = x.pop("target").to_numpy()
+        for column in x.columns.intersection(_TIMES):
+            x[column] = pd.to_datetime(x[column])
+    y = y.astype(float) if name in REGRESSION else pd.factorize(y)[0]
+    return Stream(x[:ROWS], y[:ROWS])
+
+
+def class_scores(probs: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+    """Figures of probabilities (rows, classes), which are all 0 where there was no answer.
+
+    A class's first row counts as a miss, and is left out of the other two figures.
+    """
+    known = np.ones(len(y), bool)
+    known[np.unique(y, return_index=True)[1]] = False
+    answered = probs.sum(axis=1) > 0
+    given = probs[np.arange(len(y)), y]
+    return {
+        "accuracy": float(np.mean((probs.argmax(axis=1) == y) & known & answered)),
+        "log_loss": float(-np.log(np.maximum(given[known], _FLOOR)).mean()),
+        "ece": float(expected_calibration_error(probs[known & answered], y[known & answered])),
+    }
+
+
+def regression_scores(predicted: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+    return {"error": float(np.abs(predicted - y)[SETTLING:].mean())}
