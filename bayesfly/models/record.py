@@ -14,6 +14,7 @@ from bayesfly.likelihoods import catalogue
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
 from bayesfly.models.sketch.inputs import InputSketch
+from bayesfly.models.sketch.queue import Lesson, SketchQueue
 
 _ATTRIBUTE = "_bayesfly_record"
 COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
@@ -30,7 +31,7 @@ class Record:
         columns: The names of the features, if the model has learned from a table.
         stateful_rule: The rule whose state the last ``fit_stream`` call held in its learner.
         replay: The replay whose memory that call held in its learner.
-        sketch: What it remembers of its inputs.
+        sketch_queue: Holds `sketch`, and the rows that it has yet to take in.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
         turns: The lock that every call on the model takes.
     """
@@ -40,9 +41,20 @@ class Record:
     columns: list[str] | None = None
     stateful_rule: str | None = None
     replay: str | None = None
-    sketch: InputSketch | None = None
+    sketch_queue: SketchQueue = field(default_factory=SketchQueue)
     loads: int = 0
     turns: Turns = field(default_factory=Turns)
+
+    @property
+    def sketch(self) -> InputSketch | None:
+        """What the model remembers of its inputs."""
+        with self.turns:
+            return self.sketch_queue.current()
+
+    @sketch.setter
+    def sketch(self, sketch: InputSketch | None) -> None:
+        with self.turns:
+            self.sketch_queue.replace(sketch)
 
     def remember(
         self,
@@ -55,10 +67,10 @@ class Record:
         of_features: bool = False,
     ) -> None:
         """`InputSketch.learn`. Rows of another kind than the earlier ones start a new sketch."""
-        sketch, kind = self.sketch, (x.shape[1], labels is not None, of_features)
-        if sketch is None or sketch.kind != kind:
-            sketch = self.sketch = InputSketch(*kind)
-        sketch.learn(x, labels, classes, window, probs, gain)
+        if len(x) == 1:  # it will wait, and a live source may fill the same buffers again
+            x, labels = x.copy(), None if labels is None else labels.copy()
+            probs = None if probs is None else probs.copy()
+        self.sketch_queue.add(Lesson(x, labels, classes, window, probs, gain, of_features))
 
     def merge_sketch(self, other: "Record") -> None:
         """Add another shard's, before its steps are added. A sketch of only a part is dropped."""

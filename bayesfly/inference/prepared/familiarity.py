@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import Fields
 from bayesfly.models.passes import sampling
-from bayesfly.models.record import record_of
+from bayesfly.models.record import Record, record_of
 from bayesfly.models.sketch.inputs import InputSketch
 
 _MOST_RAW = 1024  # numbers in a general module's input, beyond which its features are sketched
@@ -122,6 +123,40 @@ class Scorer:
             doubt = 1 - np.concatenate(tops)
         found = self._ranks.score(np.concatenate(measures), doubt)
         return _from_uncertainty(fields) if found is None else found
+
+
+class StepScorer:
+    """The scorer of a step's prediction. It costs nothing if that is dropped unread."""
+
+    def __init__(self, record: Record, gain: np.ndarray | None, rows: np.ndarray | None) -> None:
+        self._record: Record | None = record
+        self._gain, self._rows = gain, None if rows is None else rows.copy()
+        self._scorer: Scorer | None = None
+        self.outputs: Outputs | None = None
+        record.sketch_queue.show(self)
+
+    def visit(self, sketch: InputSketch | None) -> None:
+        scorer = Scorer(sketch, self._gain, 0)
+        scorer.add(self._rows)
+        self._scorer, self._record, self._rows = scorer.finished(), None, None
+
+    def __call__(self, fields: Fields) -> np.ndarray:
+        scorer = self._resolved()
+        if self.outputs is not None:
+            scorer.add_outputs(self.outputs)
+            self.outputs = None
+        return scorer(fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._resolved()
+        return vars(self)
+
+    def _resolved(self) -> Scorer:
+        if (record := self._record) is not None:
+            with record.turns:
+                record.sketch_queue.current()
+        assert self._scorer is not None
+        return self._scorer
 
 
 def _top(outputs: Outputs) -> np.ndarray:

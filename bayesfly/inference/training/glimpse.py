@@ -5,7 +5,7 @@ import math
 from bayesfly.common.inputs import Shape
 from bayesfly.inference.engines.base import Block
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.prepared.familiarity import Scorer
+from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.replay.base import are_class_labels
 
 
@@ -23,11 +23,9 @@ class Glimpse:
         if self._due or block.keep_outputs:
             self._rows = reader.rows(block.x[:batch] if self._of_features else block.x, block.task)
 
-    def scorer(self) -> Scorer:
+    def scorer(self) -> StepScorer:
         """For the prediction that a single step returns."""
-        scorer = Scorer(self._binding.record.sketch, self._binding.prepared.reader.gain, 0)
-        scorer.add(self._rows)
-        return scorer.finished()
+        return StepScorer(self._binding.record, self._binding.prepared.reader.gain, self._rows)
 
     def remember(self, learned: int, outputs: Shape) -> None:
         """Hand the sketch those of the block's first ``learned`` rows that it is to see."""

@@ -11,7 +11,7 @@ from bayesfly.inference.engines import fisher
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.choice import Engines
-from bayesfly.inference.prepared.familiarity import Scorer
+from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
@@ -45,7 +45,7 @@ class Trainer:
         self.scale = ScaleWatch()
         self._loads = self.record.loads
         self._engines: Engines | None = None
-        self._scorer: Scorer | None = None  # of the latest step whose outputs were kept
+        self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
 
     def engines(self) -> Engines:
         """Those for the model as it is now."""
@@ -103,6 +103,8 @@ class Trainer:
             probs.fill(np.nan)  # which stays if the engine has none to give
         block = Block(x, y, batch, task, weights, probs, keep_outputs)
         likelihood.begin(y, rows.outputs)
+        if len(y) == batch and self.state.rehearsal is None:
+            return self._run(engine, block, rows)
         found = []
         while True:
             steps = self._steps_at_once(engine, block)
@@ -165,14 +167,15 @@ class Trainer:
                     raise BadRowError(0, OVERFLOW)
             except BadRowError as error:
                 raise error.located(0) from None
-            outputs, scorer = engines.for_batch(batch).outputs(), cast(Scorer, self._scorer)
+            outputs, scorer, self._scorer = engines.for_batch(batch).outputs(), self._scorer, None
+            assert scorer is not None
             if self.state.rehearsal is not None:
                 outputs = outputs._replace(draws=outputs.draws[:, :batch])
             if prepared.front is not None:
                 outputs = cast(Outputs, prepared.front.finish(rows.x, outputs))
         if calibration is not None or not self.state.rule.bayesian:
             outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
-            scorer.add_outputs(outputs)
+            scorer.outputs = outputs
         summarise = partial(before.summarise, outputs)
         return DeferredPrediction(summarise, outputs.interval_scale, scorer)
 
