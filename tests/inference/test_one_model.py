@@ -258,3 +258,27 @@ def test_training_on_the_rows_that_were_adapted_to_gives_no_warning():
         assert fit_stream(model, (x, np.arange(2000) % 2)).steps == 2000
     with pytest.warns(UserWarning, match="After adapt"):
         fit_stream(fly().adapt(X), (1000 * X, Y))
+
+
+@pytest.mark.parametrize("rule", ["mesu", "si"])
+def test_the_lane_for_single_rows_gives_the_results_of_the_general_path(rule):
+    x, y = blobs(500)
+    whole, stepped, listed, live = (Learner(mlp(), rule, seed=0) for _ in range(4))
+    loss = whole.fit((x, y)).loss
+    buffer, found, expected = np.empty(5), [], []
+    for row, label in zip(x, y, strict=True):
+        buffer[:] = row
+        found.append(stepped.step(buffer, label))
+        before = listed.step(row.tolist(), label)
+        expected.append([before.novelty, before.ood_score])
+    assert live.fit(zip(x, y, strict=True)).loss == pytest.approx(loss) and live.position == 500
+    # These scores are read long after their steps.
+    np.testing.assert_array_equal([[p.novelty, p.ood_score] for p in found], expected)
+    for learner in (stepped, live):
+        assert learner.trainer.lane() is not None
+        assert learner.trainer.state.task_samples == whole.trainer.state.task_samples
+        assert_same(learner.model, whole.model)
+        with pytest.raises(ValueError, match="NaN in feature 0"):
+            learner.step(np.full(5, np.nan), 0)
+        with pytest.raises(ValueError, match="label 3"):
+            learner.step(x[0], 3)

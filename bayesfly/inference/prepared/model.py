@@ -54,14 +54,16 @@ class PreparedModel:
         trained = structure.head or model
         self._gaussians = [m for m in trained.modules() if isinstance(m, GaussianParameter)]
 
-        self._tables = [getattr(m, table).values() for m in model.modules() for table in _TABLES]
+        tables = [getattr(m, table).values() for m in model.modules() for table in _TABLES]
+        self._tables = [table for table in tables if table]
+        self._empty_tables = [table for table in tables if not table]
         self._members = list(itertools.chain(*self._tables))  # so that no id is reused
         self.tensors = [member for member in self._members if isinstance(member, Tensor)]
         self._layout = self._read_layout()
 
     def is_current(self) -> bool:
         """False once the user has moved, grown, frozen, hooked or replaced anything."""
-        return self._read_layout() == self._layout
+        return not any(self._empty_tables) and self._read_layout() == self._layout
 
     @property
     def stochastic(self) -> bool:

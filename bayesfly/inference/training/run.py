@@ -115,8 +115,12 @@ class Run:
         options, before = self._options, self._position
         streams.check(stream, options.epochs)
         pair = partial(self._trainer.pair, task=task)
+        plain = task is None and self._trainer.state.budget is None
+        shortcut = self._learn_in_lane if plain else None
         for _ in range(options.epochs):
-            for chunk in streams.chunks(stream, pair, options.batch_size, options.batched):
+            for chunk in streams.chunks(
+                stream, pair, options.batch_size, options.batched, shortcut
+            ):
                 behind = max(0, options.start - self._position)
                 if isinstance(chunk, streams.Fault):
                     if behind:
@@ -132,9 +136,24 @@ class Run:
         if self._position == before:
             raise BadInputError("the stream is empty. Was it an iterator that had been used up?")
 
+    def _learn_in_lane(self, x: Any, y: Any) -> bool:
+        trainer = self._trainer
+        if self._position < self._options.start:
+            return False
+        with trainer.turns:
+            lane = trainer.lane()
+            block = lane and lane.accept(x, y)
+            if not lane or not block or not len(scores := lane.learn(block)):
+                return False
+            self._advance(1)
+            self._book(scores, 1, lane.engine.name)
+            steps = trainer.record.steps
+        self._call_back_if_due(steps)
+        return True
+
     def _learn(self, rows: Rows, size: int, task: TaskKey) -> None:
         """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
-        trainer, options = self._trainer, self._options
+        trainer = self._trainer
         while len(rows.y):
             batch, origin = min(size, len(rows.y)), self._position
             with trainer.turns:
@@ -145,9 +164,8 @@ class Run:
                 before = trainer.record.steps
                 done, fault = learn(engines, rows, batch, task)
                 steps = trainer.record.steps
-            due = steps > before and options.every and steps % options.every == 0
-            if due and options.callback:
-                options.callback(self._result.learner)
+            if steps > before:
+                self._call_back_if_due(steps)
             if fault:
                 self._refuse(fault.located(origin), batch)
                 done += 1
@@ -248,6 +266,11 @@ class Run:
         self._last_fault = error
         self._result.skipped += 1
         self._advance(rows)
+
+    def _call_back_if_due(self, steps: int) -> None:
+        every, callback = self._options.every, self._options.callback
+        if every and callback and steps % every == 0:
+            callback(self._result.learner)
 
     def _call_back_at_end(self) -> None:
         if self._options.callback and not self._options.every:

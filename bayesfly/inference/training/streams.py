@@ -58,16 +58,26 @@ def length(stream: Any) -> int | None:
 
 
 def chunks(
-    stream: Any, pair: Pairing, batch_size: int | None, batched: bool | None
+    stream: Any,
+    pair: Pairing,
+    batch_size: int | None,
+    batched: bool | None,
+    shortcut: Callable[[Any, Any], bool] | None = None,
 ) -> Iterator[Chunk | Fault]:
-    """Arrays are one chunk. An iterable's batches are one each, and its samples are grouped."""
+    """Arrays are one chunk. An iterable's batches are one each, and its samples are grouped.
+
+    Each item that may be a step of one sample is first offered to ``shortcut``, which may take it.
+    """
     if is_arrays(stream):
         yield Chunk(pair(stream[0], stream[1], True), batch_size or 1)
         return
     if batched is None and isinstance(stream, DataLoader):
         batched = stream.batch_sampler is not None or None
     waiting: list[Rows] = []
+    shortcut = None if batched or (batch_size or 1) > 1 else shortcut
     for number, item in enumerate(stream):
+        if shortcut and type(item) is tuple and len(item) == 2 and shortcut(*item):
+            continue
         try:
             rows = pair(*_x_and_y(item), batched)
         except BadInputError as error:

@@ -17,6 +17,7 @@ from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.training import streams
 from bayesfly.inference.training.glimpse import Glimpse
+from bayesfly.inference.training.lane import Lane
 from bayesfly.inference.training.scale import ScaleWatch
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
@@ -45,6 +46,7 @@ class Trainer:
         self.scale = ScaleWatch()
         self._loads = self.record.loads
         self._engines: Engines | None = None
+        self._lane: Lane | None = None
         self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
 
     def engines(self) -> Engines:
@@ -62,8 +64,14 @@ class Trainer:
             # Outside linear layers and heads, each draw costs a whole pass.
             draws = DRAWS if binding.prepared.structure.widths else 1
             engines = Engines(binding, settings.engine, settings.samples or draws, settings.seed)
+            self._lane = None
             self._engines, state.slots = engines, state.slots | binding.slots
         return engines
+
+    def lane(self) -> Lane | None:
+        """The short way for single rows, if it is open for the model as it is now."""
+        lane = self._lane
+        return lane if lane is not None and lane.engines is self.engines() else None
 
     def pair(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Rows:
         """One row a sample, in the shapes that the model takes."""
@@ -104,6 +112,8 @@ class Trainer:
         block = Block(x, y, batch, task, weights, probs, keep_outputs)
         likelihood.begin(y, rows.outputs)
         if len(y) == batch and self.state.rehearsal is None:
+            if not self.scale.watching and Lane.suits(engines, self.state, block):
+                self._lane = Lane(engines, self.state)
             return self._run(engine, block, rows)
         found = []
         while True:
@@ -157,6 +167,13 @@ class Trainer:
     def step(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Prediction:
         """One step, and the prediction from its own forward pass."""
         with self.turns:
+            lane = None if batched or task is not None else self.lane()
+            if lane is not None and (block := lane.accept(x, y)) is not None:
+                later = StepScorer(self.record, None, cast(np.ndarray, block.x))
+                if len(lane.learn(block)):
+                    outputs = Outputs(lane.engine.outputs().draws, self.state.rule.bayesian)
+                    summary = partial(self.state.likelihood.summarise, outputs)
+                    return DeferredPrediction(summary, None, later)
             engines = self.engines()
             prepared, likelihood = engines.binding.prepared, self.state.likelihood
             intake, calibration = prepared.intake, prepared.calibration()
@@ -238,7 +255,7 @@ class Trainer:
             raise BadInputError("the data is empty. Was it an iterator that had been used up?")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": None, "_scorer": None}
+        return vars(self) | {"_engines": None, "_lane": None, "_scorer": None}
 
 
 def _part(block: Block, start: int, stop: int | None) -> Block:
