@@ -130,7 +130,7 @@ class StepScorer:
 
     def __init__(self, record: Record, gain: np.ndarray | None, rows: np.ndarray | None) -> None:
         self._record: Record | None = record
-        self._gain, self._rows = gain, None if rows is None else rows.copy()
+        self._gain, self._rows = gain, rows  # which must not be written to
         self._scorer: Scorer | None = None
         self.outputs: Outputs | None = None
         record.sketch_queue.show(self)

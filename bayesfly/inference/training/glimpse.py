@@ -25,7 +25,8 @@ class Glimpse:
 
     def scorer(self) -> StepScorer:
         """For the prediction that a single step returns."""
-        return StepScorer(self._binding.record, self._binding.prepared.reader.gain, self._rows)
+        rows = None if self._rows is None else self._rows.copy()  # a live source may fill it again
+        return StepScorer(self._binding.record, self._binding.prepared.reader.gain, rows)
 
     def remember(self, learned: int, outputs: Shape) -> None:
         """Hand the sketch those of the block's first ``learned`` rows that it is to see."""

@@ -15,6 +15,7 @@ from bayesfly.inference.training.state import LearnerState
 from bayesfly.models.sketch.queue import Lesson
 
 _WIDEST = 4096  # beyond it the step itself is what counts
+_WHOLE_NUMBERS = (int, np.integer)
 
 
 class Lane:
@@ -24,6 +25,8 @@ class Lane:
         self.engines, self.engine, self._state = engines, engines.for_batch(1), state
         self._binding = binding = engines.binding
         self._features, self._classes = binding.prepared.structure.widths or (0, 0)
+        self._labels, self._probs_shape = np.arange(self._classes)[:, None], (1, self._classes)
+        self._window = state.rule.window
 
     @staticmethod
     def suits(engines: Engines, state: LearnerState, block: Block) -> bool:
@@ -38,24 +41,23 @@ class Lane:
         """The sample as a block with arrays of its own, or None if it needs a closer look."""
         if type(x) is not np.ndarray or x.size != self._features or x.dtype.char not in "fd":
             return None
-        if not isinstance(y, int | np.integer) or not 0 <= y < self._classes:
+        if not isinstance(y, _WHOLE_NUMBERS) or not 0 <= (label := int(y)) < self._classes:
             return None
-        if not np.vdot(x, x) <= LARGEST_VALUE**2:
+        flat = x.ravel()
+        if not float(np.vdot(flat, flat)) <= LARGEST_VALUE**2:
             return None
-        row = x.astype(np.float32, order="C").reshape(1, -1)
-        probs = np.empty((1, self._classes), np.float32)
-        block = Block(row, np.array([y], np.int64), 1, None, None, probs)
-        return block if self.engine.is_ready(block) else None
+        probs = np.empty(self._probs_shape, np.float32)
+        return Block(flat.astype(np.float32)[None], self._labels[label], 1, None, None, probs)
 
     def learn(self, block: Block) -> np.ndarray:
         """As `Trainer.learn`."""
         binding, state = self._binding, self._state
         binding.mark_sampling()
+        self.engine.prepare(block)  # other batch sizes may have taken its workspace's place
         scores = self.engine.run(block)
         if len(scores):
             binding.record.likelihood = state.likelihood
             state.task_samples[""] += 1
-            window = state.rule.window
-            lesson = Lesson(block.x, block.y, self._classes, window, block.probs, None, False)  # type: ignore[arg-type]
+            lesson = Lesson(block.x, block.y, self._classes, self._window, block.probs, None, False)  # type: ignore[arg-type]
             binding.record.sketch_queue.add(lesson)
         return scores

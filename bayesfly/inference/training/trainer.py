@@ -169,9 +169,11 @@ class Trainer:
         with self.turns:
             lane = None if batched or task is not None else self.lane()
             if lane is not None and (block := lane.accept(x, y)) is not None:
-                later = StepScorer(self.record, None, cast(np.ndarray, block.x))
+                later = StepScorer(self.record, None, block.x)  # type: ignore[arg-type]
                 if len(lane.learn(block)):
-                    outputs = Outputs(lane.engine.outputs().draws, self.state.rule.bayesian)
+                    outputs = lane.engine.outputs()
+                    if not self.state.rule.bayesian:
+                        outputs = outputs._replace(stochastic=False)
                     summary = partial(self.state.likelihood.summarise, outputs)
                     return DeferredPrediction(summary, None, later)
             engines = self.engines()
