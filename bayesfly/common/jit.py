@@ -7,6 +7,7 @@ while an image was built. Here each kernel has one file, named after all that we
 
 import contextlib
 import functools
+import gc
 import hashlib
 import logging
 import pickle
@@ -20,7 +21,7 @@ from typing import Any
 
 import numba
 import platformdirs
-from numba.core import ccallback, compiler, registry, serialize
+from numba.core import ccallback, compiler, compiler_lock, registry, serialize
 
 from bayesfly.common.sources import source_digest
 
@@ -38,6 +39,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     defaults: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     dispatcher = numba.njit(**defaults | options)(function)
     dispatcher._cache = _Cache(function, options=options)
+    dispatcher.compile = _without_collecting()(dispatcher.compile)
     return dispatcher
 
 
@@ -52,8 +54,22 @@ def c_function(
     compiled: Any = ccallback.CFunc(function, signature, {}, {"error_model": "numpy"})
     if cache:
         compiled._cache = _Cache(function, modules)
-    compiled.compile()
+    with _without_collecting():
+        compiled.compile()
     return compiled
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """numba's many objects set off collections that walk all of torch's, a tenth of its time."""
+    with compiler_lock.global_compiler_lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def cache_folder() -> Path:

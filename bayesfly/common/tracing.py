@@ -30,6 +30,9 @@ def inner(function: Callable[..., Value | None]) -> Any:
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
+            if not context.enable_nrt:  # an `entry`
+                # numba optimises each function, then all again. Traced code needs only the second.
+                context.active_code_library._optimize_functions = lambda module: None
             code = Emitter(builder)
             values = _symbols(code, context, arguments, packed[0])
             result = function(code, *values)

@@ -71,9 +71,7 @@ class Workspace:
         plan = np.array([settings.get(entry, 0) for entry in Plan], np.int64)
         narrowing = self._narrow(table[0], k, columns) if narrow else None
         single = self._scatter(table[0]) if scatter else None
-        self._memory = steps.Memory(
-            plan, table, score, float(getattr(rule, "noise_scale", 1.0)), narrowing, single
-        )
+        self._memory = steps.Memory(plan, table, score, float(rule.noise_scale), narrowing, single)
 
         no_cells = np.zeros((0, 0), np.int32) if coded else None
         self.run(_NO_PROBS, no_cells, _NO_PROBS, np.zeros((0, 2)), None)  # compiles the loop
