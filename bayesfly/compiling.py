@@ -1,5 +1,6 @@
 """Fill the kernel cache in advance, by running each kind of model on a few rows."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import nn
 
 from bayesfly.common import checks
-from bayesfly.inference import fit_stream, predict
+from bayesfly.inference import Learner, predict
+from bayesfly.inference.replay.catalogue import REPLAYS
 from bayesfly.inference.rules.catalogue import RULES
+from bayesfly.likelihoods.catalogue import LIKELIHOODS
 from bayesfly.models import BayesianMLP, FlyModel
 from bayesfly.models.heads.catalogue import HEADS
 
-_ROWS, _CELLS = 48, 256
+_ROWS, _MANY_ROWS, _LIVE_STEPS, _CELLS = 48, 400, 3, 256
 # The encoder has a form for tables, for images, for wide and for very wide rows.
 _WIDTHS = (8, 784, 2500, 10_000, 40_000)
 
@@ -40,21 +43,26 @@ def compile_kernels(rules: Sequence[str] | None = None) -> Path:
     with jit.notice.silenced(), torch.random.fork_rng(devices=[]):
         for name in fusable:
             _compile_rule(name)
-        _compile_likelihoods()
+        _compile_losses()
         _compile_heads()
         _compile_estimators()
     return folder
 
 
-def _rows(width: int) -> tuple[np.ndarray, np.ndarray]:
-    x = np.random.default_rng(0).standard_normal((_ROWS, width), np.float32)
-    return x, np.arange(_ROWS) % 2
+def _rows(width: int, rows: int = _ROWS) -> tuple[np.ndarray, np.ndarray]:
+    x = np.random.default_rng(0).standard_normal((rows, width), np.float32)
+    return x, (x[:, 0] > 0).astype(np.int64)
 
 
 def _use(model: nn.Module, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
-    for batch in (1, _ROWS):
-        fit_stream(model, (x, y), batch_size=batch, engine="fused", progress=False, **options)
-        predict(model, x[:batch])
+    """Learn in blocks, in batches and between predictions, each of which has its own kernels."""
+    learner = Learner(model, engine="fused", **options)
+    for batch in (1, len(y)):
+        learner.fit((x, y), batch_size=batch, progress=False)
+        learner.predict(x).ood_score  # noqa: B018 - it is computed when it is read
+    for row in range(_LIVE_STEPS):
+        learner.step(x[row : row + 1], y[row : row + 1])
+        learner.predict(x[row]).ood_score  # noqa: B018
 
 
 def _compile_rule(name: str) -> None:
@@ -63,24 +71,30 @@ def _compile_rule(name: str) -> None:
         _use(model, *_rows(8), rule=name)
 
 
-def _compile_likelihoods() -> None:
+def _compile_losses() -> None:
     x, y = _rows(8)
-    targets = np.eye(2, dtype=np.float32)[y]
-    for likelihood in ("categorical", "bernoulli", "gaussian"):
-        _use(BayesianMLP([8, 4, 2]), x, targets, likelihood=likelihood)
+    for likelihood in LIKELIHOODS:
+        _use(BayesianMLP([8, 4, 2]), x, np.eye(2)[y], likelihood=likelihood)
+    for replay in REPLAYS:
+        _use(BayesianMLP([8, 4, 2]), x, y, replay=replay)
 
 
 def _compile_heads() -> None:
-    for head in HEADS:
-        _use(FlyModel(8, 2, head=head, kenyon_cells=_CELLS), *_rows(8))
-        _use(FlyModel(784, 2, head=head, kenyon_cells=_CELLS), *_rows(784))
+    for head, width in itertools.product(HEADS, _WIDTHS[:2]):
+        _use(FlyModel(width, 2, head=head, kenyon_cells=_CELLS), *_rows(width, _MANY_ROWS))
+    _use(FlyModel(8, 2, kenyon_cells=_CELLS, compartments=2), *_rows(8))
     for width in _WIDTHS:
         predict(FlyModel(width, 2, kenyon_cells=_CELLS), _rows(width)[0])
 
 
 def _compile_estimators() -> None:
-    from bayesfly.estimator import FlyClassifier
+    from bayesfly.estimator import FlyClassifier, FlyRegressor
 
-    x, y = _rows(8)
-    for head in HEADS:
-        FlyClassifier(head).fit(x, y).predict_proba(x)
+    x, y = _rows(8, _MANY_ROWS)
+    for kind, head in itertools.product((FlyClassifier, FlyRegressor), ("adaptive", "full")):
+        estimator = kind(head, kenyon_cells=_CELLS).fit(x, y)
+        estimator.predict(x)
+        estimator.ood_score(x)
+        for row in range(_LIVE_STEPS):
+            estimator.learn_one(dict(enumerate(x[row])), y[row])
+            estimator.predict_one(dict(enumerate(x[row])))

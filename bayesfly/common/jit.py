@@ -48,10 +48,12 @@ def c_function(
 ) -> Any:
     """Compile a function of int64 arguments, for kernels to call by its ``address``.
 
-    ``modules`` names further modules whose code ends up in it.
+    It cannot allocate arrays. ``modules`` names further modules whose code ends up in it.
     """
     signature = (numba.int64,) * arguments, numba.void
-    compiled: Any = ccallback.CFunc(function, signature, {}, {"error_model": "numpy"})
+    compiled: Any = ccallback.CFunc(
+        function, signature, {}, {"error_model": "numpy", "_nrt": False}
+    )
     if cache:
         compiled._cache = _Cache(function, modules)
     with _without_collecting():

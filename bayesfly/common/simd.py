@@ -318,11 +318,12 @@ class Emitter:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
         self.relaxed = False
+        self.regrouped = False  # whether any of it has been relaxed
 
     @contextmanager
     def regrouping(self) -> Iterator[None]:
         """Let products be regrouped, to move scalars out of loops, and fused into sums."""
-        self.relaxed = True
+        self.relaxed = self.regrouped = True
         yield
         self.relaxed = False
 

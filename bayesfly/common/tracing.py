@@ -30,12 +30,13 @@ def inner(function: Callable[..., Value | None]) -> Any:
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
-            if not context.enable_nrt:  # an `entry`
-                # numba optimises each function, then all again. Traced code needs only the second.
-                context.active_code_library._optimize_functions = lambda module: None
             code = Emitter(builder)
             values = _symbols(code, context, arguments, packed[0])
             result = function(code, *values)
+            # numba optimises each function, and then all again. Traced code needs only the second
+            # pass, unless it may be regrouped: then each pass has a say in its rounding.
+            if not context.enable_nrt and not code.regrouped:
+                context.active_code_library._optimize_functions = lambda module: None
             return code.constant(0 if result is None else result, F64).ir
 
         return types.float64(types.StarArgTuple.from_types(arguments)), generate

@@ -152,8 +152,7 @@ def _propagate_tile(
         before.delta(row)[span.whole] = by_variance.value.fma(x, by_mean.value)
 
 
-@inner
-def softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Value) -> None:
+def write_softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Value) -> None:
     """Write ``weight`` times one output row's softmax to DELTA, and add it to ``total``."""
     layer, sums = Layer(code, address), code.pointer(total)
     logits, delta = layer.out(copy), layer.delta(copy)
@@ -168,6 +167,9 @@ def softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Va
     for at in map(Span, code.range(0, layer.n_out, LANES)):
         delta[at] = share = delta[at] * scale
         sums[at] += share
+
+
+softmax = inner(write_softmax)
 
 
 def load_row(code: Emitter, layer: Layer, row: Value, values: Pointer) -> None:
