@@ -147,6 +147,16 @@ def test_it_travels_with_a_state_dict_and_goes_with_one_that_has_none():
         fresh.load_state_dict(model.state_dict() | {"_sketch_stats": torch.zeros(2, 3)})
 
 
+@pytest.mark.parametrize("width", [5, 100])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_merged_shards_know_the_rows_of_both(width, by_class):
+    (x, y), (test, _) = blobs(3000, width, 4), blobs(1500, width, 4, seed=1)
+    mine = y < 2 if by_class else np.arange(3000) < 1000
+    a, b = (trained(build("full", width, 4), (x[rows], y[rows])) for rows in (mine, ~mine))
+    a.merge(b)
+    assert 0.003 < alarms(a, test) < 0.09 and alarms(a, test + 3) > 0.9
+
+
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
@@ -187,3 +197,21 @@ def test_a_frozen_encoder_s_features_are_sketched():
     test = blobs(600, 40, seed=1)[0]
     assert record_of(model).sketch.width == 5
     assert 0.02 < alarms(model, test) < 0.09 and alarms(model, 5 * test) > 0.9
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_large_images_are_known_by_their_features_and_a_trunk_runs_once(converted, monkeypatch):
+    trunk = nn.Sequential(nn.AvgPool2d(8), nn.Conv2d(1, 4, 2), nn.Flatten()).requires_grad_(False)
+    model = nn.Sequential(trunk.eval(), nn.Linear(64, 12), nn.Tanh(), nn.Linear(12, 3))
+    model = models.bayesianize(model) if converted else model
+    (x, y), rows = blobs(2400, 25), []
+    images = x.reshape(-1, 1, 5, 5).repeat(8, 2).repeat(8, 3)
+    model[0][1].register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    trained(model, (images[:2000], y[:2000]), batch_size=20)
+    expected = score(model, images[2000:])
+    assert record_of(model).sketch.width == 12 and sum(rows) <= 2400 + 4  # and the made-up rows
+    assert np.mean(expected > 0.95) < 0.1 and alarms(model, -images[:50]) > 0.8
+
+    for module in ("module_route", "familiarity"):
+        monkeypatch.setattr(f"bayesfly.inference.prepared.{module}._VALUES_AT_ONCE", 50_000)
+    np.testing.assert_allclose(score(model, images[2000:]), expected, atol=0.01)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayesfly.common.inputs import Inputs, TaskKey
+from bayesfly.common.inputs import Bundle, Inputs, TaskKey
 from bayesfly.inference.prepared.calling import Caller, own_randomness
 from bayesfly.inference.prepared.codes import fused_search
 from bayesfly.inference.prepared.last_layer import LastLayer
+from bayesfly.inference.prepared.module_route import _VALUES_AT_ONCE
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import Fields
@@ -70,6 +71,12 @@ class Reader:
         return _EARLY_PERIOD if early else _LATE_PERIOD
 
 
+def rows_in_one_pass(x: Inputs) -> int:
+    """As many as a general module takes without cutting them, so that one pass has all features."""
+    values = sum(math.prod(part.shape[1:]) for part in (x.arrays if isinstance(x, Bundle) else [x]))
+    return max(1, _VALUES_AT_ONCE // max(values, 1))
+
+
 class Scorer:
     """Gathers the rows of one prediction, and scores them against the sketch as it was then."""
 
@@ -78,6 +85,7 @@ class Scorer:
         self._measures: list[np.ndarray] = []
         self._deferred: list[np.ndarray] = []
         self._uncalibrated: list[Outputs | np.ndarray] = []
+        self._calibrated = False
         self._defers = (
             sketch is not None
             and rows >= _DEFERRED_FROM_ROWS
@@ -98,8 +106,16 @@ class Scorer:
             self._measures.append(self._sketch.measure(rows, self._gain))
 
     def add_outputs(self, outputs: Outputs | DeferredOutputs) -> None:
-        """The stream's doubts come from before any calibration, so these have to as well."""
-        if self.wants_rows and isinstance(outputs, Outputs) and outputs.calibration is not None:
+        """Note what kind of doubt the prediction has.
+
+        A head may work out the probabilities itself. If it only corrects those of the draws, the
+        stream's doubts come from before that correction, and so these have to as well.
+        """
+        if isinstance(outputs, DeferredOutputs):
+            self._calibrated = True
+        elif outputs.belief is not None:
+            self._calibrated = outputs.belief.probs is not None
+        elif self.wants_rows and outputs.calibration is not None:
             self._uncalibrated.append(outputs if outputs.draws.size < 4096 else _top(outputs))
 
     def finished(self) -> "Scorer":
@@ -121,7 +137,7 @@ class Scorer:
                 _top(part) if isinstance(part, Outputs) else part for part in self._uncalibrated
             ]
             doubt = 1 - np.concatenate(tops)
-        found = self._ranks.score(np.concatenate(measures), doubt)
+        found = self._ranks.score(np.concatenate(measures), doubt, self._calibrated)
         return _from_uncertainty(fields) if found is None else found
 
 

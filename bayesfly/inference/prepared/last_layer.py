@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
@@ -18,7 +17,7 @@ _LAYERS = (nn.Linear, _ConvNd, GaussianLayer)
 
 
 class LastLayer:
-    """The last linear or convolutional layer that a pass calls with one input for each row.
+    """The last trained linear or convolutional layer that a pass calls with an input a row.
 
     Attributes:
         features: After `reading`, that input as (rows, width), averaged over any positions. None
@@ -32,10 +31,12 @@ class LastLayer:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        layers = [module for module in self._model.modules() if isinstance(module, _LAYERS)]
+        # A frozen layer may be skipped, where an earlier pass has left its result.
+        trained = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
         with ExitStack() as hooks:
-            for module in self._model.modules():
-                if isinstance(module, _LAYERS) and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(self._note))
+            for layer in trained or layers:
+                hooks.enter_context(layer.register_forward_pre_hook(self._note))
             yield
         if self._latest is not None:
             self.features = _pooled(*self._latest)

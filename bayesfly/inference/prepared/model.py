@@ -14,7 +14,7 @@ from bayesfly.common import checks
 from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.codes import Coder
-from bayesfly.inference.prepared.familiarity import Reader, Scorer
+from bayesfly.inference.prepared.familiarity import Reader, Scorer, rows_in_one_pass
 from bayesfly.inference.prepared.front import Front
 from bayesfly.inference.prepared.head_route import HeadRoute
 from bayesfly.inference.prepared.intake import Intake, Rows
@@ -23,6 +23,7 @@ from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
 from bayesfly.inference.prepared.structure import last_layers_axis, recognise
+from bayesfly.inference.prepared.trunk import extra_pass
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Calibration, DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction
@@ -131,6 +132,8 @@ class PreparedModel:
         stochastic, calibration = self.stochastic, self.calibration()
         samples = samples if stochastic else 1
         size = self.route.rows_at_once(samples)
+        if scorer.wants_rows and len(rows) and self.reader.needs_features(rows):
+            size = min(size, rows_in_one_pass(rows))
         if len(shape) > 1:
             size = max(1, min(size, _POSITIONS_AT_ONCE // (samples * math.prod(shape))))
         for start in range(0, len(rows), size):
@@ -167,9 +170,12 @@ class PreparedModel:
         """Draw outputs, and give the scorer the same rows as the sketch sees them."""
         if not scorer.wants_rows:
             return self.route.sample(x, samples, seed, task)
-        if self.stochastic or not self.reader.needs_features(x):
+        if not self.reader.needs_features(x):
             scorer.add(self.reader.rows(x, task))
             return self.route.sample(x, samples, seed, task)
+        if self.stochastic:
+            with extra_pass(lambda: scorer.add(self.reader.rows(x, task))):
+                return self.route.sample(x, samples, seed, task)
         last = LastLayer(self.caller.model, len(x))  # the one pass is at the means already
         with last.reading():
             outputs = self.route.sample(x, samples, seed, task)

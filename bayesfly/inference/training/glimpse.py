@@ -1,16 +1,20 @@
 """What a model's sketch gets to see of one block."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
 
 from bayesfly.common.inputs import Shape
 from bayesfly.inference.engines.base import Block
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared.familiarity import StepScorer
+from bayesfly.inference.prepared.trunk import extra_pass
 from bayesfly.inference.replay.base import are_class_labels
 
 
 class Glimpse:
-    """Taken before the block is learned: all of its inputs, or its first step's features."""
+    """All of its inputs, or its first step's features from before the weights changed."""
 
     def __init__(self, binding: Binding, block: Block) -> None:
         self._binding, self._block = binding, block
@@ -19,12 +23,21 @@ class Glimpse:
         period = reader.period(batch) if self._of_features else 1
         self._window = binding.rule.window * batch / period
         self._due = binding.record.steps % period == 0
-        self._rows = None
-        if self._due or block.keep_outputs:
-            self._rows = reader.rows(block.x[:batch] if self._of_features else block.x, block.task)
+        self._rows: np.ndarray | None = None
+        if not self._of_features:
+            self._rows = reader.rows(block.x, block.task)
+
+    def looking(self) -> AbstractContextManager[None]:
+        """To stand around the engine's call, with which the features share any frozen layers."""
+        wanted = self._of_features and (self._due or self._block.keep_outputs)
+        return extra_pass(self._read_features) if wanted else nullcontext()
+
+    def _read_features(self) -> None:
+        block = self._block
+        self._rows = self._binding.prepared.reader.rows(block.x[: block.batch], block.task)
 
     def scorer(self) -> StepScorer:
-        """For the prediction that a single step returns."""
+        """For the prediction that a single step returns. Take it before `remember`."""
         rows = None if self._rows is None else self._rows.copy()  # a live source may fill it again
         return StepScorer(self._binding.record, self._binding.prepared.reader.gain, rows)
 

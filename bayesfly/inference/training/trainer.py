@@ -142,14 +142,13 @@ class Trainer:
             with self.turns.interruptible():
                 engine.prepare(joined)
         glimpse = Glimpse(binding, block)
-        if block.keep_outputs:
-            self._scorer = glimpse.scorer()
         binding.mark_sampling()
         before = record.steps
         try:
-            if rehearsal is None:
-                return engine.run(block)
-            return rehearsal.run(engine, block, joined, self.state.likelihood)
+            with glimpse.looking():
+                if rehearsal is None:
+                    return engine.run(block)
+                return rehearsal.run(engine, block, joined, self.state.likelihood)
         finally:  # a user's module may raise after some steps of the block have been taken
             if steps := record.steps - before:
                 learned, head = steps * block.batch, binding.prepared.structure.head
@@ -162,6 +161,8 @@ class Trainer:
                 for clock in binding.clocks(block.task):
                     # Rehearsed rows count here, since the rules divide their sums by this.
                     self.state.task_samples[binding.part_name(clock)] += steps * joined.batch
+                if block.keep_outputs:
+                    self._scorer = glimpse.scorer()
                 glimpse.remember(learned, rows.outputs)
 
     def step(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Prediction:
@@ -194,7 +195,7 @@ class Trainer:
                 outputs = cast(Outputs, prepared.front.finish(rows.x, outputs))
         if calibration is not None or not self.state.rule.bayesian:
             outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
-            scorer.outputs = outputs
+        scorer.outputs = outputs
         summarise = partial(before.summarise, outputs)
         return DeferredPrediction(summarise, outputs.interval_scale, scorer)
 

@@ -78,7 +78,7 @@ class Ranks:
         self._tables: dict[bool, _Tables | None] = {}
 
     def score(
-        self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool = True
+        self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool
     ) -> np.ndarray | None:
         """The share of the stream's rows that were more familiar, or None if there were too few.
 
