@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
+WORKERS ?= --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-lowest lint docs
 
@@ -9,11 +10,11 @@ demo: .venv/.package
 	$(BIN)/python -m bayesfly
 
 test: .venv/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(WORKERS)
 
 # The same tests, with every dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(LOWEST)/.test
-	$(LOWEST)/bin/python -m pytest
+	$(LOWEST)/bin/python -m pytest $(WORKERS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

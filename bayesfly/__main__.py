@@ -44,17 +44,17 @@ def _demo(full: bool, tasks: int, seed: int, output: Path) -> None:
         model, scenario, rule="mesu", N=300000, seed=seed, progress=True, evaluate="all"
     )
     known = bayesfly.predict(model, scenario[-1].test[0], seed=seed)
-    unknown = bayesfly.predict(model, clothes, seed=seed)
+    unknown = bayesfly.predict(model, scenario[-1].transform(clothes), seed=seed)
     accuracy = evaluation.average_accuracy(result)[-1]
-    auroc = evaluation.ood_auroc(known.epistemic, unknown.epistemic)
+    auroc = evaluation.ood_auroc(known.ood_score, unknown.ood_score)
     print(result)
     print(f"Test accuracy over all tasks: {accuracy:.1%}")
-    print(f"OOD AUROC against Fashion-MNIST: {auroc:.3f}")
+    print(f"OOD AUROC against Fashion-MNIST, permuted alike: {auroc:.3f}")
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
     evaluation.plot_accuracy_matrix(result, ax=left).set_title(f"Test accuracy: {accuracy:.1%}")
-    evaluation.plot_uncertainty({"digits": known, "Fashion-MNIST": unknown}, ax=right)
+    evaluation.plot_uncertainty({"digits": known, "Fashion-MNIST": unknown}, "ood_score", ax=right)
     right.set_title(f"OOD AUROC: {auroc:.3f}")
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=110)

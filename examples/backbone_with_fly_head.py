@@ -15,20 +15,20 @@ import torch
 from torch.utils.data import DataLoader
 
 import bayesfly
-from bayesfly import data
+from bayesfly import data, models
 
 
-@torch.no_grad()
 def learn_and_test(
     train: Path, test: Path, prepare: Callable[..., torch.Tensor], backbone: torch.nn.Module
 ) -> float:
     seen: Any = data.ImageFolder(train, prepare)
     unseen: Any = data.ImageFolder(test, prepare, classes=seen.classes)
-    classifier = bayesfly.FlyClassifier(random_state=0)
-    for images, labels in DataLoader(seen, batch_size=32):
-        classifier.partial_fit(backbone(images).numpy(), labels.numpy())
-    features = torch.cat([backbone(images) for images, _ in DataLoader(unseen, batch_size=32)])
-    return classifier.score(features.numpy(), unseen.labels)
+    features = backbone.requires_grad_(False)(seen[0][0][None]).numel()
+    fly = models.FlyModel(features, len(seen.classes), head="full", seed=0)
+    model = torch.nn.Sequential(backbone, fly)
+    bayesfly.fit_stream(model, DataLoader(seen, batch_size=32))
+    labels = bayesfly.predict(model, DataLoader(unseen, batch_size=32)).labels
+    return float((labels == unseen.labels).mean())
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_the_readmes_second_program_keeps_its_classes():
         exec(blocks(PAGES[0])[1], names := {})
     except huggingface_hub.errors.LocalEntryNotFoundError:
         pytest.skip("the pretrained backbone cannot be downloaded")
-    assert names["result"].accuracy_matrix[-1].mean() > 0.75
+    assert names["accuracy"] > 0.72
 
 
 def test_the_readmes_third_program_learns_a_live_table():

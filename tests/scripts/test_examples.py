@@ -31,7 +31,7 @@ def test_scripts_learn(command):
         assert len(figures) == count and least <= min(figures) <= max(figures) <= most, printed
 
 
-@pytest.mark.parametrize("name", ["uncertainty", "ood_detection", "forgetting"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.ipynb")))
 def test_notebooks_run_and_are_saved_with_their_pictures(name, monkeypatch):
     import nbclient
     import nbformat

@@ -15,6 +15,7 @@ import numpy as np
 from bayesfly.common import jit
 from bayesfly.common.tracing import doubles, floats, longs
 from bayesfly.inference.engines.fused import dense
+from bayesfly.inference.engines.fused.categorical import categorical
 from bayesfly.inference.engines.fused.dark_experience import dark_experience
 from bayesfly.inference.engines.fused.layout import Field, Plan, padded
 from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
@@ -22,36 +23,6 @@ from bayesfly.likelihoods.gaussian import next_noise
 from bayesfly.likelihoods.prediction import IGNORED
 
 _next_noise, _padded = jit.kernel(next_noise), jit.kernel(padded)
-
-
-def _categorical(layer: int, settings: int, targets: int, probabilities: int) -> None:
-    last, plan, labels, probs = longs(layer), longs(settings), longs(targets), floats(probabilities)
-    delta, total, score = (
-        floats(last[Field.DELTA.value]),
-        floats(plan[Plan.TOTAL.value]),
-        doubles(plan[Plan.SCORE.value]),
-    )
-    rows, samples, classes = (
-        plan[Plan.BATCH.value],
-        plan[Plan.SAMPLES.value],
-        last[Field.N_OUT.value],
-    )
-    weight, stride = 1.0 if last[Field.GAUSSIAN.value] else 1 / rows, _padded(classes)
-    loss = hits = 0.0
-    for row in range(rows):
-        for label in range(stride):
-            total[label] = 0
-        for copy in range(row * samples, (row + 1) * samples):
-            dense.softmax(layer, copy, weight / samples, plan[Plan.TOTAL.value])
-            delta[copy * stride + labels[row]] -= np.float32(weight / samples)
-        best = 0
-        for label in range(1, classes):
-            best = label if total[label] > total[best] else best
-        for label in range(classes if probabilities else 0):
-            probs[row * classes + label] = total[label] / weight
-        hits += best == labels[row]
-        loss -= math.log(max(total[labels[row]] / weight, LEAST_PROBABILITY))
-    score[0], score[1] = loss, hits
 
 
 def _gaussian(layer: int, settings: int, targets: int, unused: int) -> None:
@@ -133,7 +104,7 @@ def _bernoulli(layer: int, settings: int, targets: int, probabilities: int) -> N
 
 
 _LOSSES = {
-    "categorical": _categorical,
+    "categorical": categorical,
     "soft labels": _soft_labels,
     "bernoulli": _bernoulli,
     "dark experience": dark_experience,
