@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,14 @@ def hardware() -> str:
     return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
 
 
+def _commit() -> str:
+    """The code that is being measured, if this is a checkout."""
+    if not (_ROOT / ".git").exists():
+        return ""
+    found = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=_ROOT, text=True)
+    return f"; commit {found.strip()}"
+
+
 def figure(rows: int, columns: int, height: float = 3.4, width: float = 4.2) -> tuple[Figure, Any]:
     made = Figure(figsize=(width * columns, height * rows), layout="constrained")
     return made, made.subplots(rows, columns)
@@ -51,7 +60,7 @@ def finish(
 ) -> None:
     """Show one result. In the docs it replaces what stands between ``<!-- name -->`` marks."""
     scale = "Tiny run, not a result. " if args.tiny else ""
-    block = f"{text}\n\n{scale}`python -m {command}`; {hardware()}."
+    block = f"{text}\n\n{scale}`python -m {command}`; {hardware()}{_commit()}."
     print(f"\n{block}\n", flush=True)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{name}.md").write_text(f"{block}\n", encoding="utf-8")
