@@ -10,7 +10,7 @@ from tests.helpers import python
 
 # Other sizes and options than those that the kernels were compiled on.
 SERVICE = """
-import numba.core.event as event, numpy as np, bayesfly
+import numba.core.event as event, numpy as np, pandas, bayesfly
 from bayesfly import models
 x, y = np.random.default_rng(0).standard_normal((300, 150)), np.arange(300) % 3
 with event.install_recorder("numba:compile") as compiled:
@@ -21,7 +21,11 @@ with event.install_recorder("numba:compile") as compiled:
         learner = bayesfly.Learner(model, N=5000)
         learner.fit((x, y))
         learner.predict(x[0]), learner.step(x[0], y[0]), learner.predict(x)
-    bayesfly.FlyClassifier().fit(x[:, :5], y).predict(x[:, :5])
+    table = pandas.DataFrame({"a": x[:, 0], "b": x[:, 1].round().astype(str), "c": y})
+    for estimator in (bayesfly.FlyClassifier(), bayesfly.FlyRegressor()):
+        estimator.fit(table, y, sample_weight=1 + y).predict(table)
+        estimator.learn_one({"a": 0.5, "b": "new", "c": 1}, 2)
+        estimator.predict_one({"a": 0.1, "b": "new", "c": 0})
 print(*{e.data["dispatcher"].py_func.__qualname__ for _, e in compiled.buffer})
 """
 
