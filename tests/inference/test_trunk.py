@@ -32,12 +32,14 @@ def test_the_trunk_of_a_resnet_runs_once(frozen):
         part.requires_grad_()
     model = models.bayesianize(network, include=["layer4", "fc"])
     calls = count_calls(model.conv1, model.relu, model.layer3[0].conv2)
-    x = torch.randn(4, 3, 16, 16)
+    x = torch.randn(4, 3, 20, 20)  # so large that ood_score reads features, in one more pass
     assert predict(model, x, samples=8).epistemic.min() > 0
-    fit_stream(model, (x, torch.arange(4) % 3), batch_size=4, samples=2)  # meets the shapes
+    fit_stream(
+        model, (x, torch.arange(4) % 3), batch_size=4, samples=2, epochs=4
+    )  # meets the shapes
     for act, passes in (
         (lambda: predict(model, x, samples=8), 1),
-        (lambda: fit_stream(model, (x, Y[:4]), batch_size=4, samples=8), 1 if frozen else 8),
+        (lambda: fit_stream(model, (x, Y[:4]), batch_size=4, samples=8), 1 if frozen else 9),
     ):
         calls.clear()
         act()
