@@ -14,6 +14,8 @@ torch.set_num_threads(2)
 x, y = np.random.default_rng(0).standard_normal((300, 784), "f4"), np.arange(300) % 10
 fused = [models.FlyModel(784, 10, kenyon_cells=9000), models.BayesianMLP([784, 200, 10])]
 other = torch.nn.Sequential(models.BayesianMLP([784, 200, 10]), torch.nn.Tanh())
+for model in fused:
+    bayesfly.fit_stream(model, (x[:20], y[:20]))
 before = [bayesfly.predict(model, x, 4).probs for model in (*fused, other)]
 if not os.fork():
     signal.alarm(120)
