@@ -1,0 +1,102 @@
+"""The adaptive head as a plain model, and its readouts against dense formulas."""
+
+import numpy as np
+import pytest
+import torch
+
+from bayesfly import Learner, fit_stream, predict
+from bayesfly.models import FlyModel
+from bayesfly.models.heads.adaptive.state import HIDDEN, WINDOWS
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((4000, 5)).astype(np.float32)
+BENT = 8 * np.arcsinh(X.astype(float) / 8)
+
+
+def taught(y, rows=200, **options):
+    model = FlyModel(5, 3, head="adaptive", seed=0, **options)
+    fit_stream(model, (X[:rows], y[:rows]))
+    return model
+
+
+def test_the_linear_filter_is_the_textbook_one():
+    y = X[:, :3].argmax(1)
+    weights, covariance = np.zeros((3, 6)), np.eye(6)
+    for row, label in zip(BENT[:200], y, strict=False):
+        f = 0.3 * np.r_[1, row]
+        gain = covariance @ f / (1 + f @ covariance @ f)
+        weights += np.outer(np.eye(3)[label] - weights @ f, gain)
+        covariance -= np.outer(gain, f @ covariance)
+        covariance += np.diag(1e-4 * (1 - np.diag(covariance)))
+    found = taught(y).head.coefficients[0, 1, :, HIDDEN : HIDDEN + 6]
+    np.testing.assert_allclose(found, weights, atol=2e-3)
+
+
+def test_lazy_forgetting_is_forgetting_at_every_step():
+    y, prior = X[:, :3].argmax(1), 300
+    model = taught(y)
+    codes = np.c_[
+        np.full(200, 0.3), model.expansion(torch.tensor(X[:200])), BENT[:200] * 0.5 / 5**0.5
+    ]
+    mean, variance = np.zeros((codes.shape[1], 3)), np.full((codes.shape[1], 3), prior)
+    for z, label in zip(codes, y, strict=False):
+        keep = np.exp(-1 / WINDOWS[2])
+        mean, variance = keep * mean, prior + (variance - prior) * keep**2
+        p = torch.tensor(z @ mean).softmax(0).numpy()
+        g = np.eye(3)[label] - p
+        h = p * (1 - p) + 0.2 * g**2
+        gain, damping = variance * z[:, None], 1 + z**2 @ variance * h
+        mean, variance = mean + gain * g / damping, variance - gain**2 * h / damping
+    active = np.flatnonzero(codes[-1])
+    np.testing.assert_allclose(model.head.means[0, active, 2], mean[active], atol=0.01)
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_under_a_delay_a_row_is_judged_on_the_answer_that_it_was_given(regression):
+    y = X[:, 0] if regression else (X[:, 0] > 0) * 1
+    model = FlyModel(5, 1 if regression else 2, head="adaptive", delay=9, seed=0)
+    learner = Learner(model, likelihood="gaussian" if regression else None)
+    learner.fit((X[:100], y[:100]))
+    given = learner.predict(X[109])
+    learner.fit((X[100:109], y[100:109]))
+    scores, learn = [], model.head.learn
+    model.head.learn = lambda *arguments: scores.append(learn(*arguments)) or scores[-1]
+    learner.step(X[109], y[109])
+    if regression:  # the noise of single cells is not kept for each row
+        variance = given.total[0]
+        expected = ((y[109] - given.mean[0]) ** 2 / variance + np.log(2 * np.pi * variance)) / 2
+        assert scores[0][0, 0] == pytest.approx(expected, abs=0.1)
+    else:
+        assert scores[0][0, 0] == pytest.approx(-np.log(given.probs[0, y[109]]), rel=1e-9)
+
+
+def test_it_says_which_window_it_trusts():
+    steady = X[:, :3].argmax(1)
+    turning = (steady + np.arange(4000) // 100) % 3
+    assert taught(steady, 4000).head.weights[2] < 0.1 < 0.9 < taught(turning, 4000).head.weights[2]
+
+
+def test_a_rare_class_gets_its_rate():
+    x = np.random.default_rng(1).standard_normal((20_000, 5))
+    chance = 1 / (1 + np.exp(5.7 - 1.5 * x[:, 0]))
+    y, model = (
+        (np.random.default_rng(2).random(20_000) < chance) * 1,
+        FlyModel(5, 2, head="adaptive", seed=0),
+    )
+    fit_stream(model, (x[:4000], y[:4000]))
+    probs, y, rate = predict(model, x[4000:]).probs, y[4000:], chance.mean()
+    constant = -np.mean(np.log(np.where(y, rate, 1 - rate)))
+    assert 1 / 1.5 < probs[:, 1].mean() / rate < 1.5
+    assert -np.log(probs[np.arange(len(y)), y]).mean() < constant
+
+
+def test_wide_inputs_are_learned_and_calling_the_model_agrees_with_predict():
+    y = RNG.integers(3, size=400)
+    x = (0.3 * RNG.standard_normal((3, 784))[y] + RNG.standard_normal((400, 784))).astype("f4")
+    model = FlyModel(784, 3, head="adaptive", seed=0)
+    fit_stream(model, (x[:300], y[:300]))
+    found = predict(model, x[300:])
+    assert np.mean(found.labels == y[300:]) > 0.95
+    np.testing.assert_allclose(model(torch.tensor(x[300:])).exp(), found.probs, atol=1e-4)
+    with pytest.raises(ValueError, match="has not learned under"):
+        Learner(model, likelihood="gaussian")

@@ -1,0 +1,34 @@
+"""The comparison on streams, at a tiny scale."""
+
+import json
+
+import numpy as np
+import pytest
+
+from evaluation import drift
+from evaluation.drift import peers, streams, timing
+
+
+def test_the_comparison_reports_every_stream_and_the_walks(tmp_path, monkeypatch):
+    for module in (drift.comparison, streams):
+        monkeypatch.setattr(module, "CLASSES", ("weather", "flights"))
+        monkeypatch.setattr(module, "REGRESSION", ("bikes",))
+        monkeypatch.setattr(module, "LATE", ("weather",))
+    drift.main(["--tiny", "--out", str(tmp_path)])
+    text = (tmp_path / "drift.md").read_text(encoding="utf-8")
+    assert "nan" not in text and "| weather, 50 late |" in text and peers.FOREST in text
+    runs = [json.loads(path.read_text()) for path in (tmp_path / "drift").glob("*.json")]
+    assert [run["ratio"] for run in runs if "ratio" in run] == [pytest.approx(1, abs=0.2)]
+    assert [run["error"] for run in runs if "coverage" in run] == [pytest.approx(1, abs=0.6)]
+
+
+def test_timing_covers_every_head(tmp_path):
+    timing.main(["--tiny", "--out", str(tmp_path)])
+    text = (tmp_path / "drift_timing.md").read_text(encoding="utf-8")
+    assert all(f"| {head} | 150 |" in text for head in timing.HEADS)
+
+
+def test_a_first_sighting_is_a_miss_and_costs_no_log_loss():
+    probs = np.array([[0, 0], [1, 0], [0.75, 0.25], [0.5, 0.5]])
+    found = streams.class_scores(probs, np.array([0, 1, 0, 1]))
+    assert found["accuracy"] == 0.25 and found["log_loss"] == pytest.approx(-np.log(0.375) / 2)

@@ -1,0 +1,214 @@
+"""Both estimators on a live stream: one row at a time, with threads, restarts and River."""
+
+import copy
+import pickle
+import signal
+import threading
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from river import checks, evaluate, metrics, preprocessing
+
+import bayesfly
+from bayesfly.models import FlyModel
+from bayesfly.tables.circuits import encoding
+from tests.helpers import assert_same
+from tests.tables.streams import HEADS, answers, classifier, four_blobs, regressor, shop
+
+FRAME, AMOUNT = shop()
+X, Y = four_blobs()
+DICTS = [dict(enumerate(row)) for row in X.tolist()]
+MAKERS = {
+    head: (lambda head=head: classifier(head), np.digitize(AMOUNT, [90, 130])) for head in HEADS
+}
+MAKERS |= {f"{head} regressor": (lambda head=head: regressor(head), AMOUNT) for head in HEADS[:2]}
+MAKERS["late"] = lambda: classifier(delay=7), AMOUNT > 120
+MAKERS["late regressor"] = lambda: regressor(delay=7), AMOUNT
+every_estimator = pytest.mark.parametrize(("make", "y"), MAKERS.values(), ids=MAKERS)
+
+
+@every_estimator
+def test_cuts_dicts_copies_and_checkpoints_change_nothing(make, y, tmp_path):
+    whole, cut = make().fit(FRAME, y), make()
+    assert cut.predict_one({"price": 1}) is None and not cut.drift_detected
+    for start, stop in [(0, 0), (0, 1), (1, 20), (20, 50), (50, 50), (50, 90)]:
+        cut.partial_fit(FRAME[start:stop], y[start:stop])
+        if stop:
+            cut.save(tmp_path / "file")
+            cut = pickle.loads(pickle.dumps(copy.deepcopy(bayesfly.load(tmp_path / "file"))))
+    joblib.dump(cut, tmp_path / "mapped")
+    cut = joblib.load(tmp_path / "mapped", mmap_mode="r")
+    for row, target in zip(FRAME[90:].to_dict("records"), y[90:].tolist(), strict=True):
+        cut.predict_one(row)
+        cut.learn_one(row, target)
+    np.testing.assert_array_equal(answers(cut, FRAME), answers(whole, FRAME))
+    np.testing.assert_allclose(cut.ood_score(FRAME), whole.ood_score(FRAME), atol=1e-6)
+    assert cut.n_samples_seen_ == cut.learner_.steps == len(y)
+
+
+@pytest.mark.parametrize("delay", [0, 5])
+@pytest.mark.parametrize("make", [classifier, regressor])
+def test_the_quick_way_for_numbers_gives_the_arrays_numbers(make, delay):
+    weights = np.random.default_rng(0).choice([0, 0.5, 1, 3], 300)
+    by_dict, by_array = (
+        make(delay=delay),
+        make(delay=delay).fit(X[:300], Y[:300], sample_weight=weights),
+    )
+    for at in range(300):
+        by_dict.predict_one(DICTS[at + at % 2])  # the same row, or another
+        by_dict.learn_one(DICTS[at], int(Y[at]), weights[at])
+    assert_same(by_dict.learner_.model, by_array.learner_.model)
+    assert by_dict.predict_one(DICTS[400]) == by_array.predict(X[400:401])[0]
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(1, 20), st.sampled_from(["mixed", "binary"]), st.integers(0, 3), st.booleans())
+def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added, offset):
+    model = FlyModel(width, 2, head="adaptive", weights=weights, offset=offset, seed=width)
+    x = np.random.default_rng(0).integers(-2, 3, (6, width + added)).astype(np.float32)
+    x[:3, width:] = 0
+    before = model.expansion(torch.tensor(x[:3, :width]))
+    model.expansion.add_inputs(added, seed=0)
+    assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
+    expected = model.expansion.encode(torch.tensor(x))
+    cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
+    encoding.encode(x, encoding.matrix_of(model.expansion), cells, values)
+    np.testing.assert_array_equal(cells, expected[0])
+    np.testing.assert_allclose(values, expected[1], atol=1e-7)
+
+
+@pytest.mark.parametrize("head", HEADS[:3])
+def test_weights_shift_the_odds_and_zero_drops_a_row(head):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(1000, 1)), rng.integers(2, size=1000)
+    heavy = classifier(head).fit(x, y, sample_weight=1 + 3 * y)
+    assert heavy.predict_proba(x)[:, 1].mean() > 0.7
+    dropped = classifier(head).fit(X[:99], Y[:99], sample_weight=Y[:99] != 2)
+    kept = classifier(head).fit(X[:99][Y[:99] != 2], Y[:99][Y[:99] != 2])
+    np.testing.assert_array_equal(dropped.predict_proba(X[:9]), kept.predict_proba(X[:9]))
+    with pytest.raises(ValueError, match="index 1.*sample_weight -1"):
+        kept.partial_fit(X[:2], Y[:2], sample_weight=[1, -1])
+
+
+@pytest.mark.parametrize("head", HEADS[:2])
+@pytest.mark.parametrize("make", [classifier, regressor])
+def test_a_flip_sounds_the_alarm_and_a_steady_stream_does_not(make, head):
+    model = make(head).fit(X[:1300], Y[:1300] % 2)
+    assert not model.drift_detected
+    alarms = []
+    for at in range(1300, 1400):
+        model.learn_one(DICTS[at], 1 - int(Y[at]) % 2)
+        alarms.append(model.drift_detected)
+    assert 1 <= sum(alarms) <= 2
+
+
+@pytest.mark.parametrize("head", HEADS[:2])
+def test_the_ood_score_marks_far_rows_and_new_categories(head):
+    rows = [row | {"kind": "ab"[at % 2]} for at, row in enumerate(DICTS)]
+    for known in (DICTS, rows):
+        model = classifier(head).fit(known[:1000], Y[:1000])
+        assert np.mean(model.ood_score(known[1000:]) > 0.95) < 0.12
+        assert np.mean(model.ood_score([row | {0: 40, 1: -40} for row in known[:50]]) > 0.95) > 0.9
+    assert model.ood_score([rows[0] | {"kind": "c"}])[0] > 0.99
+
+
+@pytest.mark.parametrize("head", HEADS[:2])
+def test_a_parameter_that_is_set_too_late_says_so(head):
+    model = classifier(head).fit(X[:50], Y[:50]).set_params(N=10)
+    with pytest.warns(UserWarning, match="N cannot change"):
+        model.partial_fit(X[:1], Y[:1])
+    assert model.fit(X[:5], Y[:5]).learner_.rule.window == 10
+
+
+@pytest.mark.parametrize("head", HEADS[:2])
+def test_threads_see_only_the_states_between_steps(head):
+    serial, shared, states, seen = classifier(head), classifier(head), [{}], []
+    for at in range(150):
+        serial.learn_one(DICTS[at], Y[at])
+        states.append(serial.predict_proba_one(DICTS[-1]))
+    done = threading.Event()
+
+    def ask(of):
+        while not done.is_set():
+            seen.append(of(shared).predict_proba_one(DICTS[-1]))
+
+    threads = [threading.Thread(target=ask, args=[of]) for of in (lambda m: m, copy.deepcopy)]
+    for thread in threads:
+        thread.start()
+    for at in range(150):
+        shared.learn_one(DICTS[at], Y[at])
+        while at % 50 == 0 and len(seen) <= at // 50:
+            done.wait(0.001)
+    done.set()
+    for thread in threads:
+        thread.join()
+    assert seen and all(any(found == pytest.approx(s, abs=1e-5) for s in states) for found in seen)
+
+
+def test_a_signal_handler_saves_a_state_that_resumes(tmp_path, monkeypatch):
+    model = classifier().fit(X[:10], Y[:10])
+    circuit, expected = model._stream.circuit, classifier().fit(X, Y).predict_proba(X[:5])
+    note = type(circuit)._note
+
+    def interrupted(*arguments):  # the head has learned a block, and the counters have not
+        if not (tmp_path / "file").exists():
+            signal.raise_signal(signal.SIGTERM)
+        note(*arguments)
+
+    monkeypatch.setattr(type(circuit), "_note", interrupted)
+    before = signal.signal(signal.SIGTERM, lambda *_: model.save(tmp_path / "file"))
+    try:
+        model.partial_fit(X[10:], Y[10:])
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    resumed = bayesfly.load(tmp_path / "file")
+    at = resumed.n_samples_seen_
+    assert 10 < at == resumed.learner_.steps < len(Y)
+    np.testing.assert_array_equal(
+        resumed.partial_fit(X[at:], Y[at:]).predict_proba(X[:5]), expected
+    )
+
+
+def test_two_callers_that_add_columns_take_turns():
+    model = classifier().fit([{"a": 1.0}], [0])
+
+    def learn(name):
+        model.partial_fit([{"a": 1.0, f"{name}{at // 20}": at} for at in range(200)], Y[:200])
+
+    threads = [threading.Thread(target=learn, args=[name]) for name in "bc"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert model.n_samples_seen_ == 401
+    assert model.n_features_in_ == model.learner_.model.expansion.in_features == 21
+
+
+def test_what_is_kept_is_bounded():
+    model, sizes = classifier(delay=20, categorical=[1]), []
+    for start in (0, 17_000, 19_000):
+        names = np.arange(start, start + (2000 if start else 17_000))
+        sizes.append(len(pickle.dumps(model.partial_fit(np.c_[names % 7, names], names % 2))))
+    assert sizes[-1] < 1.001 * sizes[0]
+
+
+@pytest.mark.parametrize("make", [classifier, regressor])
+def test_rivers_own_checks_pass(make):
+    checks.check_estimator(make().to_river())
+
+
+def test_river_pipelines_with_late_labels_get_the_right_names():
+    names = np.array(["mid", "low", "high", "none"])[Y[:500]]
+    adapter = classifier(delay=10).to_river()
+    pipeline = preprocessing.StandardScaler() | adapter
+    stream = list(zip(DICTS, names.tolist(), strict=False))
+    assert (
+        evaluate.progressive_val_score(stream, pipeline, metrics.Accuracy(), delay=10).get() > 0.9
+    )
+    assert adapter.estimator.n_samples_seen_ == 500 and not adapter.clone().predict_proba_one({})
+    stream = [(row, 3 * row[0]) for row in DICTS[:500]]
+    assert evaluate.progressive_val_score(stream, regressor().to_river(), metrics.R2()).get() > 0.9
