@@ -113,8 +113,9 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         with self._turns:
-            best = self.predict_proba(X).argmax(axis=1)
-            return self.classes_[best]
+            numbers = self._each_block(X, self._fitted().circuit.best_classes)
+            places = np.argsort(class_labels.order(self._labels()))
+            return self.classes_[places[numbers]]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities (n, classes), in the order of ``classes_``."""

@@ -1,12 +1,22 @@
 """The estimators as River's own kinds, for its pipelines, metrics and ``progressive_val_score``."""
 
 import copy
+import io
+import pickle
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
+import torch
 from river import base
 
 from bayesfly.tables.base import KINDS
+
+
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is torch.Tensor:
+            return torch.from_numpy, (item.numpy(),)
+        return NotImplemented
 
 
 class _Adapter:
@@ -50,6 +60,14 @@ class _Adapter:
 
     def learn_one(self, x: dict[Any, Any], y: Any, w: float = 1.0) -> None:
         self.estimator.learn_one(x, y, None if w == 1 else w)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """River expects the same state to give the same bytes, which torch's pickles do not."""
+        _ByValue(buffer := io.BytesIO()).dump(self.estimator)
+        return vars(self) | {"estimator": buffer.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, estimator=pickle.loads(state["estimator"]))
 
     @classmethod
     def _unit_test_params(cls) -> Iterator[dict[str, Any]]:

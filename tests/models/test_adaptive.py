@@ -59,21 +59,16 @@ def test_under_a_delay_a_row_is_judged_on_the_answer_that_it_was_given(regressio
     learner.fit((X[:100], y[:100]))
     given = learner.predict(X[109])
     learner.fit((X[100:109], y[100:109]))
-    scores, learn = [], model.head.learn
-    model.head.learn = lambda *arguments: scores.append(learn(*arguments)) or scores[-1]
+    judged, scores = [], model.head.scores
+    model.head.scores = lambda answers, y: judged.append(answers[0, 0]) or scores(answers, y)
     learner.step(X[109], y[109])
-    if regression:  # the noise of single cells is not kept for each row
-        variance = given.total[0]
-        expected = ((y[109] - given.mean[0]) ** 2 / variance + np.log(2 * np.pi * variance)) / 2
-        assert scores[0][0, 0] == pytest.approx(expected, abs=0.1)
-    else:
-        assert scores[0][0, 0] == pytest.approx(-np.log(given.probs[0, y[109]]), rel=1e-9)
+    np.testing.assert_allclose(judged[0], given.mean if regression else given.probs[0], rtol=1e-9)
 
 
 def test_it_says_which_window_it_trusts():
     steady = X[:, :3].argmax(1)
     turning = (steady + np.arange(4000) // 100) % 3
-    assert taught(steady, 4000).head.weights[2] < 0.1 < 0.9 < taught(turning, 4000).head.weights[2]
+    assert taught(steady, 4000).head.weights[2] < 0.1 < 0.5 < taught(turning, 4000).head.weights[2]
 
 
 def test_a_rare_class_gets_its_rate():

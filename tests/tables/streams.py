@@ -10,6 +10,7 @@ HEADS = ("adaptive", "full", "dirichlet", "mean-field")
 
 def classifier(head="adaptive", **options):
     sizes = {} if head == "adaptive" else {"kenyon_cells": 300, "coding_level": 0.1, "warm_up": 32}
+    sizes |= {"kenyon_cells": 1000, "coding_level": 0.02} if head == "dirichlet" else {}
     return FlyClassifier(head, **{"random_state": 0} | sizes | options)
 
 

@@ -91,6 +91,9 @@ class Circuit(ABC):
     def means(self, events: Events) -> np.ndarray:
         """Only the probabilities, or the targets in their own units, (rows, outputs)."""
 
+    def best_classes(self, events: Events) -> np.ndarray:
+        return self.means(events).argmax(axis=1)
+
     @abstractmethod
     def _ood_score_of_numbers(self, events: Events) -> np.ndarray: ...
 

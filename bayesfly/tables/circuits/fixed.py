@@ -100,12 +100,17 @@ class FixedCircuit(Circuit):
             return found.probs
         return self.target_centre + self.target_spread * found.mean.reshape(len(found), -1)
 
+    def best_classes(self, events: Events) -> np.ndarray:
+        return self.learner.predict(self._model_inputs(events)).labels
+
     def _model_inputs(self, events: Events) -> np.ndarray:
         cells = self.vocabulary.cells(events.keys, learning=False)
         return self._inputs(self._numbers(events.numbers, learning=False), cells, events.amounts)
 
     def strayed(self) -> list[int]:
-        return [] if self._warming else np.flatnonzero(self.scales["strayed"]).tolist()
+        found = np.flatnonzero(self.scales["strayed"]).tolist()
+        drowning = len(found) * WIDE >= len(self.scales)  # a few cannot drown an image's pixels
+        return found if drowning and not self._warming else []
 
     def arrays(self) -> Arrays:
         found = super().arrays() | {name: getattr(self, name) for name in _STORED}

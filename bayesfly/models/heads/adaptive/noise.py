@@ -19,7 +19,7 @@ import numpy as np
 
 from bayesfly.common.lean import part
 from bayesfly.models.heads.adaptive.stacking import kalman_step
-from bayesfly.models.heads.adaptive.state import LEVELS, NOISE_TERMS, Work
+from bayesfly.models.heads.adaptive.state import FIRST_TARGETS, LEVELS, NOISE_TERMS, Work
 
 DEVIATION = math.sqrt(math.pi / 2)  # of a Gaussian whose mean absolute value is 1
 _QUANTILES = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in LEVELS])
@@ -70,9 +70,12 @@ def learn(
 
 
 @part
-def track(trust: Any, error: float, least: float, rows: float) -> None:
+def track(trust: Any, error: float, spread: float, rows: float) -> None:
     """Update the means of recent errors. One wild error moves them little, and a run much."""
     usual = max(trust.fast_error, trust.slow_error) if rows > 2 else math.inf
     trust.fast_error += max(0.2, 1 / rows) * (min(error, 20 * usual) - trust.fast_error)
     trust.slow_error += max(0.02, 1 / rows) * (min(error, 5 * usual) - trust.slow_error)
-    trust.slow_error = max(trust.slow_error, least)
+    if rows <= FIRST_TARGETS:  # an early wild error is forgiven once the scale has seen through it
+        trust.fast_error = min(trust.fast_error, 3 * spread)
+        trust.slow_error = min(trust.slow_error, 3 * spread)
+    trust.slow_error = max(trust.slow_error, 1e-9 * spread)

@@ -17,6 +17,7 @@ from bayesfly.models.heads.adaptive import job, noise, readouts, stacking, targe
 from bayesfly.models.heads.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
+    FIRST_TARGETS,
     FURTHER,
     GRADIENTS,
     LAST,
@@ -49,6 +50,8 @@ def _score(past: Any, own: np.ndarray, known: bool, scores: np.ndarray) -> None:
     spread = targets.spread_of(past)
     for i in range(LAST, SCORES):
         scores[i] = (scores[i] - past.centre) / spread
+        if past.weight <= FIRST_TARGETS:  # it may have been noted before it could be seen as wild
+            scores[i] = min(max(scores[i], -targets.FAR), targets.FAR)
 
 
 @part
@@ -175,8 +178,8 @@ def run(parcel: np.ndarray, outputs: int, learning: bool, again: bool) -> None:
                         ratio = noise.DEVIATION * miss / deviation
                         caution = min(weight, 1.0) / (1 + delay / 10)
                         noise.learn(stack, trust, loudness, count, ratio, caution, work)
-                    noise.track(trust, miss, 1e-9 * spread, past.weight)
-                    if past.variance:
+                    noise.track(trust, miss, spread, past.weight)
+                    if past.variance and past.weight >= targets.ENOUGH:
                         _judge(stack, trust, past, given, weight, delay, c, work)
                     target = targets.tamed(past, given)
                     _choose_group(stack, trust, own, fired, categories, target, past.last)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.lean import part
-from bayesfly.models.heads.adaptive.state import FILTERED
+from bayesfly.models.heads.adaptive.state import FILTERED, FIRST_TARGETS
 
 FAR = 8.0  # deviations, beyond which a target is clipped unless the two before it were too
+ENOUGH = 5  # targets, by which a wild one among them can be told
 _SPAN = 10_000  # rows over which the scale is averaged
 
 
@@ -22,7 +23,7 @@ def spread_of(past: Any) -> float:
 @part
 def tamed(past: Any, target: float) -> float:
     """One wild target is clipped. A run of them is a new level."""
-    if past.weight < 10 or past.far >= 2 or past.variance == 0:
+    if past.weight < ENOUGH or past.far >= 2 or past.variance == 0:
         return target
     reach = FAR * spread_of(past)
     return float(min(max(target, past.centre - reach), past.centre + reach))
@@ -50,4 +51,25 @@ def remember(
     rate = 1 / min(past.weight, _SPAN)
     past.centre += rate * (target - centre)
     past.variance = (1 - rate) * (past.variance + rate * (target - centre) ** 2)
+    if past.weight <= FIRST_TARGETS:
+        _start(past, given)
     return float(min(max((target - centre) / spread, -FAR), FAR))
+
+
+@part
+def _start(past: Any, target: float) -> None:
+    """The scale of the first targets, each clipped to a few times their central range."""
+    first, size = past.first, int(past.weight)
+    place = size - 1
+    while place and first[place - 1] > target:
+        first[place] = first[place - 1]
+        place -= 1
+    first[place], trimmed = target, (size + 3) // 7
+    low, high = first[trimmed], first[size - 1 - trimmed]
+    reach = 3 * (high - low) if high > low else math.inf
+    total = squares = 0.0
+    for i in range(size):
+        distance = min(max(first[i], low - reach), high + reach) - low
+        total, squares = total + distance, squares + distance**2
+    past.centre, past.variance = low + total / size, max(squares / size - (total / size) ** 2, 0.0)
+    past.smooth = min(max(past.smooth, low - reach), high + reach)
