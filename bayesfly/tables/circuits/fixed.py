@@ -46,6 +46,7 @@ class FixedCircuit(Circuit):
         number_inputs: The model's input for each number.
         cell_inputs: The same for each cell of the vocabulary but the first.
         loudness: The value of a category's input.
+        emphasis: A factor on each standardised number.
         sketch: Of the numbers alone. It stands in for the model's once keys add to the inputs.
         released: The centre and gain (2, columns) that a first-format checkpoint brought, if any.
     """
@@ -56,7 +57,7 @@ class FixedCircuit(Circuit):
         super().__init__(recipe, learner, turns)
         self.number_inputs = np.arange(self.model.expansion.in_features)
         self.cell_inputs = np.zeros(0, np.int64)
-        self.loudness = np.ones(1)
+        self.loudness, self.emphasis = np.ones(1), np.ones(0, np.float32)
         self.released = np.zeros((2, 0))
         self.buckets = np.zeros((watch.FERNS, watch.BUCKETS, 2))
         self.alarm = np.zeros(1, records.ALARM)
@@ -164,6 +165,10 @@ class FixedCircuit(Circuit):
         learner = self.recipe.build(len(self.scales), self.model.n_classes)
         held, width = self._all_held(), self.released.shape[1]
         scale.refix(self.scales)
+        # Should a constant column start to move, that is news, which many others must not drown.
+        constant = (self.scales["changes"] == 1) & (self.scales["given"] == 0)
+        louder = np.clip(np.sqrt(len(constant) / (32 * max(constant.sum(), 1))), 1, 8)
+        self.emphasis = np.where(constant, louder, 1).astype(np.float32)
         if width:
             known = np.where(np.isnan(held.x[:, :width]), self.released[0], held.x[:, :width])
             self.released = np.stack(centre_and_gain(known, width >= WIDE))
@@ -219,6 +224,7 @@ class FixedCircuit(Circuit):
 
     def _numbers(self, numbers: np.ndarray, learning: bool) -> np.ndarray:
         found = self._standardised(numbers, learning, fixed=True)
+        found[:, : len(self.emphasis)] *= self.emphasis
         if width := self.released.shape[1]:
             linear = (numbers[:, :width] - self.released[0]) * self.released[1]
             found[:, :width] = np.nan_to_num(linear.clip(-_FARTHEST, _FARTHEST))
@@ -244,6 +250,6 @@ class FixedCircuit(Circuit):
 
 
 _STORED = (
-    *("number_inputs", "cell_inputs", "loudness", "released", "buckets"),
+    *("number_inputs", "cell_inputs", "loudness", "emphasis", "released", "buckets"),
     *("target_centre", "target_spread"),
 )
