@@ -148,7 +148,9 @@ def hostile_tables():
 
 
 @pytest.mark.parametrize("head", HEADS[:2])
-@pytest.mark.parametrize(("name", "x"), [*hostile_tables()], ids=lambda v: v if type(v) is str else "")
+@pytest.mark.parametrize(
+    ("name", "x"), [*hostile_tables()], ids=lambda v: v if type(v) is str else ""
+)
 def test_scales_are_robust(head, name, x):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

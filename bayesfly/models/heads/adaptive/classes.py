@@ -77,19 +77,27 @@ def _stack(trust: Any, scores: np.ndarray, classes: int, probs: np.ndarray) -> N
 
 @part
 def _judge(
-    stack: Any, trust: Any, label: int, weight: float, delay: int, classes: int, work: Work
+    stack: Any,
+    trust: Any,
+    label: int,
+    weight: float,
+    rest: float,
+    delay: int,
+    classes: int,
+    work: Work,
 ) -> None:
     """The stack learns from the scores that the row had when it was predicted.
 
     With the gradient g = S^T (y - p), its covariance takes a rank-one update along g / (1 - p_y),
-    with the curvature (1 - p_y) max(p_y, 0.1).
+    with the curvature (1 - p_y) max(p_y, 0.1). ``rest`` is the share of all but the commonest class.
     """
     scores, probs, direction = work.scores, work.stacked, work.terms[0]
     advantage = scores[label, _FREQUENCY] - math.log(max(probs[label], _FLOOR))
     stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, delay)
     if delay:  # the weights have moved on since
         _stack(trust, scores, classes, probs)
-    missed, drift = 1 - probs[label], stacking.drift(delay)
+    # Where nearly all rows have one class, the others' rates take many rows to measure.
+    missed, drift = 1 - probs[label], stacking.drift(delay) * min(rest / 0.1, 1.0) ** 2
     for i in range(_USED):
         gradient = 0.0
         for c in range(classes):
@@ -186,7 +194,10 @@ def run(parcel: np.ndarray, classes: int, learning: bool, again: bool) -> None:
                     out[row, EPISTEMIC, c] = _PRIORS[0] * work.moments[VARIANCES, 0, c]
             if learning and turn == readouts.ANSWER:
                 state.trust[(now + 1) % (delay + 1), 0] = latest  # `trust` moves on from there
-                _judge(stack, trust, label, weight, delay, classes, work)
+                rest = 1.0
+                for c in range(classes):
+                    rest = min(rest, 1 - past[c].centre)
+                _judge(stack, trust, label, weight, rest, delay, classes, work)
                 _choose_group(stack, trust, own, categories, label, past[label].centre)
                 listen(state.alarm[0], 1.0 - work.probs[SETTLED, label])
             if learning and (turn != readouts.ANSWER or not delay):

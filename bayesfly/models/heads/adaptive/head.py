@@ -149,7 +149,10 @@ class AdaptiveHead(Head):
 
     def begin(self, regression: bool, window: float, groups: int | None = None) -> None:
         """Say what is learned, the longest window in rows, and how many slots belong to columns."""
-        counters = self.arrays()[0].counters
+        state = self.arrays()[0]
+        counters = state.counters
+        if not counters["rows"][0]:
+            storage.start_stacks(state, regression)
         counters["regression"], counters["forgetting"] = regression, 1 / window
         if groups is not None:
             counters["groups"] = groups

@@ -73,10 +73,16 @@ def fresh(sizes: Sizes) -> tuple[State, Rows]:
     )
     state.covariances[:] = np.eye(features)
     state.past["noise"] = state.stacks["noise"] = state.trust["slow_error"] = 1
-    state.trust["weights"][..., 0] = 1
-    state.stacks["covariance"] = layout.STACK_PRIOR * np.eye(layout.SCORES)
     state.stacks["noise_covariance"] = 0.05 * np.eye(layout.NOISE_TERMS)
     return state, blank_rows(delay, inputs, active, slots, sizes.stacks)
+
+
+def start_stacks(state: State, regression: bool) -> None:
+    """They begin by trusting the slowest readout."""
+    variances = np.full(layout.SCORES, layout.STACK_PRIOR)
+    if not regression:  # scores between 0 and 1 need larger weights than log probabilities do
+        variances[layout.FILTERED : layout.FURTHER] = 2.0
+    state.trust["weights"][..., 0], state.stacks["covariance"] = 1, np.diag(variances)
 
 
 def blank_rows(rows: int, inputs: int, active: int, slots: int, targets: int) -> Rows:
