@@ -213,15 +213,15 @@ class FlyEstimator(BaseEstimator, ABC):
         stream.warn_of_strays()
 
     def _learn_quickly(self, stream: Stream, x: Any, target: float, weight: Any) -> list[float]:
-        """Learn a dict of numbers alone, and return the answer from before; or else nothing."""
+        """Learn a dict the quick way, and return the answer from before; or else nothing."""
         if weight is None:
             weight = 1.0
         elif not isinstance(weight, float | int) or not WEIGHTS[0] <= weight <= WEIGHTS[1]:
             return []
-        if (plain := stream.plain) is None or not plain.read(x):
-            return []
         self._follow_parameters(stream)
-        answer, stream.drifted = stream.bench().learn(plain.numbers, target, weight)
+        if (bench := stream.quickly(x, True)) is None:
+            return []
+        answer, stream.drifted = bench.learn(target, weight)
         return answer
 
     def _follow_parameters(self, stream: Stream) -> None:
@@ -255,8 +255,8 @@ class FlyEstimator(BaseEstimator, ABC):
         return self._each_block(X, lambda events: self._fitted().circuit.means(events))
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
-        if (plain := stream.plain) is not None and plain.read(x):
-            return stream.bench().answer(plain.numbers)
+        if (bench := stream.quickly(x, False)) is not None:
+            return bench.answer()
         return self._means([as_dict(x)])[0].tolist()
 
 

@@ -133,8 +133,6 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
                     stream.hits += probs.index(max(probs)) == number
                     return
             self.partial_fit([as_dict(x)], np.fromiter([y], object), sample_weight=sample_weight)
-            if self._stream is not None:
-                self._stream.note_dict(x)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """Each label's probability for one dict. It is empty before anything has been learned."""

@@ -13,6 +13,8 @@ from bayesfly.tables.base import FlyEstimator, as_dict
 from bayesfly.tables.columns import values
 from bayesfly.tables.stream import Stream
 
+_PLAIN = (float, int, np.integer, np.float32)
+
 
 class FlyRegressor(RegressorMixin, FlyEstimator):
     """A `FlyModel` that predicts raw targets from raw tables, with intervals.
@@ -110,17 +112,17 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         """Learn from one dict and its target."""
         with self._turns:
             stream = self._stream
-            plain = isinstance(y, float | int) and abs(y) <= values.LARGEST
+            plain = (
+                isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= values.LARGEST
+            )
             if (
                 plain
                 and stream
                 and stream.flat
-                and self._learn_quickly(stream, x, y, sample_weight)
+                and self._learn_quickly(stream, x, float(y), sample_weight)
             ):
                 return
             self.partial_fit([as_dict(x)], [y], sample_weight=sample_weight)
-            if self._stream is not None:
-                self._stream.note_dict(x)
 
     def predict_one(self, x: Any) -> Any:
         """The target of one dict, or None before anything has been learned."""

@@ -14,11 +14,12 @@ from bayesfly.common.turns import Turns
 from bayesfly.inference.checkpoint import snapshot
 from bayesfly.inference.training.learner import Learner
 from bayesfly.tables import labels as class_labels
+from bayesfly.tables.circuits.bench import Bench
 from bayesfly.tables.circuits.circuit import Circuit, Recipe
 from bayesfly.tables.circuits.fixed import FixedCircuit
-from bayesfly.tables.circuits.live import Bench, LiveCircuit
-from bayesfly.tables.columns.dicts import PlainReader
+from bayesfly.tables.circuits.live import LiveCircuit
 from bayesfly.tables.columns.layout import Events, Layout
+from bayesfly.tables.columns.quick import QuickReader
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.tables import Blocks
 
@@ -40,7 +41,6 @@ class Stream:
         hits: Rows whose class was predicted before it was learned.
         flat: Whether a regression's targets came as a vector.
         drifted: Whether the drift alarm sounded during the latest call that learned.
-        plain: A quick reader for the dicts that have come so far, if they allow one.
         checked: The estimator's parameters, as last compared with those in effect.
     """
 
@@ -49,7 +49,7 @@ class Stream:
         self.numbers: dict[Hashable, int] = {}
         self.announced, self.hits = 1, 0.0
         self.flat, self.drifted = True, False
-        self.plain: PlainReader | None = None
+        self._reader: QuickReader | None = None
         self.checked: tuple[Any, ...] = ()
         self._warned: set[int] = set()
 
@@ -103,15 +103,14 @@ class Stream:
             self.circuit.recipe, self.parameters = recipe, self.parameters | possible
         return [name for name in changed if name not in possible]
 
-    def note_dict(self, x: Any) -> None:
-        """Prepare the quick way for dicts like the one that has just been learned."""
-        layout = self.columns.layout
-        if self.plain is None and isinstance(self.circuit, LiveCircuit):
-            self.plain = PlainReader(x, layout) if PlainReader.suits(x, layout) else None
-
-    def bench(self) -> Bench:
-        assert isinstance(self.circuit, LiveCircuit)
-        return self.circuit.bench()
+    def quickly(self, x: Any, learning: bool) -> Bench | None:
+        """A bench on which the dict lies ready, if it and the head allow that."""
+        circuit, reader = self.circuit, self._reader
+        if type(circuit) is not LiveCircuit:
+            return None
+        if reader is None:
+            reader = self._reader = QuickReader(self.columns.layout)
+        return circuit.lay_out(reader.numbers, reader.keys, learning) if reader.read(x) else None
 
     def warn_of_strays(self) -> None:
         new = set(self.circuit.strayed()) - self._warned
@@ -178,7 +177,7 @@ class Stream:
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plain": None, "checked": ()}
+        return vars(self) | {"_reader": None, "checked": ()}
 
     def _learn(
         self, layout: Layout, events: Events, y: np.ndarray, weights: np.ndarray | None
@@ -187,7 +186,7 @@ class Stream:
         circuit = self.circuit
         circuit.catch_up()
         if layout is not self.columns.layout:
-            self.columns, self.plain = self.columns.under(layout), None
+            self.columns, self._reader = self.columns.under(layout), None
         if y.ndim > 1:
             circuit.learn(layout, events, y, weights)
             return

@@ -83,7 +83,7 @@ def test_categories_calendars_and_gaps_are_learned(head):
         )
 
 
-@every_head
+@pytest.mark.parametrize("head", ["adaptive", "full", "mean-field"])
 def test_a_key_that_comes_late_is_learned_and_one_that_goes_is_missed(head):
     model, rng = classifier(head), np.random.default_rng(0)
     model.fit([{"old": value} for value in rng.normal(size=40)], rng.integers(2, size=40))
@@ -168,7 +168,7 @@ def test_no_columns_unit_matters_to_another(head, width):
     found = []
     for units in (1, 1024):
         x = np.c_[flag, units * noise]
-        model = classifier(head, warm_up=512).fit(x[:1400], flag[:1400])
+        model = classifier(head, warm_up=512, kenyon_cells=800).fit(x[:1400], flag[:1400])
         found.append(model.predict_proba(x[1400:]))
     np.testing.assert_array_equal(*found)
     assert np.mean(found[0].argmax(1) == flag[1400:]) > 0.9

@@ -34,11 +34,11 @@ class Vocabulary:
         return min(room, self.limit)
 
     def cells(self, keys: np.ndarray, learning: bool) -> np.ndarray:
-        known, flat = self._cells, keys.ravel().tolist()
-        found = list(map(known.get, flat))
-        if None in found:
-            found = [known[key] if key in known else self._new(key, learning) for key in flat]
-        return np.array(found, np.int32).reshape(keys.shape)
+        return np.array(self.listed(keys.ravel().tolist(), learning), np.int32).reshape(keys.shape)
+
+    def listed(self, keys: list[int], learning: bool) -> list[int]:
+        known = self._cells
+        return [known[key] if key in known else self._new(key, learning) for key in keys]
 
     def _new(self, key: int, learning: bool) -> int:
         if len(self._cells) == self.limit:

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import operator
-import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,35 +13,6 @@ from bayesfly.tables.columns.tables import BLOCK, Blocks
 from bayesfly.tables.columns.values import CATEGORY, NUMBER, TIME
 
 MOST_LATE = 128  # columns that dicts may add after the first row. Further keys are loose entries.
-
-
-class PlainReader:
-    """Reads, in a microsecond, dicts that have the keys of ``example`` and a number for each."""
-
-    def __init__(self, example: Mapping[Any, Any], layout: Layout) -> None:
-        keys = {str(key): key for key in example}
-        ordered = [keys[name] for name in layout.names]
-        self.layout, self.numbers = layout, np.zeros((1, len(ordered)))
-        self._memory = self.numbers.data
-        self._length, self._pack = len(ordered), struct.Struct(f"{len(ordered)}d").pack_into
-        self._get = operator.itemgetter(*ordered) if ordered[1:] else lambda x: (x[ordered[0]],)
-
-    @staticmethod
-    def suits(example: Mapping[Any, Any], layout: Layout) -> bool:
-        if not layout.only_numbers or any(column.late for column in layout.columns):
-            return False
-        return bool(example) and set(map(str, example)) == set(layout.names)
-
-    def read(self, x: Any) -> bool:
-        """Write the row to ``numbers``, or return False if it is not such a dict."""
-        if type(x) is not dict or len(x) != self._length:
-            return False
-        try:
-            found = self._get(x)
-            self._pack(self._memory, 0, *found)
-            return math.hypot(*found) <= values.LARGEST
-        except (KeyError, struct.error, OverflowError):
-            return False
 
 
 def grown(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], first: bool) -> Layout:
@@ -59,6 +28,19 @@ def grown(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], first: b
     return layout.grown(sorted(new.values(), key=natural_order)[: max(room, 0)])
 
 
+def write(
+    place: tuple[Column, int, int], value: Any, numbers: np.ndarray, keys: np.ndarray
+) -> None:
+    """Put one value into a row that was blank."""
+    (name, kind, _), at, slot = place
+    if kind == CATEGORY:
+        keys[slot] = values.category(name, value)
+    elif kind != TIME:
+        numbers[at] = values.READERS[kind](value)
+    elif not math.isnan(seconds := values.instant(value)):
+        calendar.write(name, int(seconds), numbers[at:], keys[slot:])
+
+
 def read_one(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: int = 0) -> Events:
     """One row. A key that has no column is a loose entry."""
     numbers, keys = layout.blank(1)
@@ -67,14 +49,8 @@ def read_one(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: 
         try:
             if name not in layout.places:
                 loose += _loose_entry(name, value, name in coded)
-                continue
-            column, at, slot = layout.places[name]
-            if column.kind == CATEGORY:
-                keys[0, slot] = values.category(name, value)
-            elif column.kind != TIME:
-                numbers[0, at] = values.READERS[column.kind](value)
-            elif not math.isnan(seconds := values.instant(value)):
-                calendar.write(name, int(seconds), numbers[0, at:], keys[0, slot:])
+            else:
+                write(layout.places[name], value, numbers[0], keys[0])
         except values.BadValueError as error:
             raise located(error, row, name, None) from None
     if not loose or sum(column.late for column in layout.columns) < MOST_LATE:

@@ -108,6 +108,14 @@ class Layout:
             amounts = np.concatenate([amounts, scaled], axis=1)
         return Events(numbers, keys, amounts)
 
+    def keys_of_one(self, numbers: list[float], keys: list[int]) -> list[int]:
+        """The keys that `events` gives a single row, without NumPy's cost for each call."""
+        filled = [key or gap for key, gap in zip(keys, self._gaps.tolist(), strict=True)]
+        flags = zip(numbers, self._late.tolist(), self._flags.tolist(), strict=True)
+        return filled + [
+            flag for number, late, flag in flags if flag and (number != number) != late
+        ]
+
 
 def natural_order(column: Column) -> tuple[list[Any], str]:
     """By name, with x2 before x10."""

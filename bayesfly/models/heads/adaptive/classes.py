@@ -89,7 +89,7 @@ def _judge(
     """The stack learns from the scores that the row had when it was predicted.
 
     With the gradient g = S^T (y - p), its covariance takes a rank-one update along g / (1 - p_y),
-    with the curvature (1 - p_y) max(p_y, 0.1). ``rest`` is the share of all but the commonest class.
+    with the curvature (1 - p_y) max(p_y, 0.1). ``rest`` is the share of the rarer classes.
     """
     scores, probs, direction = work.scores, work.stacked, work.terms[0]
     advantage = scores[label, _FREQUENCY] - math.log(max(probs[label], _FLOOR))

@@ -100,6 +100,11 @@ class AdaptiveHead(Head):
         """How often the drift alarm has sounded."""
         return int(self.arrays()[0].alarm["count"][0])
 
+    @property
+    def groups(self) -> int:
+        """How many of a row's first slots belong to columns."""
+        return int(self.arrays()[0].counters["groups"][0])
+
     def windows(self, longest: float) -> list[float]:
         return [min(window, longest) for window in WINDOWS]
 
