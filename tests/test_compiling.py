@@ -21,7 +21,7 @@ with event.install_recorder("numba:compile") as compiled:
         learner = bayesfly.Learner(model, N=5000)
         learner.fit((x, y))
         learner.predict(x[0]), learner.step(x[0], y[0]), learner.predict(x)
-    table = pandas.DataFrame({"a": x[:, 0], "b": x[:, 1].round().astype(str), "c": y})
+    table = pandas.DataFrame({"a": x[:, 0], "b": np.where(x[:, 1] > 0, "u", "v"), "c": y})
     for estimator in (bayesfly.FlyClassifier(), bayesfly.FlyRegressor()):
         estimator.fit(table, y, sample_weight=1 + y).predict(table)
         estimator.learn_one({"a": 0.5, "b": "new", "c": 1}, 2)
