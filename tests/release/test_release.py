@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 
 import bayesfly
 from tests.helpers import ROOT
@@ -33,6 +34,8 @@ def assert_pinned(found, name, moment):
 def test_a_stored_learner_answers_and_goes_on_as_it_did(name):
     learner = bayesfly.load(FOLDER / f"{name}.safetensors")
     assert_pinned(cases.answers(name, learner.model), name, "stored")
+    if name == "converted" and torch.__version__ < "2.14":
+        pytest.skip("an older torch draws other dropout masks from the same seed")
     cases.learn(name, learner, cases.AFTER)
     assert_pinned(cases.answers(name, learner.model), name, "further")
 

@@ -99,7 +99,7 @@ class PreparedModel:
         """The caller has the model's turn."""
         self.check(likelihood)
         rows, shape, columns = self.intake.rows(x, task)
-        if self.structure.head is None or self._trained_elsewhere():
+        if self.structure.head is None or (shape == (1,) and self._trained_elsewhere()):
             self._check_outputs(likelihood, shape)
         parts: list[Fields | DeferredOutputs] = []
         scale, scorer = None, Scorer(self.record.sketch, self.reader.gain, len(rows))

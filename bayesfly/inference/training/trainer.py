@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
+from bayesfly.common.turns import Turns
 from bayesfly.inference.engines import fisher
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
@@ -42,12 +43,15 @@ class Trainer:
     def __init__(self, state: LearnerState) -> None:
         self.state = state
         self.record = record_of(state.model)
-        self.turns = self.record.turns
         self.scale = ScaleWatch()
         self._loads = self.record.loads
         self._engines: Engines | None = None
         self._lane: Lane | None = None
         self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
+
+    @property
+    def turns(self) -> Turns:
+        return self.record.turns
 
     def engines(self) -> Engines:
         """Those for the model as it is now."""
