@@ -62,17 +62,25 @@ class Encoder:
         options = (False, False) if raw else self._options
         cells, values = np.empty((len(x), k), np.int32), np.empty((len(x), k), np.float32)
 
+        if len(x) == 1:
+            self._run(x, options, cells, values)
+            return cells, values
+
         def run(rows: slice) -> None:
-            try:
-                memory = self._idle_memory.pop()
-            except IndexError:
-                memory = wiring.memory_for(self._wiring)
-            arranged = self._wiring, self._rough, memory
-            screening.encode(*arranged, x[rows], *options, cells[rows], values[rows])
-            self._idle_memory.append(memory)
+            self._run(x[rows], options, cells[rows], values[rows])
 
         threads.share(run, len(x), self.microseconds, screening.BLOCK)
         return cells, values
+
+    def _run(
+        self, x: np.ndarray, options: tuple[bool, bool], cells: np.ndarray, values: np.ndarray
+    ) -> None:
+        try:
+            memory = self._idle_memory.pop()
+        except IndexError:
+            memory = wiring.memory_for(self._wiring)
+        screening.encode(self._wiring, self._rough, memory, x, *options, cells, values)
+        self._idle_memory.append(memory)
 
 
 _encoders: weakref.WeakKeyDictionary[FlyExpansion, Encoder] = weakref.WeakKeyDictionary()
