@@ -1,14 +1,12 @@
 """One function from a model's posterior."""
 
-import copy
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.models.convert import to_deterministic
+from bayesfly.models.copying import copy_of
 from bayesfly.models.gaussian import gaussians
 from bayesfly.models.heads.base import Head
 from bayesfly.models.record import record_of
@@ -31,18 +29,23 @@ def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
     True
     """
     rng, record = np.random.default_rng(checks.draw_seed(seed)), record_of(model)
-    heads = [part for part in model.modules() if isinstance(part, Head) and not part.layers()]
+    heads = {
+        name: part
+        for name, part in model.named_modules()
+        if isinstance(part, Head) and not part.layers()
+    }
     if not heads and not any(weight.stochastic for weight in gaussians(model).values()):
         raise ValueError(
             "the model has no posterior to draw from: it needs a full head, or Gaussian layers "
             "that a Bayesian rule trains. models.bayesianize converts a plain network"
         )
     with record.turns:
-        drawn: dict[int, Any] = {}  # deepcopy takes these in place of the heads, which are large
-        for head in heads:
+        function = copy_of(model)
+        for name, head in heads.items():
             head.check(record.likelihood)
-            drawn[id(head)] = head.draw(rng)
-        function = copy.deepcopy(model, drawn)
+            if not name:
+                return head.draw(rng).eval()
+            function.set_submodule(name, head.draw(rng))
     weights = gaussians(function).values()
     with torch.no_grad():
         for weight in weights:

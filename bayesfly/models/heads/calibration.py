@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bayesfly.likelihoods.outputs import Calibration
 from bayesfly.models.heads.base import Head
-from bayesfly.models.heads.link import keep_labels
+from bayesfly.models.heads.link import keep_labels, softmax
 
 _POWERS = np.array([0.25, 0.375, 0.5, 0.75, 1.0, 1.5, 2.0])
 _SHARES = np.array([0, 0.003, 0.02, 0.08, 0.25, 0.5, 0.75, 1.0])
@@ -72,8 +72,7 @@ def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.
     raised, frequencies = probs**power, counts.astype(np.float64) + 1 / len(counts)
     mixed = (1 - share) * raised / raised.sum(axis=1, keepdims=True)
     mixed += share * frequencies / frequencies.sum()
-    mixed = np.exp(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
-    return mixed / mixed.sum(axis=1, keepdims=True)
+    return softmax(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
 
 
 def _on_host(buffer: Tensor | None) -> np.ndarray:

@@ -12,7 +12,7 @@ from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.heads import factoring
 from bayesfly.models.heads.base import CodeBlock
 from bayesfly.models.heads.drawn import DrawnReadout
-from bayesfly.models.heads.link import Evidence, Link, fit_link
+from bayesfly.models.heads.link import Evidence, Link, fit_link, softmax
 from bayesfly.models.heads.solution import Solution
 
 # A softmax is the chance of the largest score under Gumbel noise of this deviation. So one
@@ -56,8 +56,7 @@ class Classes(NamedTuple):
         # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
         found = logits, _GUMBEL * np.sqrt(spread)[:, None], novelty
         logits, deviation, novelty = (part.astype(np.float32) for part in found)
-        probs = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
-        return Belief(logits, deviation, novelty, probs / probs.sum(axis=1, keepdims=True))
+        return Belief(logits, deviation, novelty, softmax(logits))
 
     def draw(self, solution: Solution, root: np.ndarray, rng: np.random.Generator) -> DrawnReadout:
         """Logits with the mean and the deviation of `belief`, correlated as the posterior says."""

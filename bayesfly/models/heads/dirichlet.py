@@ -9,6 +9,7 @@ from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.heads.base import CodeBlock, Defaults
 from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights
 from bayesfly.models.heads.growth import with_room
+from bayesfly.models.heads.link import softmax
 
 _POWERS = 2.0 ** np.arange(0, 7.5, 0.5)
 
@@ -49,7 +50,9 @@ class DirichletHead(ClassCountingHead):
         power = voting.best_power(_POWERS, losses, totals, scales, self.balanced)
         # The deviation of log(vote), if the vote were log-normal.
         deviation = np.sqrt(np.log1p(variance / mean**2))
-        return Belief(power * np.log(mean), power * deviation, inverse)
+        # The power was chosen for the mean vote, so draws would flatten the probabilities twice.
+        logits = power * np.log(mean)
+        return Belief(logits, power * deviation, inverse, softmax(logits))
 
     def _absorb(self, code: CodeBlock, y: np.ndarray, units: np.ndarray, batch: int) -> np.ndarray:
         from bayesfly.models.heads import voting

@@ -11,7 +11,8 @@ SINGULAR = "the full head's precision is singular: build it with a larger prior"
 # Below this many cells a solve is quick anyway. Above the other, a second matrix is too dear.
 _REFINED_CELLS = range(1500, 16_000)
 _REFINEMENTS = 6
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-7  # scores are rounded to float32 before they are compared
+_STRIPE = 256
 
 
 def precision(gram: np.ndarray, cells: int, penalty: float) -> np.ndarray:
@@ -62,7 +63,7 @@ def solve(root: np.ndarray, columns: np.ndarray) -> np.ndarray:
 def refined_solve(matrix: np.ndarray, sums: np.ndarray) -> np.ndarray | None:
     """Solve by a float32 factor, and refine the answer with residuals in float64.
 
-    That is a sixth of the time of `invert`. It gives None where it would not pay, or where the
+    That takes a quarter of the time of `invert`. It gives None where it would not pay, or where the
     matrix is too near to singular for float32.
     """
     from scipy.linalg import blas, lapack
@@ -71,8 +72,10 @@ def refined_solve(matrix: np.ndarray, sums: np.ndarray) -> np.ndarray | None:
     if cells not in _REFINED_CELLS or columns > cells / 20:
         return None
     scale = 1 / matrix.diagonal().max()  # stored weights can lie beyond float32's range
-    rough = np.empty(matrix.shape, np.float32)
-    np.multiply(matrix, scale, out=rough, casting="same_kind")
+    rough = np.zeros(matrix.shape, np.float32)
+    for top in range(0, cells, _STRIPE):
+        lower = slice(top, top + _STRIPE), slice(top + _STRIPE)
+        np.multiply(matrix[lower], scale, out=rough[lower], casting="same_kind")
     if not factor(rough):
         return None
     mean, residual, before = np.zeros(sums.shape, order="F"), sums, None

@@ -8,6 +8,8 @@ with a dense strip of the code, zeros included, on whole vectors. That is severa
 dense codes, but sweeps the whole triangle, which only a block of many rows repays.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bayesfly.common.jit import kernel
@@ -22,6 +24,14 @@ _TILE = 256  # rows of the triangle that are worked on together
 _PIECE = 16 * _CHUNK  # samples whose strips fit the second-level cache
 # Rough microseconds for a scattered term, for a term of a panel, and to sweep one entry.
 _SCATTERED, _PANELLED, _SWEPT = 1.6e-3, 1e-4, 2e-3
+
+
+class _Lists(NamedTuple):
+    """For each chunk of samples and each cell, the samples that fire it, in the stream's order."""
+
+    starts: np.ndarray  # (chunks, cells + 2): where each cell's list begins in the two below
+    offsets: np.ndarray  # where the sample's strip lies among its chunk's
+    factors: np.ndarray  # the cell's activity
 
 
 def add_outer_products(
@@ -66,18 +76,18 @@ def by_panels(
 ) -> None:
     chunks, panels = -(-len(cells) // _CHUNK), -(-width // _PANEL)
     starts = np.zeros((chunks, width + 2), np.int32)
-    offsets, factors = np.empty(cells.size, np.int16), np.empty(cells.size, np.float32)
+    lists = _Lists(starts, np.empty(cells.size, np.int16), np.empty(cells.size, np.float32))
 
     def sort(part: slice) -> None:
-        _sort_chunks(part.start, part.stop, cells, values, starts, offsets, factors)
+        _sort_chunks(part.start, part.stop, cells, values, lists)
 
     def work(part: slice) -> None:
         strips, tile = (aligned_zeros(n * _PANEL, np.float64) for n in (chunks * _CHUNK, _TILE))
         for first, last in _folded(part, panels):
-            cursors = np.count_nonzero(cells < first * _PANEL, axis=1)
             for left in range(first * _PANEL, last * _PANEL, _PANEL):
-                _fill_strips(strips, left, cursors, cells, values, weights)
-                _add_panel(gram, width, left, strips, tile, starts, offsets, factors)
+                strips.fill(0)
+                _fill_strips(strips, left, min(left + _PANEL, width), lists, weights)
+                _add_panel(gram, width, left, strips, tile, lists)
 
     half = (panels + 1) // 2
     share(sort, chunks, _CHUNK * cells.shape[1] / 100)
@@ -129,15 +139,9 @@ def _scatter(
 
 @kernel
 def _sort_chunks(
-    first: int,
-    last: int,
-    cells: np.ndarray,
-    values: np.ndarray,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    factors: np.ndarray,
+    first: int, last: int, cells: np.ndarray, values: np.ndarray, lists: _Lists
 ) -> None:
-    """In each chunk, list for every cell the strips of the samples that fire it, and how much."""
+    starts, offsets, factors = lists
     active = cells.shape[1]
     for chunk in range(first, last):
         begin, end, ends = chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(cells)), starts[chunk]
@@ -156,36 +160,23 @@ def _sort_chunks(
 
 @kernel
 def _fill_strips(
-    strips: np.ndarray,
-    left: int,
-    cursors: np.ndarray,
-    cells: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray,
+    strips: np.ndarray, left: int, right: int, lists: _Lists, weights: np.ndarray
 ) -> None:
-    """Each weighted code from the cell ``left`` on, with its zeros. The cursors move past it."""
-    for at in range(len(strips)):
-        strips[at] = 0
-    for sample in range(len(cells)):
-        i = cursors[sample]
-        while i < cells.shape[1] and cells[sample, i] < left + _PANEL:
-            strips[sample * _PANEL + cells[sample, i] - left] = weights[sample] * values[sample, i]
-            i += 1
-        cursors[sample] = i
+    """Write each weighted code's cells from ``left`` to ``right`` among its strip's zeros."""
+    starts, offsets, factors = lists
+    for chunk in range(len(starts)):
+        for cell in range(left, right):
+            for term in range(starts[chunk, cell], starts[chunk, cell + 1]):
+                at = chunk * _CHUNK * _PANEL + offsets[term]
+                strips[at + cell - left] = weights[at // _PANEL] * factors[term]
 
 
 @kernel
 def _add_panel(
-    gram: np.ndarray,
-    width: int,
-    left: int,
-    strips: np.ndarray,
-    tile: np.ndarray,
-    starts: np.ndarray,
-    offsets: np.ndarray,
-    factors: np.ndarray,
+    gram: np.ndarray, width: int, left: int, strips: np.ndarray, tile: np.ndarray, lists: _Lists
 ) -> None:
     """The columns from ``left`` on, a tile at a time. The last chunks fetch the next tile."""
+    starts, offsets, factors = lists
     for top in range(left, width, _TILE):
         rows = min(_TILE, width - top)
         _copy_tile(gram, tile, left, top, rows, False)

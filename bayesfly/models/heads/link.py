@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesfly.models.heads.solution import Solution
 
+_WEAK_SLOPE, _RARE_SAMPLES = 0.6, 200
 _MARGIN = 1e-3  # a lead in logits that float32 can still tell
 
 
@@ -67,10 +68,16 @@ def keep_labels(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return logits
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """In float64, over the last axis."""
+    probs = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    return probs / probs.sum(axis=-1, keepdims=True)
+
+
 def fit_link(solution: Solution, totals: np.ndarray, scales: np.ndarray, seen: Evidence) -> Link:
     """The link for classes with these stored totals, each to be weighted by its scale.
 
-    The constants were chosen on held-out rows of 42 problems, which ``docs/models.md`` describes.
+    The constants were chosen on held-out rows of 57 problems, which ``docs/models.md`` describes.
     """
     counts = totals / seen.unit
     frequencies = (counts + 0.5 / len(counts)) / (counts.sum() + 0.5)
@@ -108,6 +115,9 @@ def _cross_validated(solution: Solution, totals: np.ndarray, seen: Evidence) -> 
     if min(covariance, score_variance, label_variance) > 1e-12:
         slope = min(covariance / score_variance, 1.0)
         explained = min(covariance**2 / (score_variance * label_variance), 0.99)
+    # With a few dozen samples of a rare class, a weak signal often looks like none.
+    unsure = _RARE_SAMPLES / (_RARE_SAMPLES + label_variance * seen.total / seen.unit)
+    slope += unsure * max(_WEAK_SLOPE - slope, 0)
     # The only sample of a class cannot be predicted from the others, so a few samples say little.
     # One imaginary sample a class stands for scores that are unbiased and half right.
     classes = np.count_nonzero(totals)
