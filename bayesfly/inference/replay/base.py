@@ -55,6 +55,7 @@ class Replay(ABC):
     """
 
     name: ClassVar[str] = "replay"
+    ahead: ClassVar[int] = 32  # the most real rows for which rehearsed ones are drawn at once
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

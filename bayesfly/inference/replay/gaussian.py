@@ -31,8 +31,9 @@ class GaussianReplay(Replay):
     """
 
     name = "gaussian"
+    ahead = 128
 
-    def __init__(self, rank: int = 32, rows: int = 3) -> None:
+    def __init__(self, rank: int = 64, rows: int = 3) -> None:
         super().__init__(rows)
         self.rank = checks.count("rank", rank)
         self._clusters: Clusters | None = None
@@ -70,7 +71,7 @@ class GaussianReplay(Replay):
         clusters = self._current(math.prod(shape))
         # One draw from each of `count` equal bands, so that every class gets close to its share.
         cumulative = np.cumsum(clusters.masses)
-        bands = (rng.permutation(count) + rng.random()) / count * cumulative[-1]
+        bands = (np.arange(count) + rng.random()) / count * cumulative[-1]
         labels = np.searchsorted(cumulative, bands, side="right").clip(max=len(cumulative) - 1)
         stats = clusters.stats[labels]
         variances = stats[:, layout.VARIANCES :]
@@ -78,7 +79,8 @@ class GaussianReplay(Replay):
         lengths = np.sqrt(variances * stretch[:, None]) * rng.standard_normal(variances.shape)
         rows = np.empty((count, clusters.width), np.float32)
         kernels.combine(clusters.vectors, labels, lengths.astype(np.float32), rows)
-        return rows.reshape(count, *shape), labels
+        order = rng.permutation(count)  # only now, so that a class's directions stayed in the cache
+        return rows[order].reshape(count, *shape), labels[order]
 
     def _current(self, width: int) -> Clusters:
         """The clusters whose arrays are ``memory``, which a checkpoint may have replaced."""

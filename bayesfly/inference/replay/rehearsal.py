@@ -14,7 +14,6 @@ from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.models.multihead import MultiHead
 
-_REAL_ROWS_AHEAD = 32
 _DRAWS, _CHANCES = 1, 2  # keys of the two streams of random numbers
 
 
@@ -59,7 +58,7 @@ class Rehearsal:
         if not replay.seen:
             return 1
         if self.y is None or len(self.y) < needed:
-            steps = max(1, min(replay.seen // 8, _REAL_ROWS_AHEAD) // block.batch)
+            steps = max(1, min(replay.seen // 8, replay.ahead) // block.batch)
             rng = np.random.default_rng([engine.seed, _DRAWS, replay.seen])
             self.x, self.y = _checked(replay.draw(steps * needed, rng), steps * needed, block)
         return len(self.y) // needed if _scores_from_probs(engine, block) else 1
