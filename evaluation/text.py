@@ -55,22 +55,30 @@ def messages(name: str) -> dict[str, Messages]:
     return found
 
 
+class Encoder(torch.nn.Module):
+    """Frozen MiniLM: from `tokens` to the mean of each text's token vectors, at unit length."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = _load()[1].requires_grad_(False)
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        vectors = self.network(**batch).last_hidden_state
+        return torch.nn.functional.normalize((vectors * batch["attention_mask"][..., None]).sum(1))
+
+
+def tokens(texts: list[str]) -> Any:
+    return dict(_load()[0](texts, padding=True, truncation=True, return_tensors="pt"))
+
+
 def embed(texts: list[str]) -> np.ndarray:
-    """The mean of each text's token vectors, at unit length. Texts of like length share a batch."""
-    tokenizer, network = _load()
-    found = np.empty((len(texts), network.config.hidden_size), np.float32)
-    if not texts:
-        return found
-    order = np.argsort([len(tokens) for tokens in tokenizer(texts)["input_ids"]], kind="stable")
+    """Texts of like length share a batch, so that little of it is padding."""
+    encoder = Encoder()
+    found = np.empty((len(texts), encoder.network.config.hidden_size), np.float32)
+    order = np.argsort([len(_load()[0].tokenize(text)) for text in texts], kind="stable")
     for start in range(0, len(order), _BATCH):
         rows = order[start : start + _BATCH]
-        batch = tokenizer(
-            [texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt"
-        )
-        with torch.no_grad():
-            tokens = network(**batch).last_hidden_state
-        summed = (tokens * batch["attention_mask"][..., None]).sum(1)
-        found[rows] = torch.nn.functional.normalize(summed).numpy()
+        found[rows] = encoder(tokens([texts[row] for row in rows])).numpy()
     return found
 
 
