@@ -65,3 +65,14 @@ def test_a_constant_target_is_repeated_and_a_missing_one_refused(head):
         with pytest.raises(ValueError, match="index 1\\) has the target"):
             model.partial_fit(X[:2], [1, bad])
     assert model.n_samples_seen_ == 50
+
+
+def test_the_unit_of_the_weights_does_not_matter_to_the_adaptive_head():
+    weights = RNG.uniform(0.5, 2, 200)
+    models = (regressor().fit(X[:200], X[:200, 0], sample_weight=u * weights) for u in (1, 2**-10))
+    np.testing.assert_array_equal(*(model.predict(X[:9]) for model in models))
+
+
+def test_a_new_level_is_followed_within_ten_rows():
+    y = X[:, 0] + 0.1 * NOISE + 1e4 * (np.arange(3000) >= 2000)
+    assert regressor().fit(X[:2010], y[:2010]).predict(X[2010:2020]) == pytest.approx(1e4, rel=0.01)

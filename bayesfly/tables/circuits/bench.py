@@ -24,6 +24,7 @@ class Bench:
         model: With the adaptive head.
         scales: Of the numbers.
         regression: Whether the targets are numbers.
+        weigh: Turns a row's weight into the one that the head is given.
         learned: Is told each learned row's inputs, its target, and the answer from before.
 
     Attributes:
@@ -36,10 +37,12 @@ class Bench:
         model: FlyModel,
         scales: np.ndarray,
         regression: bool,
+        weigh: Callable[[float], float],
         learned: Callable[[bytes, float, list[float]], None],
     ) -> None:
         head = self._head = cast(AdaptiveHead, model.head)
         self._scales, self._learned, self._run = scales, learned, head.kernel()
+        self._weigh = weigh
         (self.state, held), sizes = head.arrays(), head.sizes
         slots, targets = head.groups + sizes.inputs, head.out_features if regression else 1
         self.row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
@@ -84,7 +87,7 @@ class Bench:
 
         Returns the answer from before, and whether the drift alarm sounded.
         """
-        self._targets[0], self._targets[1] = weight, y
+        self._targets[0], self._targets[1] = self._weigh(weight), y
         alarms = self._alarm[-1]
         answer = self.answer(True)
         self._learned(self.row.inputs.tobytes(), y, answer)

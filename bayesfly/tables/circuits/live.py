@@ -28,6 +28,7 @@ class LiveCircuit(Circuit):
         self.head = cast(AdaptiveHead, self.model.head)
         self.head.begin(recipe.regression, learner.rule.window)
         self._backlog: list[tuple[bytes, float, list[float]]] = []  # rows, targets and answers
+        self._total_weight = 0.0
         self._bench: Bench | None = None
 
     @property
@@ -44,6 +45,14 @@ class LiveCircuit(Circuit):
         if cells != bench.cells or keys != bench.keys:
             bench.place(keys, cells)
         return bench
+
+    def relative(self, weight: float) -> float:
+        """The next row's weight over the mean so far. The windows count rows, whatever its unit."""
+        self._total_weight += weight
+        return weight * (self.seen + 1) / self._total_weight
+
+    def arrays(self) -> Arrays:
+        return super().arrays() | {"total_weight": np.array([self._total_weight])}
 
     def check(self, outputs: int, weights: np.ndarray | None) -> None:
         self.head.check_size(outputs=outputs)
@@ -62,7 +71,10 @@ class LiveCircuit(Circuit):
             self._bench = None
         self.head.begin(self.recipe.regression, self.learner.rule.window, groups=layout.slots)
         rows = self._rows(events, learning=True)
-        rows.targets[:, 0] = 1 if weights is None else weights
+        weights = np.ones(len(y)) if weights is None else weights
+        totals = np.cumsum(np.append(self._total_weight, weights))[1:]
+        rows.targets[:, 0] = weights * (self.seen + 1 + np.arange(len(y))) / totals
+        self._total_weight = float(totals[-1])
         rows.targets[:, 1:] = y.reshape(len(y), -1)
         answers = self.head.run(rows, learning=True)
         self.seen += len(y)
@@ -85,7 +97,7 @@ class LiveCircuit(Circuit):
 
     def restore(self, layout: Layout, arrays: Arrays) -> None:
         super().restore(layout, arrays)
-        sizes = self.head.sizes
+        sizes, self._total_weight = self.head.sizes, arrays["total_weight"].item()
         if self.vocabulary.room > sizes.categories or max(layout.numbers, 1) != sizes.inputs:
             raise ValueError("the columns do not fit the model")
 
@@ -96,7 +108,7 @@ class LiveCircuit(Circuit):
         bench = self._bench
         if bench is None or bench.state is not self.head.arrays()[0]:
             bench = self._bench = Bench(
-                self.model, self.scales, self.recipe.regression, self._defer
+                self.model, self.scales, self.recipe.regression, self.relative, self._defer
             )
         return bench
 

@@ -92,8 +92,10 @@ def _judge(
     target, rate = (targets.tamed(past, given) - past.centre) / spread, 1 / min(past.weight, 500)
     own_miss = abs(target - work.stacked[c])
     plain_miss = abs(target - scores[OWN_LAST if trust.own_is_better else LAST])
-    advantage = (own_miss - plain_miss) / max(own_miss + plain_miss, 2 * trust.slow_error / spread)
-    stacking.weigh_fallback(stack, trust, 0.2 * min(weight, 1.0) * advantage, delay)
+    advantage = min(max(0.1 * (own_miss - plain_miss) * spread / trust.slow_error, -2.0), 2.0)
+    if past.far >= 2 and plain_miss < own_miss:  # a new level, which the readouts have yet to learn
+        advantage = 4.0
+    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, delay)
 
     error = target - _stacked(trust, scores)
     stack.noise += rate * (min(error**2, 25 * stack.noise) + 1e-12 - stack.noise)
