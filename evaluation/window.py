@@ -1,5 +1,6 @@
 """The memory window's ablation on Permuted MNIST: accuracy, OOD AUROC and variance against N."""
 
+import argparse
 import math
 from typing import Any
 
@@ -24,8 +25,30 @@ REDUCED: dict[str, Any] = {
 TINY: dict[str, Any] = {"tasks": 2, "samples": 200, "widths": [8], "windows": [1, None]}
 
 
+def best_setting(args: argparse.Namespace) -> None:
+    """The one point of the full grid that did best in the paper."""
+    scale = {"tasks": 2, "width": 8} if args.tiny else {"tasks": 200, "width": 512}
+    common = {"method": "mesu", "window": 1_200_000, "tiny": args.tiny, **scale}
+    runs = sweep.run(learn, [common | {"seed": seed} for seed in range(args.seeds)], "window", args)
+    late = np.array([run["curve"][-5:] for run in runs])
+    accuracies = late[:, :, 1].mean(axis=1), late[:, -1, 1], late[:, -1, 2]
+    aurocs = (report.spread(late[:, :, column].mean(axis=1), 3, 1) for column in (3, 4))
+    header = ["last five, late mean", "last five, at the end", "last task"]
+    header += ["AUROC", "AUROC, permuted", "published, last five"]
+    text = report.table(header, [[*(report.spread(a, 2) for a in accuracies), *aurocs, "93.83"]])
+    text += "\n\nWidth {width}, N = {window:,}, {tasks} whole tasks; ".format(**common)
+    text += f"{report.seeds(args.seeds)}. Accuracies are in %."
+    report.finish(args, "window_best", text, "evaluation.window --best")
+
+
 def main(argv: list[str] | None = None) -> None:
-    args = sweep.sweep_parser(__doc__, seeds=1, full=True).parse_args(argv)
+    parser = sweep.sweep_parser(__doc__, seeds=1, full=True)
+    parser.add_argument(
+        "--best", action="store_true", help="only the paper's best setting, in full"
+    )
+    args = parser.parse_args(argv)
+    if args.best:
+        return best_setting(args)
     scale = TINY if args.tiny else FULL if args.full else REDUCED
     windows = [1e15 if tasks is None else tasks * scale["samples"] for tasks in scale["windows"]]
     common = {
