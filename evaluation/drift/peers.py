@@ -1,6 +1,6 @@
 """River's and CapyMOA's learners on the streams, with their default settings.
 
-They take about half an hour, so their figures are stored in ``evaluation/results``.
+They are slow, so their figures are stored in ``evaluation/results``.
 ``python -m evaluation.drift.peers --publish`` measures them again. CapyMOA needs Java.
 """
 

@@ -20,6 +20,7 @@ SCRIPTS = {
     "evaluation.few_labels --seeds 1": ("few_labels", 2, (0, 1, 55, 80)),
     "evaluation.long_training": ("long_training", 2, (0, 1, 50, 95)),
     "evaluation.window": ("window", 1, (0, 2, 11, 40)),
+    "evaluation.window --best": ("window_best", 1, (0, 2, 11, 40)),
     "evaluation.animals --seeds 1": ("animals", 2, (0, 1, 35, 100)),
     "evaluation.cifar_tasks": ("cifar_tasks", 1, (0, 1, 5, 70)),
     "evaluation.extract vtab": ("extract", 2, (0, 2, 432, 432)),
