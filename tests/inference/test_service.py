@@ -240,8 +240,12 @@ def test_saving_over_a_file_keeps_its_mode(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600 and path.stat().st_size
 
 
-@pytest.mark.parametrize("head", catalogue.HEADS)
-@pytest.mark.parametrize("other", [{"coding_level": 0.3}, {"prior": 0.77}], ids=str)
+@pytest.mark.parametrize(
+    ("head", "other"),
+    [(head, {"coding_level": 0.3}) for head in catalogue.HEADS]
+    + [(head, {"prior": 0.77}) for head in ("mean-field", "full", "dirichlet")],
+    ids=str,
+)
 def test_loading_into_a_model_with_other_settings_is_refused_by_name(head, other, tmp_path):
     Learner(fly(head)).save(tmp_path / "file")
     model = fly(head, seed=1, **other)

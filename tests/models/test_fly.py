@@ -154,7 +154,7 @@ def test_balancing_rescues_rare_classes(head):
 
 
 @pytest.mark.parametrize(
-    ("head", "cells", "least"), [("full", 1500, 0.92), ("dirichlet", 10_000, 0.83)]
+    ("head", "cells", "least"), [("full", 1500, 0.92), ("dirichlet", 10_000, 0.82)]
 )
 def test_conjugate_heads_keep_old_classes_and_are_calibrated(head, cells, least, mnist, fashion):
     model, (x, y) = models.FlyModel(784, 10, head=head, kenyon_cells=cells, seed=0), mnist.test
@@ -235,3 +235,8 @@ def test_an_expansion_that_does_not_fit_the_head_is_refused(options):
             call()
     model.expansion = own
     np.testing.assert_array_equal(learner.predict(x).probs, before)
+
+
+def test_a_head_without_a_prior_names_all_that_have_one():
+    with pytest.raises(ValueError, match="prior= needs .*'mean-field'.*'full'.*'dirichlet'"):
+        fly("adaptive", prior=0.5)

@@ -92,6 +92,10 @@ def _takes(kind: type[Head], option: str) -> bool:
 def _needs(option: str, kind: type[Head]) -> str:
     if option == "compartments":
         return "compartments need head='mean-field'"
-    others = " or ".join(f"head={name!r}" for name, other in HEADS.items() if _takes(other, option))
+    others = " or ".join(
+        f"head={name!r}"
+        for name, other in HEADS.items()
+        if _takes(other, "sigma" if other is MBONHead and option == "prior" else option)
+    )
     given = "balanced=True" if option == "balanced" else f"{option}="
     return f"{given} needs {others}" if kind in KINDS else f"{kind.__name__} takes no {given}"
