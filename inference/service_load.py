@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = [
         ["labels sent, by class", sent],
         ["labels learned, by class", learned],
-        ["events left waiting", len(learner.extra)],
+        ["events left waiting", str(len(learner.extra))],
         ["accuracy of the answers", f"{np.mean(labels == predicted):.1%}"],
     ]
     header = [f"{CLIENTS} clients for {seconds} seconds, and one restart", ""]

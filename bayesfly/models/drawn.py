@@ -6,7 +6,7 @@ their names with a draw. Nothing here knows what the layer computes.
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def attach(layer: nn.Module, gaussians: Mapping[str, GaussianParameter]) -> None
     for name in gaussians:
         del layer._parameters[name]
     layer.posterior = Posterior(**gaussians).train(layer.training)
-    layer.__class__ = _drawn_class(type(layer))
+    layer.__class__ = _drawn_class(cast(Any, type(layer)))
     passes.hook(layer)  # so that it samples when it is called by itself
 
 
@@ -65,9 +65,9 @@ def detach(layer: DrawnWeights) -> None:
 
 
 @functools.cache
-def _drawn_class(plain: type[nn.Module]) -> Any:
+def _drawn_class(plain: type) -> Any:
     return type(f"Bayesian{plain.__name__}", (DrawnWeights, plain), {"plain_class": plain})
 
 
-def _blank(plain: type[nn.Module]) -> nn.Module:
+def _blank(plain: Any) -> nn.Module:
     return object.__new__(_drawn_class(plain))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ def is_fresh(network: nn.Module) -> bool:
     counters = [getattr(module, "num_batches_tracked", None) for module in network.modules()]
     if any(counter is not None and counter > 0 for counter in counters):
         return False
-    gains = [
+    gains: list[Any] = [
         module.weight
         for module in network.modules()
         if "Norm" in type(module).__name__

@@ -191,6 +191,19 @@ def test_tokens_are_known_by_their_features(converted, tmp_path):
     assert list(whole.model.state_dict()) == list(network().state_dict())
 
 
+@pytest.mark.parametrize(("include", "width"), [(None, 6), (["1", "4"], 6), (["4"], 12), ([], 6)])
+def test_a_deep_frozen_trunk_s_features_are_sketched(include, width):
+    trunk = nn.Sequential(nn.AvgPool2d(8), nn.Conv2d(1, 4, 2), nn.Tanh(), nn.Conv2d(4, 6, 2))
+    top = nn.Conv2d(6, 12, 3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3)
+    model = nn.Sequential(trunk.requires_grad_(False).eval(), *top)
+    model = model if include == [] else models.bayesianize(model, include=include)
+    x, y = blobs(2400, 25)
+    images = x.reshape(-1, 1, 5, 5).repeat(8, 2).repeat(8, 3)
+    trained(model, (images[:2000], y[:2000]), batch_size=20)
+    assert record_of(model).sketch.width == width
+    assert 0.005 < alarms(model, images[2000:]) < 0.12 and alarms(model, images[:50] + 9) > 0.9
+
+
 def test_a_frozen_encoder_s_features_are_sketched():
     model = nn.Sequential(nn.Linear(40, 5).requires_grad_(False), fly("dirichlet"))
     trained(model, blobs(1500, 40))

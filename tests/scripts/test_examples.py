@@ -18,7 +18,7 @@ SCRIPTS = {
         ("aleatoric", 1, 3, 3.7),
         ("epistemic", 1, 0.01, 0.5),
     ],
-    "variational_continual_learning.py --epochs 2": [("accuracy", 3, 0.7, 1)],
+    "variational_continual_learning.py --epochs 2": [("accuracy", 2, 0.7, 1)],
     "sharded_fit.py": [("accuracy", 1, 0.9, 1), ("from one pass", 1, 0, 1e-5)],
 }
 

@@ -37,7 +37,7 @@ SCRIPTS = {
         (2, 1, 25, 45),
     ),
     "evaluation.supplement --parts imbalance": ("supplement_imbalance_cifar100", 2, (0, 9, 70, 90)),
-    "inference.speed": ("speed_mesu", 6, (0, 2, 1, 1)),
+    "inference.speed": ("speed_mesu", 6, (1, 2, 1, 1)),
     "inference.memory": ("memory", 4, (0, 1, 100, 10_000)),
     "inference.endurance": ("endurance", 5, (4, 1, 2, 8)),
     "inference.checkpoint_faults": ("checkpoint_faults", 3, (1, 1, 4, 4)),

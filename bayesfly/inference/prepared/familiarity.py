@@ -10,7 +10,7 @@ import torch
 from bayesfly.common.inputs import Bundle, Inputs, TaskKey
 from bayesfly.inference.prepared.calling import Caller, own_randomness
 from bayesfly.inference.prepared.codes import fused_search
-from bayesfly.inference.prepared.last_layer import LastLayer
+from bayesfly.inference.prepared.features import FeatureTap
 from bayesfly.inference.prepared.module_route import _VALUES_AT_ONCE
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
@@ -27,7 +27,7 @@ _DEFERRED_FROM_ROWS, _DEFERRED_BYTES = 128, 2**26
 
 
 class Reader:
-    """Finds the rows that a model's sketch holds: its inputs, or else its last layer's."""
+    """Finds the rows that a model's sketch holds: its inputs, or else its own features."""
 
     def __init__(self, caller: Caller, structure: Structure) -> None:
         self._caller, self._record = caller, record_of(caller.model)
@@ -58,12 +58,12 @@ class Reader:
         if not self.needs_features(x):
             assert isinstance(x, np.ndarray)
             return np.ascontiguousarray(x if x.ndim == 2 else x.reshape(len(x), -1), np.float32)
-        caller, last = self._caller, LastLayer(self._caller.model, len(x))
-        with caller.evaluating(), own_randomness(caller.device) as reseed, last.reading():
+        caller, tap = self._caller, FeatureTap(self._caller.model, len(x))
+        with caller.evaluating(), own_randomness(caller.device) as reseed, tap.reading():
             reseed(0, 0)
             with sampling(False), fused_search():
                 caller(x, task)
-        return last.features
+        return tap.features
 
     def period(self, batch: int) -> int:
         """Features are read at each step whose number is a multiple of this."""

@@ -15,10 +15,10 @@ from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.codes import Coder
 from bayesfly.inference.prepared.familiarity import Reader, Scorer, rows_in_one_pass
+from bayesfly.inference.prepared.features import FeatureTap
 from bayesfly.inference.prepared.front import Front
 from bayesfly.inference.prepared.head_route import HeadRoute
 from bayesfly.inference.prepared.intake import Intake, Rows
-from bayesfly.inference.prepared.last_layer import LastLayer
 from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
@@ -176,10 +176,10 @@ class PreparedModel:
         if self.stochastic:
             with extra_pass(lambda: scorer.add(self.reader.rows(x, task))):
                 return self.route.sample(x, samples, seed, task)
-        last = LastLayer(self.caller.model, len(x))  # the one pass is at the means already
-        with last.reading():
+        tap = FeatureTap(self.caller.model, len(x))  # the one pass is at the means already
+        with tap.reading():
             outputs = self.route.sample(x, samples, seed, task)
-        scorer.add(last.features)
+        scorer.add(tap.features)
         return outputs
 
     def _route(self) -> Route:

@@ -56,4 +56,4 @@ class Budget:
         kept = min(round(_RECENT_LABELS / self.share), _MOST_RECENT_ROWS)
         self.recent = np.append(self.recent[1 - kept :], doubt)
         self.seen, self.asked = self.seen + 1, self.asked + int(wanted)
-        return wanted
+        return bool(wanted)

@@ -25,7 +25,7 @@ class InputSketch:
     Args:
         width: Of a row.
         labelled: Whether rows come with a class. If not, they are clustered as one class.
-        of_features: Whether the rows are what a network's last layer reads, and not its inputs.
+        of_features: Whether the rows are a network's own features, and not its inputs.
     """
 
     def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
