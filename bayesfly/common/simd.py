@@ -27,7 +27,7 @@ from bayesfly.common.jit import cpu_features
 LANES = 8  # of a sum along a row. It is the same on every CPU, and so is the order of the terms
 WIDE = 16 if "avx512bw" in cpu_features() else 8  # where the result does not depend on the width
 F32, F64 = ir.FloatType(), ir.DoubleType()
-BIT, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _RELAXED = {"fmul": ("reassoc", "nsz", "contract"), "fadd": ("contract",), "fsub": ("contract",)}
 _SUFFIX = {F32: "f32", F64: "f64", BIT: "i1", I16: "i16", I32: "i32", I64: "i64"}
 
@@ -158,6 +158,13 @@ class Value:
         """``self * factor + addend``, in one instruction where the CPU has it."""
         return self.call("fmuladd", factor, addend)
 
+    def polynomial(self, coefficients: Sequence[float]) -> Value:
+        """By Horner's rule. The constant comes first."""
+        total = self.fma(coefficients[-1], coefficients[-2])
+        for coefficient in reversed(coefficients[:-2]):
+            total = total.fma(self, coefficient)
+        return total
+
     def select(self, a: Any, b: Any) -> Value:
         """``a`` where this condition holds, else ``b``."""
         a, b = self.code.unify(a, b)
@@ -210,6 +217,11 @@ class Value:
     def pick(self, positions: Sequence[int]) -> Value:
         order = ir.Constant(ir.VectorType(I32, len(positions)), list(positions))
         return Value(self.code, self.code.builder.shuffle_vector(self.ir, self.ir, order))
+
+    def followed_by(self, other: Value) -> Value:
+        """The two vectors as one of twice the width."""
+        order = self.code.iota(2 * self.lanes).ir
+        return Value(self.code, self.code.builder.shuffle_vector(self.ir, other.ir, order))
 
     def parts(self, lanes: int = LANES) -> list[Value]:
         """This vector as consecutive narrower ones."""
@@ -280,7 +292,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Start to bring this address into the cache. It may lie outside any array."""
-        address = self.code.builder.bitcast(self.ir, ir.IntType(8).as_pointer())
+        address = self.code.builder.bitcast(self.ir, I8.as_pointer())
         self.code.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
     def _vector(self, span: Span) -> tuple[ir.Type, ir.Value]:

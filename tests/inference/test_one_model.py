@@ -261,19 +261,21 @@ def test_training_on_the_rows_that_were_adapted_to_gives_no_warning():
 
 
 @pytest.mark.parametrize("rule", ["mesu", "si"])
-def test_the_lane_for_single_rows_gives_the_results_of_the_general_path(rule):
+@pytest.mark.parametrize("make", [mlp, fly])
+def test_the_lane_for_single_rows_gives_the_results_of_the_general_path(make, rule):
     x, y = blobs(500)
-    whole, stepped, listed, live = (Learner(mlp(), rule, seed=0) for _ in range(4))
+    whole, stepped, listed, live = (Learner(make(), rule, seed=0) for _ in range(4))
     loss = whole.fit((x, y)).loss
     buffer, found, expected = np.empty(5), [], []
     for row, label in zip(x, y, strict=True):
         buffer[:] = row
         found.append(stepped.step(buffer, label))
         before = listed.step(row.tolist(), label)
-        expected.append([before.novelty, before.ood_score])
+        expected.append([before.probs[:, 0], before.novelty, before.ood_score])
     assert live.fit(zip(x, y, strict=True)).loss == pytest.approx(loss) and live.position == 500
     # These scores are read long after their steps.
-    np.testing.assert_array_equal([[p.novelty, p.ood_score] for p in found], expected)
+    answers = [[p.probs[:, 0], p.novelty, p.ood_score] for p in found]
+    np.testing.assert_array_equal(answers, expected)
     for learner in (stepped, live):
         assert learner.trainer.lane() is not None
         assert learner.trainer.state.task_samples == whole.trainer.state.task_samples

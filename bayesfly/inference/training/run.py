@@ -142,11 +142,10 @@ class Run:
             return False
         with trainer.turns:
             lane = trainer.lane()
-            block = lane and lane.accept(x, y)
-            if not lane or not block or not len(scores := lane.learn(block)):
+            if lane is None or not lane.learn(x, y):
                 return False
             self._advance(1)
-            self._book(scores, 1, lane.engine.name)
+            self._book(lane.scores, 1, lane.engine_name)
             steps = trainer.record.steps
         self._call_back_if_due(steps)
         return True

@@ -116,9 +116,10 @@ class Trainer:
         block = Block(x, y, batch, task, weights, probs, keep_outputs)
         likelihood.begin(y, rows.outputs)
         if len(y) == batch and self.state.rehearsal is None:
+            scores = self._run(engine, block, rows)
             if not self.scale.watching and Lane.suits(engines, self.state, block):
-                self._lane = Lane(engines, self.state)
-            return self._run(engine, block, rows)
+                self._lane = Lane(engines, self.state, block)
+            return scores
         found = []
         while True:
             steps = self._steps_at_once(engine, block)
@@ -173,14 +174,8 @@ class Trainer:
         """One step, and the prediction from its own forward pass."""
         with self.turns:
             lane = None if batched or task is not None else self.lane()
-            if lane is not None and (block := lane.accept(x, y)) is not None:
-                later = StepScorer(self.record, None, block.x)  # type: ignore[arg-type]
-                if len(lane.learn(block)):
-                    outputs = lane.engine.outputs()
-                    if not self.state.rule.bayesian:
-                        outputs = outputs._replace(stochastic=False)
-                    summary = partial(self.state.likelihood.summarise, outputs)
-                    return DeferredPrediction(summary, None, later)
+            if lane is not None and (prediction := lane.step(x, y)) is not None:
+                return prediction
             engines = self.engines()
             prepared, likelihood = engines.binding.prepared, self.state.likelihood
             intake, calibration = prepared.intake, prepared.calibration()

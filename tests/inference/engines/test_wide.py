@@ -117,7 +117,7 @@ def test_avx2_answers_as_avx512_does():
     exec(ANSWERS, native := {})
     if native["WIDE"] == 8:
         pytest.skip("this CPU has no AVX-512")
-    settings = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": ""}
+    settings = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2"}
     printed = python("-c", f"{ANSWERS}print([WIDE, exact, trained])", env=os.environ | settings)
     lanes, exact, trained = json.loads(printed)
     assert (lanes, exact) == (8, native["exact"])

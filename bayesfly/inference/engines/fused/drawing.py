@@ -15,7 +15,7 @@ from bayesfly.inference.engines.fused import native
 from bayesfly.models.layer import VARIANCE_FLOOR
 
 COLUMNS = 2 * WIDE
-_UNITS = 5 if WIDE == 16 else 2  # at once: each takes four of the 32 or 16 vector registers
+UNITS = 10 if WIDE == 16 else 5  # at once: each takes two of the 32 or 16 vector registers
 
 
 class Entry(NamedTuple):
@@ -48,23 +48,25 @@ def _halves(unit: Value) -> list[Span]:
 def _moments(code: Emitter, layer: Entry, x: Pointer, memory: Any) -> None:
     """Each unit's mean and variance without the bias: mu x and sigma^2 x^2, summed over inputs."""
     mu, sigma = code.pointer(layer.mu), code.pointer(layer.sigma)
-    for first in code.range(0, layer.n_out, _UNITS):
-        units = [(first + u).min(layer.n_out - 1) for u in range(_UNITS)]  # the last may repeat
-        means, variances = (
-            [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in units]
-            for _ in range(2)
-        )
-        for i in code.range(0, layer.n_in):
-            inputs = [x[half] for half in _halves(i)]
-            for unit, mean, variance in zip(units, means, variances, strict=True):
-                at = unit * layer.n_in + i
-                weight, spread = mu[at].splat(WIDE), sigma[at].splat(WIDE) ** 2
-                for half, values in enumerate(inputs):
-                    mean[half].add_product(weight, values)
-                    variance[half].add_product(spread, values**2)
-        for unit, mean, variance in zip(units, means, variances, strict=True):
-            for half, span in enumerate(_halves(unit)):
-                memory.mean[span], memory.spread[span] = mean[half].value, variance[half].value
+    for first in code.range(0, layer.n_out, UNITS):
+        units = [(first + u).min(layer.n_out - 1) for u in range(UNITS)]  # the last may repeat
+        for u in code.range(0, UNITS):
+            sigmas = sigma + (first + u).min(layer.n_out - 1) * layer.n_in
+            for span in code.spans(layer.n_in, WIDE):
+                (memory.squares + u * layer.n_in)[span] = sigmas[span] ** 2
+        means = [mu + unit * layer.n_in for unit in units]
+        variances = [memory.squares + u * layer.n_in for u in range(UNITS)]
+        for weights, power, out in ((means, 1, memory.mean), (variances, 2, memory.spread)):
+            sums = [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in units]
+            for i in code.range(0, layer.n_in):
+                inputs = [x[half] ** power for half in _halves(i)]
+                for row, totals in zip(weights, sums, strict=True):
+                    weight = row[i].splat(WIDE)
+                    for total, values in zip(totals, inputs, strict=True):
+                        total.add_product(weight, values)
+            for unit, totals in zip(units, sums, strict=True):
+                for span, total in zip(_halves(unit), totals, strict=True):
+                    out[span] = total.value
 
 
 def _moments_of_codes(

@@ -66,11 +66,15 @@ class FusedEngine(Engine):
 
     def run_codes(self, cells: np.ndarray | None, values: np.ndarray, block: Block) -> np.ndarray:
         """`run` on rows that are already encoded."""
-        self._latest = self._workspaces[self._key(block)]
+        self._latest = self.workspace(block)
         scores = np.empty((len(block.y) // block.batch, 2))
         done = self._latest.run(values, cells, block.y, scores, block.probs)
         self.binding.record.steps += done
         return scores[:done]
+
+    def workspace(self, block: Block) -> "Workspace":
+        """The one that runs such blocks, once they have been prepared for."""
+        return self._workspaces[self._key(block)]
 
     def outputs(self) -> Outputs:
         return Outputs(self._latest.outputs())

@@ -1,23 +1,20 @@
-"""Rough activations of a single row, with a lane a cell, on CPUs that have AVX-512.
+"""Rough activations of a single row, with a lane a cell, on CPUs that have AVX2 or AVX-512.
 
 Gathering inputs from memory takes a cycle a synapse or more. But one instruction looks up 32
-numbers in a table of 64 that lies in registers. So the row is cut into overlapping windows of 31
-inputs, and a table holds one window, its negative and zero. A tile of 32 cells moves along the row.
-Each lookup takes the table of the lowest input that any of them still lacks. A cell whose next
-input lies in that window reads it, and the others read the zero.
+numbers in a small table that lies in registers. So the row is cut into overlapping windows, with a
+table for each, and a tile of 32 cells moves along the row. Each lookup takes the table of the
+lowest input that any of them still lacks. A cell whose next input lies in that window reads it, and
+the others read zero.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesfly.common.jit import cpu_features
 from bayesfly.common.simd import I16, I32, I64, Emitter, Pointer, Span, Value
 from bayesfly.common.tracing import aligned_zeros
+from bayesfly.inference.engines.fused.lookup_tables import AVAILABLE, TABLES, TILE
 
-TILE = 32  # cells at once
-WINDOW = TILE - 1  # inputs in a table. The entry after them is zero, and their negatives follow
-SPACING = 8  # inputs from the start of one table to that of the next
 _MOST_ENTRIES = 5  # for each synapse. Thinner wiring reads mostly zeros, and plain sums are faster
 
 
@@ -25,7 +22,7 @@ class Lookups(NamedTuple):
     """The wiring, as lookups that come in pairs.
 
     Attributes:
-        entries: (pairs, TILE, 2) bytes: the entry that each cell reads, in each lookup of the pair.
+        entries: For each pair, the byte that each cell reads in each of the two lookups.
         tables_read: (pairs, 2): the table of each lookup.
         starts: Each tile's first pair, and then the number of pairs.
         offsets: The cells' offsets, padded to whole tiles.
@@ -43,7 +40,7 @@ def arrange(
     """The lookups for wiring of strength +1 or -1, or None if they would not pay on this CPU."""
     cells, degree = indices.shape
     most = _MOST_ENTRIES * degree
-    if "avx512bw" not in cpu_features() or width > min(most * WINDOW, SPACING * 2**16):
+    if not AVAILABLE or width > min(most * TABLES.window, TABLES.spacing * 2**16):
         return None
     # A synapse is twice its input, plus 1 if it is negated. Each cell's list ends beyond any table.
     tiles, end = -(-cells // TILE), 2 * (width + TILE)
@@ -62,18 +59,17 @@ def arrange(
         if len(tables) > most:
             return None
         needed += lowest < end
-        table = np.minimum(lowest >> 1, width - 1) // SPACING
-        entry = (waiting >> 1) - SPACING * table[:, None]
-        served = entry < WINDOW
-        pending += served
-        entries.append(np.where(served, entry + TILE * (waiting & 1), WINDOW).astype(np.uint8))
+        table = np.minimum(lowest >> 1, width - 1) // TABLES.spacing
+        place = (waiting >> 1) - TABLES.spacing * table[:, None]
+        pending += place < TABLES.window
+        entries.append(TABLES.entries(place, waiting & 1).astype(np.uint8))
         tables.append(table.astype(np.uint16))
 
     pairs = (needed + 1) // 2
     kept = np.arange(len(tables) // 2) < pairs[:, None]
-    by_pair = np.reshape(entries, (-1, 2, tiles, TILE)).transpose(2, 0, 3, 1)[kept]
+    by_pair = np.reshape(entries, (-1, 2, tiles, TILE)).transpose(2, 0, 1, 3)[kept]
     aligned = aligned_zeros(by_pair.size, np.uint8)
-    aligned[:] = by_pair.ravel()
+    aligned[:] = TABLES.interleave(by_pair).ravel()
     return Lookups(
         aligned.view(np.int16),
         np.reshape(tables, (-1, 2, tiles)).transpose(2, 0, 1)[kept].ravel(),
@@ -82,35 +78,17 @@ def arrange(
     )
 
 
-def table_size(width: int) -> int:
-    return -(-width // SPACING) * 2 * TILE
-
-
-def fill_tables(code: Emitter, row: Pointer, width: Value, tables: Pointer) -> None:
-    """Make the tables from a rounded row, which may be read `TILE` entries past its end."""
-    for start in code.range(0, width, SPACING):
-        window = (code.iota(TILE) < WINDOW).select(row[Span(start, None, TILE)], 0)
-        table = tables + start * (2 * TILE // SPACING)
-        table[Span(0, None, TILE)], table[Span(TILE, None, TILE)] = window, -window
-
-
 def project(
     code: Emitter, lookups: Any, cells: Value, tables: Pointer, scale: Value, out: Pointer
 ) -> None:
     """Write the rough activations of all cells. The lanes past the last get the least value."""
-    whole = Span(0, None, TILE)
     for tile in code.range(0, (cells + TILE - 1) // TILE):
         span = Span(tile * TILE, None, TILE)
         total = code.variable((lookups.offsets[span] * scale).to(I32).to(I16))
         for pair in code.range(lookups.starts[tile], lookups.starts[tile + 1]):
             (lookups.entries + (pair + 32) * TILE).prefetch()
-            both = (lookups.entries + pair * TILE)[whole]
             numbers = (lookups.tables_read + 2 * pair).unsigned(2)
-            for entries, number in zip((both, both >> 8), numbers, strict=True):
-                table = tables + number * (2 * TILE)
-                low, high = table[whole].ir, (table + TILE)[whole].ir
-                name = "llvm.x86.avx512.vpermi2var.hi.512"  # it reads the lowest six bits
-                total.value += code.call(name, low.type, low, entries.ir, high)
+            total.value += TABLES.read(code, lookups.entries + pair * TILE, numbers, tables)
         out[span] = total.value
     out[Span(cells, None, TILE)] = -(2**15)
 

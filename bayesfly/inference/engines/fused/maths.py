@@ -1,18 +1,10 @@
 """Vectorised float32 functions, and Gaussian noise that is a pure function of (seed, step)."""
 
 import math
-from collections.abc import Sequence
 
 from bayesfly.common.simd import F32, I32, LANES, Emitter, Pointer, Span, Value
 
 _MANTISSA = 23
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.fma(coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
-        total = total.fma(x, coefficient)
-    return total
 
 
 def exp(x: Value) -> Value:
@@ -21,7 +13,7 @@ def exp(x: Value) -> Value:
     twos = x.fma(1 / math.log(2), -0.5).to(I32)
     rest = twos.to(F32).fma(-math.log(2), x)
     scale = ((twos + 127) << _MANTISSA).bits(F32)
-    return scale * _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    return scale * rest.polynomial([1 / math.factorial(n) for n in range(8)])
 
 
 def log(x: Value) -> Value:
@@ -29,7 +21,7 @@ def log(x: Value) -> Value:
     twos = ((x * math.sqrt(2)).bits(I32) >> _MANTISSA) - 127
     mantissa = (x.bits(I32) - (twos << _MANTISSA)).bits(F32)
     t = (mantissa - 1) / (mantissa + 1)
-    series = t * _polynomial(t * t, [2 / n for n in (1, 3, 5, 7, 9)])
+    series = t * (t * t).polynomial([2 / n for n in (1, 3, 5, 7, 9)])
     return twos.to(F32).fma(math.log(2), series)
 
 
@@ -65,5 +57,5 @@ def fill_normal(code: Emitter, out: Pointer, count: Value, seed: Value, step: Va
         # A half turn, where short series suffice. A spare bit supplies the other half as a sign.
         radius = (radius.bits(I32) | (first << 31)).bits(F32)
         angle = second.to(F32) * (math.pi * 2.0**-32)
-        out[Span(start)] = radius * angle * _polynomial(angle * angle, sine)
-        out[Span(start + LANES)] = radius * _polynomial(angle * angle, cosine)
+        out[Span(start)] = radius * angle * (angle * angle).polynomial(sine)
+        out[Span(start + LANES)] = radius * (angle * angle).polynomial(cosine)

@@ -11,7 +11,7 @@ from torch import Tensor
 from bayesfly.common import threads
 from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.fused import drawing
-from bayesfly.inference.engines.fused.drawing import COLUMNS, Entry
+from bayesfly.inference.engines.fused.drawing import COLUMNS, UNITS, Entry
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Dense
 
@@ -23,8 +23,12 @@ _SPARSE_WEIGHTS_A_MICROSECOND = 400
 
 
 class Memory(NamedTuple):
-    """One thread's panels. A spread is a variance at first, and then a deviation."""
+    """One thread's panels. A spread is a variance at first, and then a deviation.
 
+    ``squares`` holds the weights' variances for the units at hand.
+    """
+
+    squares: np.ndarray
     hidden: np.ndarray
     mean: np.ndarray
     spread: np.ndarray
@@ -57,7 +61,8 @@ class Predictor:
 
         def run(rows: slice) -> None:
             panels = aligned_zeros(hidden + 4 * moments)
-            memory = Memory(panels[:hidden], *panels[hidden:].reshape(4, -1))
+            squares = np.empty(hidden // COLUMNS * UNITS, np.float32)
+            memory = Memory(squares, panels[:hidden], *panels[hidden:].reshape(4, -1))
             drawing.draw(table, memory, x, cells, rows.start, rows.stop, out)
 
         pace = _WEIGHTS_A_MICROSECOND if cells is None else _SPARSE_WEIGHTS_A_MICROSECOND

@@ -13,6 +13,7 @@ from typing import Any
 from bayesfly.common.simd import F32, I16, I32, I64, WIDE, Emitter, Pointer, Span, Value
 from bayesfly.common.tracing import entry, inner
 from bayesfly.inference.engines.fused import lookups, winners
+from bayesfly.inference.engines.fused.lookup_tables import TABLES
 
 BLOCK = 2 * WIDE  # rows at once
 TILE = 4  # cells at once
@@ -29,16 +30,18 @@ def _standardise(code: Emitter, wiring: Any, x: Pointer, inputs: Pointer) -> Non
 
 
 def _rounded(
-    code: Emitter, wiring: Any, rough: Any, memory: Any, lane: Value
+    code: Emitter, wiring: Any, rough: Any, memory: Any, lane: Value, most: int = 2**15 - 1
 ) -> Iterator[tuple[Value, Value]]:
     """Choose the scale of the row in ``memory.inputs``, and loop over its rounded inputs.
 
-    A row that no scale fits becomes zeros. All its cells then tie, and are summed exactly.
+    None exceeds ``most``. A row that no scale fits becomes zeros. All its cells then tie,
+    and are summed exactly.
     """
     largest = code.variable(code.zeros(I32))
     for span in code.spans(wiring.width):  # as integers, among which NaN is largest
         largest.value = largest.value.max(abs(memory.inputs[span]).bits(I32))
-    extent = rough.reach * largest.value.reduce(Value.max).bits(F32) + rough.largest_offset
+    peak = largest.value.reduce(Value.max).bits(F32)
+    extent = (rough.room / most * peak).max(rough.reach * peak + rough.largest_offset)
     fits = (extent > 1e-30) & (extent < 1e38)
     memory.scales[lane] = fits.select(rough.room / extent, 0)
     scale = (memory.scales[lane] * rough.table_gain).to(F32)
@@ -131,9 +134,9 @@ def _shortlist_alone(
         for at in code.range(0, wiring.cells, WIDE):
             listed[Span(at, None, WIDE)] = code.iota(WIDE) + at
         return wiring.cells
-    for i, rounded in _rounded(code, wiring, rough, memory, lane):
+    for i, rounded in _rounded(code, wiring, rough, memory, lane, TABLES.largest):
         memory.rounded[i] = rounded
-    lookups.fill_tables(code, memory.rounded, wiring.width, memory.lookup_tables)
+    TABLES.fill(code, memory.rounded, wiring.width, memory.lookup_tables)
     activations, scale = memory.activations, memory.scales[lane]
     lookups.project(code, rough.lookups, wiring.cells, memory.lookup_tables, scale, activations)
     return lookups.shortlist(code, activations, wiring.cells, wiring.k, rough.margin, listed)

@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.fused import lookups
+from bayesfly.inference.engines.fused.lookup_tables import TABLES
 from bayesfly.inference.engines.fused.lookups import Lookups
 from bayesfly.inference.engines.fused.screening import BLOCK, GROUPS, STRIDE, TILE
 from bayesfly.inference.engines.fused.winners import SPARE, WORD
@@ -84,7 +85,7 @@ def memory_for(wiring: Wiring) -> Memory:
         scales=aligned_zeros(BLOCK),
         table=aligned_zeros((width + 1) * BLOCK, np.int16),  # the last row pads a tile's terms
         rounded=aligned_zeros(width + lookups.TILE, np.int16),
-        lookup_tables=aligned_zeros(lookups.table_size(width), np.int16),
+        lookup_tables=aligned_zeros(TABLES.size(width), np.int16),
         activations=aligned_zeros((cells + 1) * BLOCK, np.int16),
         peaks=aligned_zeros(min(cells, 2 * GROUPS * wiring.k) * BLOCK, np.int16),
         marks=aligned_zeros(cells + 1, np.int64),

@@ -89,15 +89,14 @@ class Workspace:
         """Take one step for each row of ``scores``, and return how many succeeded."""
         binding = self._binding
         targets = y.view(np.uint8).reshape(len(y), y.nbytes // max(len(y), 1))
-        block = x, cells, targets, scores, _NO_PROBS if probs is None else probs
-
         state, clock = binding.likelihood.state, binding.record.steps
+        block = state, clock, x, cells, targets, scores, _NO_PROBS if probs is None else probs
+        if len(scores) == 1 and not self._wide_microseconds:  # a live step, which must not dawdle
+            return int(steps.run(self._memory, team.ALONE, *block))
 
         def lead(board: np.ndarray) -> int:
-            return int(steps.run(self._memory, board, state, clock, *block))
+            return int(steps.run(self._memory, board, *block))
 
-        if len(scores) == 1 and not self._wide_microseconds:  # a live step, which must not dawdle
-            return lead(team.ALONE)
         narrowing, whole = self._memory.narrowing, self._memory.table[-1]
         if narrowing is not None and by_cell.repays(whole, narrowing, x.size):
             weights = binding.weights_of(self._stack.layers[0].weights[0])
