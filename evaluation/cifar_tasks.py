@@ -5,6 +5,7 @@ is saved after each visit: stop it at any time, and the same command goes on fro
 """
 
 import argparse
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import joblib
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 import bayesfly
 from bayesfly import data, evaluation
@@ -108,16 +110,22 @@ def learn(
     else:
         name = "mesu" if rule == "adaptive" else rule
         learner = bayesfly.Learner(network, name, samples=draws, seed=seed, **options)
-    accuracies = []
+
+    def accuracy(head: int) -> float:
+        x, y = tasks[head].test
+        found = learner.predict(_inputs(x, full), test_draws, task=head)
+        return evaluation.accuracy(found.probs, y)
+
+    fresh = learner.extra or []  # each task's accuracy right after its last visit
     with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
         for visit in visits[learner.tasks :]:
             learner.fit(data.Scenario([visit]), progress=False)
-            learner.save(stored)
-        for head, (_, (x, y)) in enumerate(tasks):
-            found = learner.predict(_inputs(x, full), test_draws, task=head)
-            accuracies.append(evaluation.accuracy(found.probs, y))
+            if learner.tasks > len(visits) - len(tasks):
+                fresh.append(accuracy(len(fresh)))
+            learner.save(stored, extra=fresh)
+        accuracies = [accuracy(head) for head in range(len(tasks))]
     stored.unlink()
-    return {"accuracies": accuracies}
+    return {"accuracies": accuracies, "fresh": fresh}
 
 
 def tuned_options(args: argparse.Namespace, common: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -125,6 +133,7 @@ def tuned_options(args: argparse.Namespace, common: dict[str, Any]) -> dict[str,
     best = OPTIONS | {"mesu": mesu_paper.CIFAR_SHORT_MESU}
     for rule in args.rules:
         run = {"rule": rule, "splits": 1, "seed": 0, "tuning": True, **common}
+        run["folders"] = common["folders"][-1:]
         for option, values in list(GRIDS[rule].items())[: args.tune]:
             settings = [run | {"options": best[rule] | {option: value}} for value in values]
             runs = sweep.run(learn, settings[: 1 if args.tiny else None], "cifar_tasks", args)
@@ -132,10 +141,37 @@ def tuned_options(args: argparse.Namespace, common: dict[str, Any]) -> dict[str,
     return best
 
 
+def beside_the_paper(results: list[dict[str, Any]], args: argparse.Namespace) -> tuple[str, Figure]:
+    plot, axes = report.figure(1, len(args.splits))
+    rows = []
+    for ax, splits in zip(np.ravel(axes), args.splits, strict=True):
+        rows.append([splits])
+        for rule in args.rules:
+            runs = sweep.select(results, rule=rule, splits=splits)
+            final = np.array([run["accuracies"] for run in runs])
+            ax.plot(range(1, final.shape[1] + 1), final.mean(axis=0), "o-", label=rule)
+            published = f" ({PUBLISHED[splits][rule]})" if rule in PUBLISHED.get(splits, ()) else ""
+            rows[-1].append(report.spread(final.mean(axis=1)) + published)
+        ax.set(title=f"Final accuracy, {splits} split(s)", xlabel="task", ylim=(0, 1))
+    ax.legend()
+    note = "Mean accuracy over the tasks at the end, in %, with the published figure in brackets."
+    return f"{report.table(['splits', *args.rules], rows)}\n\n{note}", plot
+
+
+def forgetting(results: list[dict[str, Any]], args: argparse.Namespace) -> str:
+    rows = []
+    for splits, rule in itertools.product(args.splits, args.rules):
+        runs = sweep.select(results, rule=rule, splits=splits)
+        fresh, final = (np.mean([run[key] for run in runs], 1) for key in ("fresh", "accuracies"))
+        rows.append([splits, rule, *map(report.spread, (fresh, final, fresh - final))])
+    header = ["splits", "rule", "right after each task", "at the end", "forgotten"]
+    return f"{report.table(header, rows)}\n\nMean accuracy over the tasks, in %."
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = sweep.sweep_parser(__doc__, seeds=1, full=True)
     add = parser.add_argument
-    add("folders", nargs="*", type=Path, help="CIFAR-10's folder, then CIFAR-100's")
+    add("folders", nargs="*", type=Path, help="CIFAR-10's folder, if any, then CIFAR-100's")
     add("--splits", nargs="+", type=int, default=list(PUBLISHED))
     add("--rules", nargs="+", choices=GRIDS, default=list(GRIDS))
     add("--tune", type=int, choices=(1, 2), default=2, help="options tuned a rule (default: 2)")
@@ -164,34 +200,21 @@ def main(argv: list[str] | None = None) -> None:
     ]
     results = sweep.run(learn, settings, "cifar_tasks", args)
 
-    plot, axes = report.figure(1, len(args.splits))
-    rows = []
-    for ax, splits in zip(np.ravel(axes), args.splits, strict=True):
-        rows.append([splits])
-        for rule in args.rules:
-            runs = sweep.select(results, rule=rule, splits=splits)
-            final = np.array([run["accuracies"] for run in runs])
-            ax.plot(range(1, final.shape[1] + 1), final.mean(axis=0), "o-", label=rule)
-            published = f" ({PUBLISHED[splits][rule]})" if rule in PUBLISHED.get(splits, ()) else ""
-            rows[-1].append(report.spread(final.mean(axis=1)) + published)
-        ax.set(title=f"Final accuracy, {splits} split(s)", xlabel="task", ylim=(0, 1))
-    ax.legend()
-    text = report.table(["splits", *args.rules], rows)
-    text += (
-        "\n\nMean accuracy over the tasks at the end, in %, with the published figure in brackets."
-    )
-    if not args.full:
-        tuned = [(rule, name) for rule in args.rules for name in list(GRIDS[rule])[: args.tune]]
-        chosen = (f"{rule} `{name}={options[rule][name]:g}`" for rule, name in tuned)
-        text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
-    command = "evaluation.cifar_tasks CIFAR10 CIFAR100" + report.flags(args, "full", "bfloat16")
-    command += f" --tune {args.tune} --rules {' '.join(args.rules)}"
-    text += f" Over {report.seeds(args.seeds)}."
-    if args.longer == 1:
-        report.finish(args, "cifar_tasks", text, command, plot)
+    if args.longer > 1 or args.rules == ["adaptive"]:
+        name = "cifar_tasks_longer" if args.longer > 1 else "cifar_tasks_adaptive"
+        text, plot = forgetting(results, args), None
     else:
+        name, (text, plot) = "cifar_tasks", beside_the_paper(results, args)
+    if not args.full:
+        tuned = [(rule, key) for rule in args.rules for key in list(GRIDS[rule])[: args.tune]]
+        chosen = (f"{rule} `{key}={options[rule][key]:g}`" for rule, key in tuned)
+        text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
+    folders = "CIFAR100" if len(args.folders) == 1 else "CIFAR10 CIFAR100"
+    command = f"evaluation.cifar_tasks {folders}{report.flags(args, 'full', 'bfloat16')}"
+    command += f" --tune {args.tune} --rules {' '.join(args.rules)}"
+    if args.longer > 1:
         command += f" --longer {args.longer} --splits {' '.join(map(str, args.splits))}"
-        report.finish(args, "cifar_tasks_longer", text, command)
+    report.finish(args, name, f"{text} Over {report.seeds(args.seeds)}.", command, plot)
 
 
 if __name__ == "__main__":

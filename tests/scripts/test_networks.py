@@ -30,8 +30,8 @@ def test_an_interrupted_cifar_run_goes_on_where_it_stopped(tmp_path, monkeypatch
     source = {"folders": [str(tmp_path / "images")], "cache": str(tmp_path / "cache")}
     save, saved = bayesfly.Learner.save, []
 
-    def save_and_stop_once(learner, path):
-        save(learner, path)
+    def save_and_stop_once(learner, path, extra):
+        save(learner, path, extra)
         saved.append(weights(learner.model))
         if len(saved) == 3:
             raise KeyboardInterrupt
