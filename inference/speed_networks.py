@@ -19,6 +19,10 @@ FASTEST_PEER = "plain PyTorch, local reparameterisation"
 def mesu(bench: Bench) -> str:
     model, (x, y) = mnist_network("mesu", 0), (bench.x, bench.y)
     learner = bayesfly.Learner(model, N=300000)
+
+    def step_and_drop(row: np.ndarray, label: int) -> None:
+        learner.step(row, label)
+
     five_passes = bench.timer(
         lambda n: bayesfly.fit_stream(model, (x[:n], y[:n]), N=300000, epochs=5, progress=False),
         4000,
@@ -32,7 +36,8 @@ def mesu(bench: Bench) -> str:
             lambda n: bayesfly.fit_stream(model, ((x[i], y[i]) for i in range(n)), progress=False),
             4000,
         ),
-        "`Learner.step`": bench.loop(learner.step, 4000, tensors=False),
+        "`Learner.step`": bench.loop(step_and_drop, 4000, tensors=False),
+        "`Learner.step`, keeping every prediction": bench.loop(learner.step, 4000, tensors=False),
     }
     times = dict(zip(timers, bench.in_turns(*timers.values()), strict=True))
     peer = times[FASTEST_PEER]

@@ -31,7 +31,6 @@ class StackRoute(Route):
     def __init__(self, stack: Stack, coder: Coder | None) -> None:
         self._stack, self._coder = stack, coder
         self._device, self._dtype = calling.placement(stack.layers[0].module)
-        self.width = max(layer.module.out_features for layer in stack.layers)
         weights = [weight for layer in stack.layers for weight in layer.weights]
         self._gaussians = [weight for weight in weights if isinstance(weight, GaussianParameter)]
         self._fusable = len(self._gaussians) == len(weights) and all(
@@ -39,7 +38,7 @@ class StackRoute(Route):
         )
 
     def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
-        if self._fusable and all(gaussian.stochastic for gaussian in self._gaussians):
+        if self._is_fused():
             assert isinstance(x, np.ndarray)
             cells, values = (None, x) if self._coder is None else self._coder.sparse(x)
             return Outputs(self._predictor.draw(values, cells, samples, seed))
@@ -48,6 +47,15 @@ class StackRoute(Route):
         else:
             rows = device_code(self._coder, x)
         return Outputs(through_layers(self._stack, rows, samples, seed))
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        """The kernel holds hidden layers for a few rows only."""
+        layers = self._stack.layers[-1:] if self._is_fused() else self._stack.layers
+        return max(layer.module.out_features for layer in layers)
+
+    def _is_fused(self) -> bool:
+        return self._fusable and all(gaussian.stochastic for gaussian in self._gaussians)
 
     @functools.cached_property
     def _predictor(self) -> "Predictor":
