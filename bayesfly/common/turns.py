@@ -4,18 +4,30 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 # signal.signal wraps this in enum conversions, which would cost a tenth of a live step.
 import _signal  # type: ignore[import-not-found]  # isort: skip
+
+T = TypeVar("T")
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 # The handlers as last seen, and those among them that are Python functions.
 _in_python: tuple[list[Any], dict[int, Any]] = [], {}
+_CTRL_C_ALONE = {int(signal.SIGINT): signal.default_int_handler}
+
+
+def _python_handlers() -> dict[int, Any]:
+    global _in_python
+    handlers, known = list(map(_signal.getsignal, _SIGNALS)), _in_python
+    if handlers != known[0]:
+        found = zip(_SIGNALS, handlers, strict=True)
+        known = _in_python = handlers, {number: h for number, h in found if callable(h)}
+    return known[1]
 
 
 class _HeldSignals:
@@ -29,12 +41,7 @@ class _HeldSignals:
         self.holding = self.interruptible = False
 
     def hold(self) -> None:
-        global _in_python
-        handlers = list(map(_signal.getsignal, _SIGNALS))
-        if handlers != _in_python[0]:
-            found = zip(_SIGNALS, handlers, strict=True)
-            _in_python = handlers, {number: h for number, h in found if callable(h)}
-        self.handlers = _in_python[1]
+        self.handlers = _python_handlers()
         for number in self.handlers:
             _signal.signal(number, self)
         self.holding = True
@@ -103,6 +110,18 @@ class Turns:
             self._lock.release()
             signals.release()
 
+    def read(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call, in a turn, a function that Ctrl-C can leave at any point without harm.
+
+        Holding signals back takes system calls, which this saves unless a handler of the user's
+        could run. The locks' own ``with`` releases them wherever a KeyboardInterrupt falls.
+        """
+        if self._owner is None and _python_handlers() == _CTRL_C_ALONE:
+            with self._queue, self._lock:
+                return function(*arguments)
+        with self:
+            return function(*arguments)
+
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """For slow work that changes nothing: run the waiting handlers, and let Ctrl-C through."""
@@ -119,7 +138,7 @@ class Turns:
         return Turns, ()
 
     def _reset(self) -> None:
-        self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._queue, self._lock = threading.RLock(), threading.RLock()
         self._owner, self._depth, self._signals = None, 0, _HeldSignals()
 
 
@@ -129,7 +148,7 @@ _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
 def _free_the_locks_of_lost_threads() -> None:
     for turns in _all:
         if turns._owner == threading.get_ident():
-            turns._queue = threading.Lock()
+            turns._queue = threading.RLock()
         else:
             turns._reset()
 

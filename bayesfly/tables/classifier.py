@@ -136,15 +136,22 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """Each label's probability for one dict. It is empty before anything has been learned."""
-        with self._turns:
-            if (stream := self._stream) is None:
-                return {}
-            return dict(zip(stream.numbers, self._means_of_one(stream, x), strict=False))
+        return self._turns.read(self._probabilities_of_one, x)
+
+    def _probabilities_of_one(self, x: Any) -> dict[Any, float]:
+        if (stream := self._stream) is None:
+            return {}
+        return dict(zip(stream.numbers, self._means_of_one(stream, x), strict=False))
 
     def predict_one(self, x: Any) -> Any:
         """The most probable label of one dict, or None before anything has been learned."""
-        probs = self.predict_proba_one(x)
-        return max(probs, key=probs.__getitem__) if probs else None
+        return self._turns.read(self._label_of_one, x)
+
+    def _label_of_one(self, x: Any) -> Any:
+        if (stream := self._stream) is None:
+            return None
+        probs = self._means_of_one(stream, x)[: len(stream.numbers)]
+        return [*stream.numbers][probs.index(max(probs))]
 
     def to_river(self) -> Any:
         """This estimator, with what it has learned, as a classifier of River's."""

@@ -126,11 +126,13 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     def predict_one(self, x: Any) -> Any:
         """The target of one dict, or None before anything has been learned."""
-        with self._turns:
-            if (stream := self._stream) is None:
-                return None
-            means = self._means_of_one(stream, x)
-            return means[0] if stream.flat else means
+        return self._turns.read(self._target_of_one, x)
+
+    def _target_of_one(self, x: Any) -> Any:
+        if (stream := self._stream) is None:
+            return None
+        means = self._means_of_one(stream, x)
+        return means[0] if stream.flat else means
 
     def to_river(self) -> Any:
         """This estimator, with what it has learned, as a regressor of River's."""

@@ -1,9 +1,12 @@
 """Both estimators on a live stream: one row at a time, with threads, restarts and River."""
 
 import copy
+import itertools
 import pickle
 import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import joblib
 import numpy as np
@@ -171,6 +174,41 @@ def test_a_signal_handler_saves_a_state_that_resumes(tmp_path, monkeypatch):
     np.testing.assert_array_equal(
         resumed.partial_fit(X[at:], Y[at:]).predict_proba(X[:5]), expected
     )
+
+
+def test_ctrl_c_anywhere_in_a_single_prediction_leaves_no_trace():
+    rows = [
+        {"a": float(a), "b": float(b), "kind": "xy"[at % 2]} for at, (a, b) in enumerate(X[:, :2])
+    ]
+    model = classifier().fit(rows[:100], Y[:100])
+    expected = [model.predict_proba_one(row) for row in rows[100:102]]
+
+    def interrupted_after(lines):
+        def trace(frame, event, argument):
+            nonlocal lines
+            lines -= event == "line" and "/tables/" in frame.f_code.co_filename
+            if lines < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            model.predict_one(rows[101])
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(before)
+        return False
+
+    with ThreadPoolExecutor(1) as other_thread:
+        for lines, again in itertools.product(range(400), (0, 1)):
+            model.predict_one(rows[100])
+            if not interrupted_after(lines):
+                break
+            answer = other_thread.submit(model.predict_proba_one, rows[100 + again])
+            assert answer.result(timeout=10) == expected[again]
+    assert 20 < lines < 399
 
 
 def test_two_callers_that_add_columns_take_turns():

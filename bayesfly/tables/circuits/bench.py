@@ -60,10 +60,11 @@ class Bench:
         self._outputs_read = 0  # for the present row, so 0 if it has not been read
 
     def place(self, keys: list[int], cells: list[int]) -> None:
+        self.cells = [-1]  # which no row has, in case Ctrl-C falls before the end
         empty = [0] * (self.row.categories.shape[1] - len(keys))
         self.row.categories[0] = cells + empty
         self.row.amounts[0] = [key != 0 for key in keys + empty]
-        self.keys, self.cells, self._outputs_read = keys, cells, 0
+        self._outputs_read, self.keys, self.cells = 0, keys, cells
 
     def encode(self, inputs: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
         if self._matrix is None:
@@ -74,12 +75,13 @@ class Bench:
     def answer(self, learning: bool = False) -> list[float]:
         """The probabilities, or the predicted targets."""
         row, outputs = self.row, self._head.out_features
+        read, self._outputs_read = self._outputs_read, 0  # until it is done: Ctrl-C may fall
         changed = scale.standardise(self._scales, self.numbers, learning, False, row.inputs)
-        again = not changed and outputs == self._outputs_read
+        again = not changed and outputs == read
         if not again:
             self.encode(row.inputs, row.cells, row.values)
-            self._outputs_read = outputs
         self._run(self._job.parcel, outputs, learning, again)
+        self._outputs_read = outputs
         return self._means[:outputs].tolist()
 
     def learn(self, y: float, weight: float) -> tuple[list[float], bool]:
