@@ -29,8 +29,9 @@ def test_the_full_head_beats_the_constant_on_a_rare_class(tmp_path):
 
 def test_the_bandit_counts_each_policys_wrong_choices(tmp_path):
     found = rows(heads_bandit, tmp_path, "--seeds", "1")[2:]
-    assert [row[0] for row in found] == list(heads_bandit.GRIDS)
-    assert all(50 < int(row[2]) < 100 for row in found)  # of 100, the first 50 of them blind
+    assert [row[1] for row in found] == 2 * list(heads_bandit.GRIDS)
+    digits = [int(row[3]) for row in found if row[0] == "MNIST"]
+    assert 50 < min(digits) and max(digits) < 100  # of 100, the first 50 of them blind
 
 
 def test_the_speed_script_times_every_case(tmp_path):
