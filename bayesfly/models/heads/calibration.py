@@ -51,7 +51,7 @@ class CalibratedHead(Head):
         counts, losses = map(_on_host, buffers)
         mixing.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
         for buffer, array in zip(buffers, (counts, losses), strict=True):
-            if buffer is not None and buffer.data_ptr() != array.ctypes.data:
+            if buffer is not None and not _has_numpy_view(buffer):
                 buffer.copy_(torch.from_numpy(array))
 
     def calibration(self) -> Calibration | None:
@@ -78,6 +78,8 @@ def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.
 def _on_host(buffer: Tensor | None) -> np.ndarray:
     """The buffer itself where that is possible, else a copy."""
     assert buffer is not None
-    if buffer.is_cpu and buffer.itemsize >= 4:
-        return buffer.numpy()
-    return buffer.cpu().float().numpy()
+    return buffer.numpy() if _has_numpy_view(buffer) else buffer.cpu().float().numpy()
+
+
+def _has_numpy_view(buffer: Tensor) -> bool:
+    return buffer.is_cpu and buffer.itemsize >= 4
