@@ -5,16 +5,15 @@ import json
 import numpy as np
 import pytest
 
-from evaluation import drift
-from evaluation.drift import peers, streams, timing
+from evaluation.drift import comparison, peers, streams, timing
 
 
 def test_the_comparison_reports_every_stream_and_the_walks(tmp_path, monkeypatch):
-    for module in (drift.comparison, streams):
+    for module in (comparison, streams):
         monkeypatch.setattr(module, "CLASSES", ("weather", "flights"))
         monkeypatch.setattr(module, "REGRESSION", ("bikes",))
         monkeypatch.setattr(module, "LATE", ("weather",))
-    drift.main(["--tiny", "--out", str(tmp_path)])
+    comparison.main(["--tiny", "--out", str(tmp_path)])
     text = (tmp_path / "drift.md").read_text(encoding="utf-8")
     assert "nan" not in text and "| weather, 50 late |" in text and peers.FOREST in text
     runs = [json.loads(path.read_text()) for path in (tmp_path / "drift").glob("*.json")]
