@@ -26,7 +26,8 @@ def test_scores_of_probabilities_equal_independent_ones():
     rng = np.random.default_rng(0)
     p, y = rng.dirichlet(np.ones(4), 200), rng.integers(4, size=200)
     assert evaluation.nll(p, y) == pytest.approx(metrics.log_loss(y, p))
-    assert evaluation.brier_score(p, y) == pytest.approx(metrics.brier_score_loss(y, p))
+    by_class = [metrics.brier_score_loss(y == label, p[:, label]) for label in range(4)]
+    assert evaluation.brier_score(p, y) == pytest.approx(sum(by_class))
     # Bin (0.5, 0.75]: confidence 0.65, accuracy 0.5. Bin (0.75, 1]: 1 and 1.
     three = [[0.6, 0.4], [0.3, 0.7], [1, 0]]
     assert evaluation.expected_calibration_error(three, [0, 0, 0], bins=4) == pytest.approx(0.1)

@@ -30,6 +30,7 @@ def step(model, optimizer, seed=0):
     optimizer.step()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch's optimizers take no names yet")
 @pytest.mark.parametrize("build", [network, mlp])
 def test_named_parameters_are_taken_and_each_has_a_state(build):
     named, bare = build(), build()

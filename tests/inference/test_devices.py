@@ -132,6 +132,9 @@ def test_an_lstm_in_evaluation_mode_is_called_as_cudnn_needs(rule, monkeypatch):
     assert seen == {(True, 0.0)} and not model.lstm.training and model.lstm.dropout == 0.5
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.backends.cudnn, "conv"), reason="this torch has no such flags"
+)
 def test_ewc_runs_whatever_cudnns_precision_flags_are():
     flags = torch.backends.cudnn.conv
     before, flags.fp32_precision = flags.fp32_precision, "ieee"

@@ -107,6 +107,7 @@ def test_every_answer_beside_a_learning_thread_is_that_of_some_step(name, restle
     serial, shared = (Learner(MODELS[name](), seed=0) for _ in range(2))
     batches = [(X[at : at + 4], Y[at : at + 4]) for at in range(0, 120, 4)]
     answers, done = [serial.predict(X[:20], 3).probs], threading.Event()
+    answered = threading.Event()
     for batch in batches:
         serial.step(*batch)
         answers.append(serial.predict(X[:20], 3).probs)
@@ -117,12 +118,20 @@ def test_every_answer_beside_a_learning_thread_is_that_of_some_step(name, restle
             gaps = np.abs(shared.predict(X[:20], 3).probs - answers).max(axis=(1, 2))
             assert gaps.min() < 1e-5
             steps.append(gaps.argmin())
+            answered.set()
         return steps
+
+    def stream():  # waits now and then, or a busy machine might run no asker in between
+        for number, batch in enumerate(batches):
+            if number % 5 == 0:
+                answered.clear()
+                assert answered.wait(30)
+            yield batch
 
     with ThreadPoolExecutor(4) as pool:
         askers = [pool.submit(ask) for _ in range(4)]
         try:
-            shared.fit(batches)
+            shared.fit(stream())
         finally:
             done.set()
     seen = [asker.result() for asker in askers]

@@ -137,7 +137,8 @@ def _observe(scale: Any, value: float, fixed: bool) -> None:
     if fixed:
         astray = abs(_bent(scale, value) - scale.centre) * scale.gain > _ASTRAY
         scale.astray = 0.98 * scale.astray + 0.02 * astray + 1e-12
-        scale.strayed = max(scale.strayed, scale.astray > 0.5)
+        if scale.astray > 0.5:
+            scale.strayed = 1
 
 
 @entry
