@@ -31,7 +31,7 @@ def test_the_bandit_counts_each_policys_wrong_choices(tmp_path):
     found = rows(heads_bandit, tmp_path, "--seeds", "1")[2:]
     assert [row[1] for row in found] == 2 * list(heads_bandit.GRIDS)
     digits = [int(row[3]) for row in found if row[0] == "MNIST"]
-    assert 50 < min(digits) and max(digits) < 100  # of 100, the first 50 of them blind
+    assert min(digits) > 50 and max(digits) < 100  # of 100, the first 50 of them blind
 
 
 def test_the_speed_script_times_every_case(tmp_path):

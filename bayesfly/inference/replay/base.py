@@ -48,6 +48,7 @@ class Replay(ABC):
     >>> class Latest(Replay):
     ...     def remember(self, learned):
     ...         self.memory = {"x": learned.x[-1:].copy(), "y": learned.y[-1:].copy()}
+    ...
     ...     def draw(self, count, rng):
     ...         return self.memory["x"].repeat(count, 0), self.memory["y"].repeat(count, 0)
     >>> Latest(rows=2)
