@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 WORKERS ?= --numprocesses 2 --dist worksteal
+# pip compiles no bytecode here, so Python has to keep its own, or each process compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest lint docs
 
