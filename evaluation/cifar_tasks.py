@@ -200,8 +200,8 @@ def main(argv: list[str] | None = None) -> None:
     ]
     results = sweep.run(learn, settings, "cifar_tasks", args)
 
-    if args.longer > 1 or args.rules == ["adaptive"]:
-        name = "cifar_tasks_longer" if args.longer > 1 else f"cifar_tasks_adaptive_{args.tune}"
+    if args.longer > 1 or "mesu" not in args.rules:
+        name = "cifar_tasks_" + ("longer" if args.longer > 1 else "_".join(args.rules))
         text, plot = forgetting(results, args), None
     else:
         name, (text, plot) = "cifar_tasks", beside_the_paper(results, args)
