@@ -35,8 +35,8 @@ def with_calendar_and_last_target(stream: streams.Stream, delay: int, classes: b
     x = stream.x.copy()
     for name in x.select_dtypes("datetime"):
         time = x.pop(name).dt
-        x["hour"], x["weekday"] = time.hour + time.minute / 60, time.weekday
-        x["day of the year"] = time.dayofyear
+        x["hour"], x["weekday"] = time.hour + time.minute / 60, time.day_of_week
+        x["day of the year"] = time.day_of_year
     last = pd.Series(stream.y, dtype=object).shift(1 + delay)
     many = classes and stream.y.max() > 1
     x["last target"] = last.map(str, na_action="ignore") if many else last.astype(float)
@@ -53,7 +53,7 @@ def river_forest(classes: bool, nominal: list[str] | None = None) -> Any:
 def _river(method: str, x: pd.DataFrame, y: np.ndarray, classes: bool) -> Peer:
     from river import compose, linear_model, optim, preprocessing
 
-    text = list(x.select_dtypes(object))
+    text = list(x.select_dtypes([object, "string"]))
     if method == FOREST:
         model = river_forest(classes, text)
         if not classes:  # its leaves hold linear models, which refuse text
@@ -88,7 +88,7 @@ def _capymoa(method: str, x: pd.DataFrame, y: np.ndarray, classes: bool) -> Peer
     from capymoa.stream import Schema
 
     x, width, categories = x.copy(), int(y.max()) + 1, {}
-    for name in x.select_dtypes(object):
+    for name in x.select_dtypes([object, "string"]):
         common = x[name].value_counts().index[:_COMMONEST]
         x[name] = common.get_indexer(x[name]) + 1
         categories[name] = [str(code) for code in range(len(common) + 1)]

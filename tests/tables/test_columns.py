@@ -75,7 +75,7 @@ def test_categories_calendars_and_gaps_are_learned(head):
     for frame, y, options in [
         (pd.DataFrame({"name": code.astype(str)}), code % 3, {}),
         (pd.DataFrame({"code": code * 1001}), code % 3, {"categorical": ["code"]}),
-        (pd.DataFrame({"when": when}), when.weekday >= 5, {}),
+        (pd.DataFrame({"when": when}), when.day_of_week >= 5, {}),
         (np.where(gap, np.nan, rng.normal(size=n))[:, None], gap, {}),
     ]:
         assert (
