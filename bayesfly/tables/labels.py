@@ -66,6 +66,8 @@ def _lookalikes(label: Any) -> list[Hashable]:
 
 
 def as_list(y: np.ndarray) -> list[Hashable]:
+    if y.dtype.kind in "biuU" and y.ndim == 1:  # none of which can be missing
+        return y.tolist()
     labels = [label.item() if isinstance(label, np.generic) else label for label in y.tolist()]
     for index, label in enumerate(labels):
         if not isinstance(label, Hashable):

@@ -79,7 +79,7 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
     cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
-    encoding.encode(x, encoding.matrix_of(model.expansion), cells, values)
+    encoding.encode(x, encoding.matrix_of(model.expansion), model.head.in_features, cells, values)
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)
 

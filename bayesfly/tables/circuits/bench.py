@@ -70,7 +70,7 @@ class Bench:
         if self._matrix is None:
             cells[:], values[:] = self._coder.sparse(inputs)
         else:
-            encoding.encode(inputs, self._matrix, cells, values)
+            encoding.encode(inputs, self._matrix, self._head.in_features, cells, values)
 
     def answer(self, learning: bool = False) -> list[float]:
         """The probabilities, or the predicted targets."""

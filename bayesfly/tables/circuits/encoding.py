@@ -1,77 +1,60 @@
 """The code of a narrow row, in two microseconds. It is `FlyExpansion`'s, bit for bit."""
 
-import math
-
 import numpy as np
 
-from bayesfly.common.lean import entry, part
+from bayesfly.common.simd import F32, I32, I64, WIDE, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import aligned_zeros, entry, inner
+from bayesfly.inference.engines.fused import winners
 from bayesfly.models.expansion import FlyExpansion
+
+_VECTORS = 4  # of cells that are summed at once
+_WORKING_ROWS = 3
 
 
 def matrix_of(expansion: FlyExpansion) -> np.ndarray:
-    """Each input's strengths onto all cells, then the offsets, and then a row to work in."""
-    inputs, cells = expansion.in_features, expansion.kenyon_cells
-    matrix = np.zeros((inputs + 2, cells), np.float32)
+    """Each input's strengths onto all cells, then the offsets, and then rows to work in."""
+    inputs, cells, tile = expansion.in_features, expansion.kenyon_cells, _VECTORS * WIDE
+    shape = inputs + 1 + _WORKING_ROWS, -(-(cells + WIDE) // tile) * tile
+    matrix = aligned_zeros(shape[0] * shape[1]).reshape(shape)
     strengths = 1 if expansion.strengths is None else expansion.strengths.numpy()
     np.add.at(matrix, (expansion.indices.numpy(), np.arange(cells)[:, None]), strengths)
-    matrix[inputs] = 0 if expansion.offsets is None else expansion.offsets.numpy()
+    matrix[inputs, :cells] = 0 if expansion.offsets is None else expansion.offsets.numpy()
+    matrix[-1].view(np.int32)[:] = np.arange(shape[1])  # every cell is a candidate
     return matrix
 
 
-@part
-def _count_above(sums: np.ndarray, floor: np.float32) -> int:
-    count = np.int32(0)
-    for i in range(len(sums)):
-        count = np.int32(count + np.int32(sums[i] > floor))
-    return int(count)
-
-
-@part
-def _select(sums: np.ndarray, bound: float, cells: np.ndarray, values: np.ndarray) -> None:
-    """Find the largest sums by bisection. Ties go to the lower cell."""
-    k, low, high = len(cells), np.float32(-bound), np.float32(bound)
-    floor, above = np.float32(0), _count_above(sums, np.float32(0))
-    while above != k:
-        low, high = (floor, high) if above > k else (low, floor)
-        floor = np.float32(0.5) * (low + high)
-        if not low < floor < high:  # the last winner ties with a loser, at `high`
-            floor = high
-            break
-        above = _count_above(sums, floor)
-    ties, taken = k - _count_above(sums, floor), 0
-    for cell in range(len(sums)):
-        if sums[cell] >= floor and (ties > 0 or sums[cell] > floor):
-            ties -= sums[cell] == floor
-            cells[taken], values[taken] = cell, sums[cell]
-            taken += 1
-
-
-@part
-def _encode(x: np.ndarray, matrix: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
-    sums, bound = matrix[-1], 8.0
-    for cell in range(len(sums)):
-        sums[cell] = 0
-    for i in range(len(x) + 1):
-        factor, strengths = x[i] if i < len(x) else np.float32(1), matrix[i]
-        for cell in range(len(sums)):
-            sums[cell] += factor * strengths[cell]
-    while _count_above(sums, np.float32(bound)) or _count_above(sums, np.float32(-bound)) < len(
-        cells
-    ):
-        bound *= 4
-    _select(sums, bound, cells, values)
-    least, squares = values[0], 0.0
-    for i in range(len(values)):
-        least = values[i] if values[i] < least else least
-    for i in range(len(values)):
-        values[i] -= least
-        squares += np.float64(values[i]) ** 2
-    length = np.float32(math.sqrt(squares) if squares > 0 else 1.0)
-    for i in range(len(values)):
-        values[i] /= length
+@inner
+def _encode(
+    code: Emitter,
+    x: Pointer,
+    width: Value,
+    matrix: Pointer,
+    stride: Value,
+    count: Value,
+    cells: Pointer,
+    values: Pointer,
+    k: Value,
+) -> None:
+    offsets, sums, *integers = (matrix + (width + i) * stride for i in range(1 + _WORKING_ROWS))
+    keys, listed = (code.pointer(row.address, I32) for row in integers)
+    for start in code.range(0, count, _VECTORS * WIDE):
+        spans = [Span(start + vector * WIDE, None, WIDE) for vector in range(_VECTORS)]
+        totals = [code.variable(code.zeros(F32, WIDE)) for _ in spans]
+        for i in code.range(0, width):
+            for total, span in zip(totals, spans, strict=True):
+                total.value += x[i] * (matrix + i * stride)[span]
+        for total, span in zip(totals, spans, strict=True):
+            sums[span] = total.value + offsets[span]
+    winners.keep_largest(code, listed, sums, count, k, keys, cells, values)
+    yes = code.constant(1, I64)
+    winners.finish(code, values, k, subtract_kth=yes, unit=yes)
 
 
 @entry
-def encode(inputs: np.ndarray, matrix: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
+def encode(
+    inputs: np.ndarray, matrix: np.ndarray, count: int, cells: np.ndarray, values: np.ndarray
+) -> None:
+    """Write each row's winners among the ``count`` cells of the matrix."""
+    width, stride, k = inputs.shape[1], matrix.shape[1], cells.shape[1]
     for row in range(len(inputs)):
-        _encode(inputs[row], matrix, cells[row], values[row])
+        _encode(inputs[row], width, matrix, stride, count, cells[row], values[row], k)

@@ -7,10 +7,13 @@ With features f, unit noise and the gain k = C f, a step is
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from bayesfly.common.lean import part
+from bayesfly.common.simd import I64, LANES, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import inner
 from bayesfly.models.heads.adaptive.state import FILTERED, FILTERS, HIDDEN, Rows, Work
 
 _FIRST_FEATURES = (0, HIDDEN, HIDDEN)
@@ -73,6 +76,50 @@ def read(coefficients: np.ndarray, features: np.ndarray, outputs: int, scores: n
             scores[c, FILTERED + which] = _dot(coefficients[which, c, first:], features[first:])
 
 
+def _tiles(code: Emitter, size: Value) -> Iterator[list[Span]]:
+    """Loop over a row of whole vectors, by as many as stay in registers."""
+    for tile in code.tiles(0, size // LANES, 8):
+        yield [Span(vector * LANES) for vector in tile]
+
+
+@inner
+def _multiply(
+    code: Emitter,
+    covariance: Pointer,
+    stride: Value,
+    features: Pointer,
+    size: Value,
+    listed: Pointer,
+    gain: Pointer,
+) -> None:
+    """gain = C f. Half the features are 0, at random, so the others are listed without a branch."""
+    count = code.variable(code.constant(0, I64))
+    for i in code.range(0, size):
+        listed[count.value] = i
+        count.value += (features[i] != 0).select(1, 0)
+    for spans in _tiles(code, size):
+        totals = [code.variable() for _ in spans]
+        for place in code.range(0, count.value):
+            i = listed[place].to(I64)
+            for total, span in zip(totals, spans, strict=True):
+                total.value += features[i] * (covariance + i * stride)[span]
+        for total, span in zip(totals, spans, strict=True):
+            gain[span] = total.value
+
+
+@inner
+def _subtract_square(
+    code: Emitter, covariance: Pointer, stride: Value, gain: Pointer, size: Value
+) -> None:
+    """C -= gain gain^T."""
+    for spans in _tiles(code, size):
+        parts = [gain[span] for span in spans]
+        for i in code.range(0, size):
+            row, factor = covariance + i * stride, gain[i]
+            for vector, span in zip(parts, spans, strict=True):
+                row[span] -= factor * vector
+
+
 @part
 def step(
     coefficients: np.ndarray,
@@ -84,13 +131,9 @@ def step(
 ) -> None:
     for which in range(FILTERS):
         first, prior = _FIRST_FEATURES[which], _PRIORS[which]
-        covariance = covariances[which, first:]
+        covariance, stride = covariances[which, first:], covariances.shape[2]
         features, gain = work.features[0, first:], work.features[1, first:]
-        for i in range(len(gain)):
-            gain[i] = 0
-        for i in range(len(gain)):
-            if features[i] != 0:
-                _add_multiple(gain, features[i], covariance[i, first:])
+        _multiply(covariance[0, first:], stride, features, len(gain), work.nonzero, gain)
         # The margin keeps the covariance positive in float32, however heavy the row.
         total = 1 / (weight * prior) + abs(_dot(features, gain)) * 1.001
         root = np.float32(1 / math.sqrt(total))
@@ -100,7 +143,6 @@ def step(
             error = np.float32(work.target[c] - work.scores[c, FILTERED + which])
             _add_multiple(coefficients[which, c, first:], error * root, gain)
         drift = np.float32(max(_DRIFTS[which] / prior, min(forgetting / 10, 0.1)))
+        _subtract_square(covariance[0, first:], stride, gain, len(gain))
         for i in range(len(gain)):
-            if gain[i] != 0:
-                _add_multiple(covariance[i, first:], -gain[i], gain)
             covariance[i, first + i] += drift * (np.float32(1) - covariance[i, first + i])

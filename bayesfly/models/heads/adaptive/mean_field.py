@@ -13,10 +13,14 @@ and they stay wrong for a while after a change, which is what the drift alarm li
 """
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from bayesfly.common.lean import part
+from bayesfly.common.simd import I32, I64, Emitter, Pointer, Span, Value
+from bayesfly.common.tracing import inner
 from bayesfly.models.heads.adaptive.state import (
     CURVATURES,
     GRADIENTS,
@@ -32,8 +36,7 @@ from bayesfly.models.heads.adaptive.state import (
 # Beside a code of length 1: the bias, the length of the inputs together, and a category.
 _BIAS, _INPUTS, _CATEGORY = 0.3, 0.5, 0.4
 _DECAYS = np.exp(-np.arange(512)[:, None] / WINDOWS).astype(np.float32)
-_ZERO, _ONE = np.float32(0), np.float32(1)
-_TINY = np.float32(1e-15)  # added and taken away, it rounds off what would become subnormal
+_TINY = 1e-15  # added and taken away, it rounds off what would become subnormal
 
 
 @part
@@ -76,47 +79,89 @@ def gather(
     return count
 
 
+class _Sweep:
+    """Emits the loops over a row's active units.
+
+    A unit's readouts lie one after another, and are taken as one vector. So two classes fill six
+    lanes, and not two. Outputs that are not yet in use have no gradient, and rest at the prior.
+    """
+
+    def __init__(self, code: Emitter, work: Any, room: Value, stride: Value, count: Value) -> None:
+        self.code, self._work, self._room, self._stride = code, work, room, stride
+        self._count = count
+
+    def moments(self, kind: int) -> Pointer:
+        return self._work.moments + kind * (READOUTS + 1) * self._room
+
+    def readouts(self, span: Span) -> Value:
+        """The readout that each lane belongs to."""
+        lanes = self.code.iota() + span.start
+        return sum((lanes >= n * self._room).select(1, 0).to(I32) for n in range(1, READOUTS))
+
+    def units(self, means: Pointer, variances: Pointer) -> Iterator[tuple[Any, ...]]:
+        """Each unit's means and variances, its value, and its readouts' decays."""
+        for i in self.code.range(0, self._count):
+            at = self._work.units[i].to(I64) * self._room
+            value, *decays = (
+                self._work.activity[row * self._stride + i] for row in range(1 + READOUTS)
+            )
+            yield means + at * (READOUTS + 1), variances + at * READOUTS, value, decays
+
+    def settled(self, means: Pointer, span: Span, lag: Value) -> Value:
+        slow = means[span]
+        return slow + lag * ((means + SETTLED * self._room)[span] - slow)
+
+
+def _of_readout(readouts: Value, decays: list[Value]) -> Value:
+    found = decays[0].splat()
+    for readout in range(1, READOUTS):
+        found = (readouts == readout).select(decays[readout].splat(), found)
+    return found
+
+
+@inner
+def _read(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
+    sweep = _Sweep(code, work, room, stride, count)
+    for span in code.spans(READOUTS * room):
+        readouts, mean, variance = sweep.readouts(span), code.variable(), code.variable()
+        for means, variances, value, decays in sweep.units(*arrays):
+            decay = _of_readout(readouts, decays)
+            mean.value += value * decay * means[span]
+            variance.value += value * value * (1 + (variances[span] - 1) * (decay * decay))
+        sweep.moments(MEANS)[span], sweep.moments(VARIANCES)[span] = mean.value, variance.value
+    for span in code.spans(room):
+        mean = code.variable()
+        for means, _, value, decays in sweep.units(*arrays):
+            mean.value += value * sweep.settled(means, span, decays[-1])
+        (sweep.moments(MEANS) + SETTLED * room)[span] = mean.value
+
+
+@inner
+def _step(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
+    sweep = _Sweep(code, work, room, stride, count)
+    for span in code.spans(room):
+        for means, _, _, decays in sweep.units(*arrays):
+            settled = sweep.settled(means, span, decays[-1])
+            (means + SETTLED * room)[span] = (settled + _TINY) - _TINY
+    for span in code.spans(READOUTS * room):
+        readouts, curvature = sweep.readouts(span), sweep.moments(CURVATURES)[span]
+        damping = 1 + sweep.moments(VARIANCES)[span] * curvature
+        gradient, curvature = sweep.moments(GRADIENTS)[span] / damping, curvature / damping
+        for means, variances, value, decays in sweep.units(*arrays):
+            decay = _of_readout(readouts, decays)
+            share = 1 + (variances[span] - 1) * (decay * decay)
+            gain = share * value
+            means[span] = (decay * means[span] + gain * gradient + _TINY) - _TINY
+            variances[span] = (share - gain * gain * curvature).max(0)
+
+
 @part
-def read(means: np.ndarray, variances: np.ndarray, count: int, outputs: int, work: Work) -> None:
+def read(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> None:
     """Each readout's mean, and its variance as a share of the prior's."""
-    moments = work.moments
-    for readout in range(READOUTS + 1):
-        for c in range(outputs):
-            moments[MEANS, readout, c] = moments[VARIANCES, readout, c] = 0
-    for i in range(count):
-        unit, value, lag = work.units[i], work.activity[0, i], work.activity[READOUTS, i]
-        for readout in range(READOUTS):
-            decay = work.activity[1 + readout, i]
-            for c in range(outputs):
-                share = _ONE + (variances[unit, readout, c] - _ONE) * (decay * decay)
-                moments[MEANS, readout, c] += value * decay * means[unit, readout, c]
-                moments[VARIANCES, readout, c] += value * value * share
-        for c in range(outputs):
-            slow = means[unit, 0, c]
-            moments[MEANS, SETTLED, c] += value * (slow + lag * (means[unit, SETTLED, c] - slow))
+    _read((means, variances), work, means.shape[2], work.activity.shape[1], count)
 
 
 @part
-def step(means: np.ndarray, variances: np.ndarray, count: int, outputs: int, work: Work) -> None:
+def step(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> None:
     """Learn from gradients and curvatures that have been multiplied by the prior's variance."""
-    moments = work.moments
-    for readout in range(READOUTS):
-        for c in range(outputs):
-            v, h = moments[VARIANCES, readout, c], moments[CURVATURES, readout, c]
-            moments[GRADIENTS, readout, c] /= _ONE + v * h
-            moments[CURVATURES, readout, c] /= _ONE + v * h
-    for i in range(count):
-        unit, value, lag = work.units[i], work.activity[0, i], work.activity[READOUTS, i]
-        for c in range(outputs):
-            slow = means[unit, 0, c]
-            settled = slow + lag * (means[unit, SETTLED, c] - slow)
-            means[unit, SETTLED, c] = (settled + _TINY) - _TINY
-        for readout in range(READOUTS):
-            decay = work.activity[1 + readout, i]
-            for c in range(outputs):
-                share = _ONE + (variances[unit, readout, c] - _ONE) * (decay * decay)
-                gain = share * value
-                mean = decay * means[unit, readout, c] + gain * moments[GRADIENTS, readout, c]
-                means[unit, readout, c] = (mean + _TINY) - _TINY
-                share -= gain * gain * moments[CURVATURES, readout, c]
-                variances[unit, readout, c] = share if share > _ZERO else _ZERO
+    _step((means, variances), work, means.shape[2], work.activity.shape[1], count)

@@ -41,7 +41,7 @@ def read(
         return int(work.latest[1])
     categories, forgetting = state.own.shape[1], state.counters[0].forgetting
     count = mean_field.gather(state.fired[copy], categories, now, forgetting, rows, row, work)
-    mean_field.read(state.means[copy], state.variances[copy], count, outputs, work)
+    mean_field.read(state.means[copy], state.variances[copy], count, work)
     groups = groups_of(state.counters, rows)
     kalman.featurise(state.projection, groups, rows, row, work.features[0])
     kalman.read(state.coefficients[copy], work.features[0], outputs, work.scores)
@@ -53,7 +53,7 @@ def read(
 def step(
     state: State, copy: int, now: int, weight: float, count: int, outputs: int, work: Work
 ) -> None:
-    mean_field.step(state.means[copy], state.variances[copy], count, outputs, work)
+    mean_field.step(state.means[copy], state.variances[copy], count, work)
     forgetting = state.counters[0].forgetting
     kalman.step(
         state.coefficients[copy], state.covariances[copy], weight, forgetting, outputs, work

@@ -103,6 +103,7 @@ class Work(NamedTuple):
     units: np.ndarray  # the active units
     activity: np.ndarray  # (1 + READOUTS, active): their values, and each readout's decay
     features: np.ndarray  # (2, features): those of the Kalman filters, and a filter's gain
+    nonzero: np.ndarray  # (features,): the positions of a filter's features that are not 0
     moments: np.ndarray  # (4, READOUTS + 1, outputs) float32
     scores: np.ndarray  # (outputs, SCORES)
     target: np.ndarray  # (outputs,): one-hot, or standardised

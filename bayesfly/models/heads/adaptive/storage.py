@@ -112,6 +112,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         units=np.zeros(active, np.uint32),
         activity=np.zeros((1 + READOUTS, active), np.float32),
         features=_aligned(2, sizes.features),
+        nonzero=np.zeros(sizes.features, np.int32),
         moments=np.zeros((4, READOUTS + 1, sizes.outputs), np.float32),
         scores=np.zeros((sizes.outputs, layout.SCORES)),
         target=np.zeros(sizes.outputs),
