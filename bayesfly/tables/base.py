@@ -1,8 +1,6 @@
 """What the estimators share: reading rows, the circuit behind them, and uncertainty."""
 
 import copy
-import functools
-import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -141,6 +139,11 @@ class FlyEstimator(BaseEstimator, ABC):
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if self._stream is not None and name in self._get_param_names():
+            self._stream.checked = False
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, so that what is pickled is the state between two steps."""
         with self._turns:
@@ -157,6 +160,8 @@ class FlyEstimator(BaseEstimator, ABC):
     @property
     def _turns(self) -> Turns:
         """One lock for the estimator and its model, which the warm-up replaces."""
+        if (stream := self._stream) is not None:
+            return stream.circuit.turns
         return _locks.get(self) or _locks.setdefault(self, Turns())
 
     def _fitted(self) -> Stream:
@@ -197,7 +202,8 @@ class FlyEstimator(BaseEstimator, ABC):
                     rows, parameters, self._regression, outputs, self._turns
                 )
             else:
-                self._follow_parameters(stream)
+                if not stream.checked:
+                    self._follow_parameters(stream)
                 blocks = rows.blocks(stream.columns, first=False, learning=True)
             stream.circuit.check(outputs, weights)
             counted = None if weights is None else np.flatnonzero(weights)
@@ -218,21 +224,20 @@ class FlyEstimator(BaseEstimator, ABC):
             weight = 1.0
         elif not isinstance(weight, float | int) or not WEIGHTS[0] <= weight <= WEIGHTS[1]:
             return []
-        self._follow_parameters(stream)
+        if not stream.checked:
+            self._follow_parameters(stream)
         if (bench := stream.quickly(x, True)) is None:
             return []
         answer, stream.drifted = bench.learn(target, weight)
         return answer
 
     def _follow_parameters(self, stream: Stream) -> None:
-        present = _parameter_getter(type(self))(self)
-        if not stream.checked or not all(map(operator.is_, present, stream.checked)):
-            stream.checked = present
-            if ignored := stream.change(self.get_params(deep=False)):
-                checks.warn(
-                    f"{' and '.join(ignored)} cannot change now that the model is built, so "
-                    "learning goes on as before. Call fit to start afresh with the new value."
-                )
+        stream.checked = True
+        if ignored := stream.change(self.get_params(deep=False)):
+            checks.warn(
+                f"{' and '.join(ignored)} cannot change now that the model is built, so "
+                "learning goes on as before. Call fit to start afresh with the new value."
+            )
 
     def _predict(
         self, X: Any, read: Callable[[Prediction], np.ndarray], samples: int = SAMPLES
@@ -267,8 +272,3 @@ def as_dict(x: Any) -> Mapping[Any, Any]:
     if getattr(x, "ndim", None) == 1 and hasattr(x, "to_dict"):
         return dict(x.to_dict())
     raise TypeError(f"x must be a dict from column names to values, got {type(x).__name__}")
-
-
-@functools.cache
-def _parameter_getter(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
-    return operator.attrgetter(*kind._get_param_names())

@@ -41,7 +41,7 @@ class Stream:
         hits: Rows whose class was predicted before it was learned.
         flat: Whether a regression's targets came as a vector.
         drifted: Whether the drift alarm sounded during the latest call that learned.
-        checked: The estimator's parameters, as last compared with those in effect.
+        checked: Whether the estimator's parameters have been compared with those in effect.
     """
 
     def __init__(self, columns: Columns, circuit: Circuit, parameters: Parameters) -> None:
@@ -50,7 +50,7 @@ class Stream:
         self.announced, self.hits = 1, 0.0
         self.flat, self.drifted = True, False
         self._reader: QuickReader | None = None
-        self.checked: tuple[Any, ...] = ()
+        self.checked = False
         self._warned: set[int] = set()
 
     @classmethod
@@ -96,7 +96,7 @@ class Stream:
         if possible:
             old = self.circuit.recipe
             recipe = _recipe(self.parameters | possible, old.regression, old.seed)
-            self.checked = ()  # so that a refusal is repeated until the parameter is mended
+            self.checked = False  # so that a refusal is repeated until the parameter is mended
             trial = _circuit(recipe, recipe.build(len(self.circuit.scales), 1), Turns())
             if type(trial) is not type(self.circuit):
                 return changed
@@ -177,7 +177,7 @@ class Stream:
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reader": None, "checked": ()}
+        return vars(self) | {"_reader": None, "checked": False}
 
     def _learn(
         self, layout: Layout, events: Events, y: np.ndarray, weights: np.ndarray | None

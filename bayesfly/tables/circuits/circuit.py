@@ -57,7 +57,7 @@ class Circuit(ABC):
         """The model takes the estimator's lock, and leaves the scale to it."""
         assert isinstance(learner.model, FlyModel)
         self.learner, self.model, self.record = learner, learner.model, record_of(learner.model)
-        self._head = learner.model.head
+        self._head, self.turns = learner.model.head, turns
         self.record.turns, learner.trainer.scale.watching = turns, False
 
     @property

@@ -176,7 +176,7 @@ class FixedCircuit(Circuit):
             low, self.target_centre, high = np.quantile(held.y, [0.1, 0.5, 0.9], axis=0)
             spread = np.where(high > low, (high - low) / 2.5, held.y.std(axis=0))
             self.target_spread = np.where(spread > 0, spread, np.maximum(abs(high), 1e-30))
-        self.adopt(learner, self.record.turns)
+        self.adopt(learner, self.turns)
         self.number_inputs = np.arange(self.model.expansion.in_features)
         self.cell_inputs, self.sketch = self.cell_inputs[:0], None
         self._teach(self._numbers(held.x, learning=False), held)
