@@ -43,6 +43,14 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
+def specialised(dispatcher: Any, *example: Any) -> Callable[..., Any]:
+    """A `kernel` for arguments of just these types and layouts, which the caller vouches for.
+
+    It saves numba's look at each member of each tuple, which costs as much as a small step.
+    """
+    return dispatcher.compile(tuple(map(numba.typeof, example)))
+
+
 def c_function(
     function: Callable[..., Any], arguments: int, *, cache: bool, modules: Sequence[str] = ()
 ) -> Any:

@@ -13,7 +13,8 @@ from bayesfly.models.heads.base import CodeBlock
 
 
 def has_fused_encoder(expansion: FlyExpansion) -> bool:
-    return expansion.gain.device.type == "cpu" and expansion.gain.dtype == torch.float32
+    gain = expansion.gain
+    return gain.is_cpu and gain.dtype is torch.float32
 
 
 def encode(expansion: FlyExpansion, x: Inputs, fused: bool = True) -> Code:

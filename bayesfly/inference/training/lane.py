@@ -78,7 +78,7 @@ class Lane:
         y, probs = np.array((label,), np.int64), np.empty((1, self._classes), np.float32)
         cells, values = (None, row) if self._coder is None else self._coder.sparse(row)
         self._binding.mark_sampling()
-        if not self._workspace.run(values, cells, y, self.scores, probs):
+        if not self._workspace.step(values, cells, y, self.scores, probs):
             return False
         record.steps += 1
         record.likelihood = state.likelihood

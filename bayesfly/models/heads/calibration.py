@@ -9,7 +9,9 @@ Every pair on a grid is scored on each prediction made before learning, over abo
 quarter of the stream. The grid holds no correction at all, and the frequencies alone.
 """
 
+import weakref
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,15 @@ _WARM_UP = 100  # rows whose losses say nothing about the trained head
 _MEMORY = 20_000.0  # rows, for the frequencies
 # In nats. Without it, a short run of hits or misses would move the probabilities.
 _HEAD_START = 3.0 * np.outer(_POWERS == 1, _SHARES == 0)
+
+
+class _Arrays(NamedTuple):
+    counts: np.ndarray
+    losses: np.ndarray
+    addresses: tuple[int, int] | None  # of the buffers, or None if these are copies
+
+
+_views: weakref.WeakKeyDictionary[Head, _Arrays] = weakref.WeakKeyDictionary()
 
 
 class CalibratedHead(Head):
@@ -47,18 +58,27 @@ class CalibratedHead(Head):
     def observe(self, probs: np.ndarray, y: np.ndarray) -> None:
         from bayesfly.models.heads import mixing
 
-        buffers = self._buffers["label_counts"], self._buffers["correction_losses"]
-        counts, losses = map(_on_host, buffers)
+        counts, losses, addresses = self._on_host()
         mixing.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
-        for buffer, array in zip(buffers, (counts, losses), strict=True):
-            if buffer is not None and not _has_numpy_view(buffer):
-                buffer.copy_(torch.from_numpy(array))
+        if addresses is None:
+            self.label_counts.copy_(torch.from_numpy(counts))
+            self.correction_losses.copy_(torch.from_numpy(losses))
 
     def calibration(self) -> Calibration | None:
-        losses = _on_host(self._buffers["correction_losses"])
-        if not losses[0, 0]:
-            return None
-        return partial(_corrected, _on_host(self._buffers["label_counts"]).copy(), losses.copy())
+        counts, losses, _ = self._on_host()
+        return partial(_corrected, counts.copy(), losses.copy()) if losses[0, 0] else None
+
+    def _on_host(self) -> _Arrays:
+        """Views where that is possible. They are kept, since making them would slow a live step."""
+        buffers: Any = self._buffers
+        counts, losses = buffers["label_counts"], buffers["correction_losses"]
+        addresses, found = (counts.data_ptr(), losses.data_ptr()), _views.get(self)
+        if found is not None and found.addresses == addresses:
+            return found
+        if not all(buffer.is_cpu and buffer.itemsize >= 4 for buffer in (counts, losses)):
+            return _Arrays(counts.cpu().float().numpy(), losses.cpu().float().numpy(), None)
+        found = _views[self] = _Arrays(counts.numpy(), losses.numpy(), addresses)
+        return found
 
 
 def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.ndarray:
@@ -73,13 +93,3 @@ def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.
     mixed = (1 - share) * raised / raised.sum(axis=1, keepdims=True)
     mixed += share * frequencies / frequencies.sum()
     return softmax(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
-
-
-def _on_host(buffer: Tensor | None) -> np.ndarray:
-    """The buffer itself where that is possible, else a copy."""
-    assert buffer is not None
-    return buffer.numpy() if _has_numpy_view(buffer) else buffer.cpu().float().numpy()
-
-
-def _has_numpy_view(buffer: Tensor) -> bool:
-    return buffer.is_cpu and buffer.itemsize >= 4

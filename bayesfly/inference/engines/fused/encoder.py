@@ -1,16 +1,20 @@
 """The fused form of a fly expansion: its arranged wiring, and the kernel on torch's threads."""
 
+import operator
 import weakref
 import zlib
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from bayesfly.common import threads
+from bayesfly.common import jit, threads
 from bayesfly.inference.engines.fused import screening, wiring
 from bayesfly.models.expansion import FlyExpansion
 
 _SYNAPSES_A_MICROSECOND = 40_000
+_version = operator.attrgetter("_version")
 
 
 class Encoder:
@@ -79,8 +83,14 @@ class Encoder:
             memory = self._idle_memory.pop()
         except IndexError:
             memory = wiring.memory_for(self._wiring)
-        screening.encode(self._wiring, self._rough, memory, x, *options, cells, values)
+        self._kernel(self._wiring, self._rough, memory, x, *options, cells, values)
         self._idle_memory.append(memory)
+
+    @cached_property
+    def _kernel(self) -> Any:
+        arranged = self._wiring, self._rough, wiring.memory_for(self._wiring)
+        rows, cells = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32)
+        return jit.specialised(screening.encode, *arranged, rows, True, True, cells, rows)
 
 
 _encoders: weakref.WeakKeyDictionary[FlyExpansion, Encoder] = weakref.WeakKeyDictionary()
@@ -97,12 +107,11 @@ def encoder_for(expansion: FlyExpansion) -> Encoder:
 def _fingerprint(expansion: FlyExpansion) -> list[object]:
     tensors = [tensor for tensor in expansion._buffers.values() if tensor is not None]
     settings = expansion.active_cells, expansion.subtract_kth, expansion.unit_length
-    return [settings, *((tensor.data_ptr(), _version(tensor)) for tensor in tensors)]
-
-
-def _version(tensor: Tensor) -> int:
-    """What changes with each write. A tensor made in inference mode has no counter for that."""
-    return zlib.crc32(tensor.numpy().data) if tensor.is_inference() else tensor._version
+    try:
+        writes = list(map(_version, tensors))
+    except RuntimeError:  # a tensor made in inference mode does not count its writes
+        writes = [zlib.crc32(t.numpy().data) if t.is_inference() else t._version for t in tensors]
+    return [settings, writes, *map(Tensor.data_ptr, tensors)]
 
 
 def _vector(values: np.ndarray, length: int) -> np.ndarray:

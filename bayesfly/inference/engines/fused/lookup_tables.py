@@ -15,13 +15,13 @@ _WHOLE = Span(0, None, TILE)
 
 
 class WordTables:
-    """With AVX-512, a table has 64 words: 31 inputs and a zero, and then their negatives."""
+    """With AVX-512, a table has 64 words: 63 inputs and a zero. In an entry, bit 7 negates."""
 
-    window, spacing, largest = TILE - 1, 8, 2**15 - 1
+    window, spacing, largest = 2 * TILE - 1, 8, 2**15 - 1
 
     def entries(self, place: np.ndarray, negated: np.ndarray) -> np.ndarray:
         """A place beyond the window reads zero."""
-        return np.where(place < self.window, place + TILE * negated, self.window)
+        return np.where(place < self.window, place | negated << 7, self.window)
 
     def interleave(self, pairs: np.ndarray) -> np.ndarray:
         """Order (pairs, 2, TILE) entries so that a cell has one word for its two lookups."""
@@ -32,20 +32,22 @@ class WordTables:
         return -(-width // self.spacing) * 2 * TILE
 
     def fill(self, code: Emitter, row: Pointer, width: Value, tables: Pointer) -> None:
-        """Make the tables from a rounded row, which may be read `TILE` entries past its end."""
+        """Make the tables from a rounded row, which may be read two tiles past its end."""
+        whole = Span(0, None, 2 * TILE)
         for start in code.range(0, width, self.spacing):
-            window = (code.iota(TILE) < self.window).select(row[Span(start, None, TILE)], 0)
-            table = tables + start * (2 * TILE // self.spacing)
-            table[_WHOLE], (table + TILE)[_WHOLE] = window, -window
+            window = (code.iota(2 * TILE) < self.window).select((row + start)[whole], 0)
+            (tables + start * (2 * TILE // self.spacing))[whole] = window
 
     def read(self, code: Emitter, pair: Pointer, numbers: list[Value], tables: Pointer) -> Value:
         """For each cell, the sum of a pair of lookups in the tables of these numbers."""
         both, found = pair[_WHOLE], []
-        for entries, number in zip((both, both >> 8), numbers, strict=True):
+        signs = both & 1 << 7 != 0, both < 0
+        for entries, negated, number in zip((both, both >> 8), signs, numbers, strict=True):
             table = tables + number * (2 * TILE)
             low, high = table[_WHOLE].ir, (table + TILE)[_WHOLE].ir
             name = "llvm.x86.avx512.vpermi2var.hi.512"  # it reads the lowest six bits
-            found.append(code.call(name, low.type, low, entries.ir, high))
+            words = code.call(name, low.type, low, entries.ir, high)
+            found.append(negated.select(-words, words))
         return found[0] + found[1]
 
 

@@ -43,7 +43,7 @@ def arrange(
     if not AVAILABLE or width > min(most * TABLES.window, TABLES.spacing * 2**16):
         return None
     # A synapse is twice its input, plus 1 if it is negated. Each cell's list ends beyond any table.
-    tiles, end = -(-cells // TILE), 2 * (width + TILE)
+    tiles, end = -(-cells // TILE), 2 * (width + 2 * TILE)
     synapses = np.full((tiles * TILE, degree + 1), end, np.int32)
     synapses[:cells, :degree] = np.sort(indices.astype(np.int32) * 2 + negated, axis=1)
     pending = np.arange(0, synapses.size, degree + 1).reshape(tiles, TILE)
@@ -94,24 +94,42 @@ def project(
 
 
 def shortlist(
-    code: Emitter, activations: Pointer, cells: Value, k: Value, margin: Value, listed: Pointer
+    code: Emitter,
+    activations: Pointer,
+    cells: Value,
+    k: Value,
+    groups: Value,
+    peaks: Pointer,
+    margin: Value,
+    listed: Pointer,
 ) -> Value:
-    """List the cells within ``margin`` of the k-th activation, and return their number."""
+    """List the cells that may win, and return their number.
 
-    def from_on(floor: Value, start: Value) -> Value:
-        return (activations[Span(start, None, TILE)] >= floor).lane_bits()
+    They lie within ``margin`` of the k-th largest of the maxima of at least so many ``groups``.
+    """
+
+    def from_on(numbers: Pointer, floor: Value, start: Value) -> Value:
+        return (numbers[Span(start, None, TILE)] >= floor).lane_bits()
+
+    tiles = (cells + TILE - 1) // TILE
+    size = (tiles // ((groups + TILE - 1) // TILE)).max(1)
+    for group in code.range(0, tiles // size):
+        peak = code.variable(code.zeros(I16, TILE) - 2**15)
+        for tile in code.range(group * size, (group + 1) * size):
+            peak.value = peak.value.max(activations[Span(tile * TILE, None, TILE)])
+        peaks[Span(group * TILE, None, TILE)] = peak.value
 
     floor = code.variable(code.constant(-(2**15), I64))
     for bit in code.range(0, 14):
         trial = floor.value + (code.constant(2**15, I64) >> bit)
         reached = code.variable(code.constant(0, I64))
-        for start in code.range(0, cells, TILE):
-            reached.value += from_on(trial, start).call("ctpop")
+        for start in code.range(0, tiles // size * TILE, TILE):
+            reached.value += from_on(peaks, trial, start).call("ctpop")
         floor.value = (reached.value >= k).select(trial, floor.value)
 
     cut, count = (floor.value - margin).max(1 - 2**15), code.variable(code.constant(0, I64))
     for start in code.range(0, cells, TILE):
-        for lane in code.set_bits(from_on(cut, start)):
+        for lane in code.set_bits(from_on(activations, cut, start)):
             listed[count.value] = start + lane
             count.value += 1
     return count.value

@@ -139,7 +139,8 @@ def _shortlist_alone(
     TABLES.fill(code, memory.rounded, wiring.width, memory.lookup_tables)
     activations, scale = memory.activations, memory.scales[lane]
     lookups.project(code, rough.lookups, wiring.cells, memory.lookup_tables, scale, activations)
-    return lookups.shortlist(code, activations, wiring.cells, wiring.k, rough.margin, listed)
+    wanted = wiring.cells, wiring.k, 2 * GROUPS * wiring.k
+    return lookups.shortlist(code, activations, *wanted, memory.peaks, rough.margin, listed)
 
 
 @inner

@@ -84,10 +84,10 @@ def memory_for(wiring: Wiring) -> Memory:
         inputs=aligned_zeros(2 * width + 1),
         scales=aligned_zeros(BLOCK),
         table=aligned_zeros((width + 1) * BLOCK, np.int16),  # the last row pads a tile's terms
-        rounded=aligned_zeros(width + lookups.TILE, np.int16),
+        rounded=aligned_zeros(width + 2 * lookups.TILE, np.int16),
         lookup_tables=aligned_zeros(TABLES.size(width), np.int16),
         activations=aligned_zeros((cells + 1) * BLOCK, np.int16),
-        peaks=aligned_zeros(min(cells, 2 * GROUPS * wiring.k) * BLOCK, np.int16),
+        peaks=aligned_zeros(min(cells, 2 * GROUPS * wiring.k) * BLOCK + 2 * lookups.TILE, np.int16),
         marks=aligned_zeros(cells + 1, np.int64),
         list_length=length,
         candidates=aligned_zeros(length * BLOCK, np.int32),

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from bayesfly.common import threads
+from bayesfly.common import jit, threads
 from bayesfly.common.simd import LANES
 from bayesfly.common.tracing import aligned_zeros
 from bayesfly.inference.engines.binding import Binding
@@ -74,7 +75,8 @@ class Workspace:
         self._memory = steps.Memory(plan, table, score, float(rule.noise_scale), narrowing, single)
 
         no_cells = np.zeros((0, 0), np.int32) if coded else None
-        self.run(_NO_PROBS, no_cells, _NO_PROBS, np.zeros((0, 2)), None)  # compiles the loop
+        block = self._block(_NO_PROBS, no_cells, _NO_PROBS, np.zeros((0, 2)), None)
+        self._loop = jit.specialised(steps.run, self._memory, team.ALONE, *block)
         if self._wide_microseconds:
             team.prepare()
 
@@ -87,11 +89,8 @@ class Workspace:
         probs: np.ndarray | None,
     ) -> int:
         """Take one step for each row of ``scores``, and return how many succeeded."""
-        binding = self._binding
-        targets = y.view(np.uint8).reshape(len(y), y.nbytes // max(len(y), 1))
-        state, clock = binding.likelihood.state, binding.record.steps
-        block = state, clock, x, cells, targets, scores, _NO_PROBS if probs is None else probs
-        if len(scores) == 1 and not self._wide_microseconds:  # a live step, which must not dawdle
+        block = self._block(x, cells, y, scores, probs)
+        if len(scores) == 1 and not self._wide_microseconds:
             return int(steps.run(self._memory, team.ALONE, *block))
 
         def lead(board: np.ndarray) -> int:
@@ -99,10 +98,29 @@ class Workspace:
 
         narrowing, whole = self._memory.narrowing, self._memory.table[-1]
         if narrowing is not None and by_cell.repays(whole, narrowing, x.size):
-            weights = binding.weights_of(self._stack.layers[0].weights[0])
+            weights = self._binding.weights_of(self._stack.layers[0].weights[0])
             with by_cell.transposed(whole, narrowing, weights):
                 return self._on_threads(lead, len(scores))
         return self._on_threads(lead, len(scores))
+
+    def step(self, *arrays: Any) -> bool:
+        """`run` for one live step. Nothing checks that the arrays are contiguous, 2-D and typed."""
+        if self._wide_microseconds:
+            return bool(self.run(*arrays))
+        return bool(self._loop(self._memory, team.ALONE, *self._block(*arrays)))
+
+    def _block(
+        self,
+        x: np.ndarray,
+        cells: np.ndarray | None,
+        y: np.ndarray,
+        scores: np.ndarray,
+        probs: np.ndarray | None,
+    ) -> tuple[Any, ...]:
+        """The arguments of `steps.run` from ``state`` on."""
+        targets = y.view(np.uint8).reshape(len(y), y.nbytes // max(len(y), 1))
+        state, clock = self._binding.likelihood.state, self._binding.record.steps
+        return state, clock, x, cells, targets, scores, _NO_PROBS if probs is None else probs
 
     def _on_threads(self, lead: Callable[[np.ndarray], int], count: int) -> int:
         size = threads.threads_for(count * self._wide_microseconds)
