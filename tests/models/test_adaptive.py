@@ -13,8 +13,8 @@ X = RNG.standard_normal((4000, 5)).astype(np.float32)
 BENT = 8 * np.arcsinh(X.astype(float) / 8)
 
 
-def taught(y, rows=200, **options):
-    model = FlyModel(5, 3, head="adaptive", seed=0, **options)
+def taught(y, rows=200, classes=3, **options):
+    model = FlyModel(5, classes, head="adaptive", seed=0, **options)
     fit_stream(model, (X[:rows], y[:rows]))
     return model
 
@@ -32,23 +32,24 @@ def test_the_linear_filter_is_the_textbook_one():
     np.testing.assert_allclose(found, weights, atol=2e-3)
 
 
-def test_lazy_forgetting_is_forgetting_at_every_step():
-    y, prior = X[:, :3].argmax(1), 300
-    model = taught(y)
+@pytest.mark.parametrize("classes", [2, 3, 11])  # 11 has room for 12, and takes several vectors
+def test_lazy_forgetting_is_forgetting_at_every_step(classes):
+    y, prior = np.digitize(X[:, 0], np.linspace(-1, 1, classes - 1)), 300
+    model = taught(y, classes=classes)
     codes = np.c_[
         np.full(200, 0.3), model.expansion(torch.tensor(X[:200])), BENT[:200] * 0.5 / 5**0.5
     ]
-    mean, variance = np.zeros((codes.shape[1], 3)), np.full((codes.shape[1], 3), prior)
+    mean, variance = np.zeros((codes.shape[1], classes)), np.full((codes.shape[1], classes), prior)
     for z, label in zip(codes, y, strict=False):
         keep = np.exp(-1 / WINDOWS[2])
         mean, variance = keep * mean, prior + (variance - prior) * keep**2
         p = torch.tensor(z @ mean).softmax(0).numpy()
-        g = np.eye(3)[label] - p
-        h = p * (1 - p) + 0.2 * g**2
+        g = np.eye(classes)[label] - p
+        h = p * (1 - p) + 0.6 / classes * g**2
         gain, damping = variance * z[:, None], 1 + z**2 @ variance * h
         mean, variance = mean + gain * g / damping, variance - gain**2 * h / damping
     active = np.flatnonzero(codes[-1])
-    np.testing.assert_allclose(model.head.means[0, active, 2], mean[active], atol=0.01)
+    np.testing.assert_allclose(model.head.means[0, active, 2, :classes], mean[active], atol=0.01)
 
 
 @pytest.mark.parametrize("regression", [False, True])

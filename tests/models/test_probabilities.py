@@ -1,5 +1,7 @@
 """Probabilities for rare classes, for many classes and for noisy labels, on every released head."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -121,3 +123,13 @@ def test_the_running_correction_keeps_labels_and_survives_cuts_and_files(compart
     corrected, raw = whole.predict(x), cut.predict(x)
     np.testing.assert_array_equal(corrected.labels, raw.labels)
     assert corrected.probs.max(1).mean() < raw.probs.max(1).mean() - 0.02
+
+
+@pytest.mark.parametrize("move", [copy.deepcopy, lambda m: m.share_memory(), lambda m: m.double()])
+def test_the_running_correction_follows_its_buffers_when_they_move(move):
+    x, y, _ = logistic(300, 0.5, -1)
+    model = fly(classes=2)
+    fit_stream(model, (x[:200], y[:200]))
+    model = move(model)
+    fit_stream(model, (x[200:], y[200:]))
+    np.testing.assert_array_equal(model.head.label_counts, np.bincount(y))

@@ -124,7 +124,11 @@ def test_a_parameter_that_is_set_too_late_says_so(head):
     model = classifier(head).fit(X[:50], Y[:50]).set_params(N=10)
     with pytest.warns(UserWarning, match="N cannot change"):
         model.partial_fit(X[:1], Y[:1])
-    assert model.fit(X[:5], Y[:5]).learner_.rule.window == 10
+    model.learn_one(DICTS[0], Y[0])
+    model.N = 20
+    with pytest.warns(UserWarning, match="N cannot change"):
+        model.learn_one(DICTS[0], Y[0])
+    assert model.set_params(N=10).fit(X[:5], Y[:5]).learner_.rule.window == 10
 
 
 @pytest.mark.parametrize("head", HEADS[:2])

@@ -20,7 +20,7 @@ def dense_oracle(layer, x):
 
 @settings(max_examples=60)
 @given(
-    features=st.integers(1, 40),
+    features=st.integers(1, 200),
     cells=st.integers(1, 900),
     level=st.sampled_from([0.002, 0.02, 0.3, 1.0]),
     weights=st.sampled_from(["binary", "signed", "normal"]),
@@ -67,6 +67,18 @@ def test_screening_is_exact_on_any_scale_and_thread_count(weights, features):
     expected = encode(layer, x.astype(np.float32), fused=False)
     np.testing.assert_array_equal(fused.cells, expected.cells)
     np.testing.assert_allclose(fused.values, expected.values, atol=1e-6)
+
+
+@pytest.mark.parametrize("weights", ["binary", "signed"])
+@pytest.mark.parametrize("level", [0.0001, 0.005, 0.05])
+def test_a_single_row_gets_its_blocks_code_however_it_is_held(weights, level):
+    layer = FlyExpansion(784, 20_001, 40, level, weights=weights, seed=0)
+    x = np.random.default_rng(0).standard_normal((40, 784), np.float32)
+    expected = encode(layer, x, fused=False).cells
+    read_only = np.frombuffer(x.tobytes(), np.float32).reshape(x.shape)
+    for held in (x, np.asfortranarray(x), x.astype(np.float64), read_only):
+        found = [encode(layer, row[None]).cells[0] for row in held]
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_the_encoder_follows_a_loaded_wiring():

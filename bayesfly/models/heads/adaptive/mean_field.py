@@ -14,7 +14,7 @@ and they stay wrong for a while after a change, which is what the drift alarm li
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,37 +79,52 @@ def gather(
     return count
 
 
-class _Sweep:
-    """Emits the loops over a row's active units.
+class _Group(NamedTuple):
+    """Emits the loops over some of a row's active units.
 
     A unit's readouts lie one after another, and are taken as one vector. So two classes fill six
     lanes, and not two. Outputs that are not yet in use have no gradient, and rest at the prior.
     """
 
-    def __init__(self, code: Emitter, work: Any, room: Value, stride: Value, count: Value) -> None:
-        self.code, self._work, self._room, self._stride = code, work, room, stride
-        self._count = count
+    code: Emitter
+    arrays: tuple[Pointer, Pointer]
+    work: Any
+    room: Value  # for outputs
+    stride: Value  # of `Work.activity`
+    first: Value
+    stop: Value
 
-    def moments(self, kind: int) -> Pointer:
-        return self._work.moments + kind * (READOUTS + 1) * self._room
+    def moments(self, kind: int, readout: int = 0) -> Pointer:
+        return self.work.moments + (kind * (READOUTS + 1) + readout) * self.room
 
     def readouts(self, span: Span) -> Value:
         """The readout that each lane belongs to."""
-        lanes = self.code.iota() + span.start
-        return sum((lanes >= n * self._room).select(1, 0).to(I32) for n in range(1, READOUTS))
+        lanes, found = self.code.iota() + span.start, self.code.zeros(I32)
+        for readout in range(1, READOUTS):
+            found = (lanes >= readout * self.room).select(readout, found)
+        return found
 
-    def units(self, means: Pointer, variances: Pointer) -> Iterator[tuple[Any, ...]]:
+    def units(self) -> Iterator[tuple[Pointer, Pointer, Value, list[Value]]]:
         """Each unit's means and variances, its value, and its readouts' decays."""
-        for i in self.code.range(0, self._count):
-            at = self._work.units[i].to(I64) * self._room
-            value, *decays = (
-                self._work.activity[row * self._stride + i] for row in range(1 + READOUTS)
-            )
+        (means, variances), activity = self.arrays, self.work.activity
+        for i in self.code.range(self.first, self.stop):
+            at = self.work.units[i].to(I64) * self.room
+            value, *decays = (activity[row * self.stride + i] for row in range(1 + READOUTS))
             yield means + at * (READOUTS + 1), variances + at * READOUTS, value, decays
 
     def settled(self, means: Pointer, span: Span, lag: Value) -> Value:
         slow = means[span]
-        return slow + lag * ((means + SETTLED * self._room)[span] - slow)
+        return slow + lag * ((means + SETTLED * self.room)[span] - slow)
+
+
+def _groups(
+    code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value
+) -> Iterator[_Group]:
+    """All units at once if they are small. Long ones are read faster one after another."""
+    size = (room > 48).select(1, count)
+    for group in code.range(0, (count + size - 1) // size):
+        first = group * size
+        yield _Group(code, arrays, work, room, stride, first, (first + size).min(count))
 
 
 def _of_readout(readouts: Value, decays: list[Value]) -> Value:
@@ -121,38 +136,39 @@ def _of_readout(readouts: Value, decays: list[Value]) -> Value:
 
 @inner
 def _read(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
-    sweep = _Sweep(code, work, room, stride, count)
-    for span in code.spans(READOUTS * room):
-        readouts, mean, variance = sweep.readouts(span), code.variable(), code.variable()
-        for means, variances, value, decays in sweep.units(*arrays):
-            decay = _of_readout(readouts, decays)
-            mean.value += value * decay * means[span]
-            variance.value += value * value * (1 + (variances[span] - 1) * (decay * decay))
-        sweep.moments(MEANS)[span], sweep.moments(VARIANCES)[span] = mean.value, variance.value
-    for span in code.spans(room):
-        mean = code.variable()
-        for means, _, value, decays in sweep.units(*arrays):
-            mean.value += value * sweep.settled(means, span, decays[-1])
-        (sweep.moments(MEANS) + SETTLED * room)[span] = mean.value
+    for group in _groups(code, arrays, work, room, stride, count):
+        totals, begun = (group.moments(MEANS), group.moments(VARIANCES)), group.first > 0
+        for span in code.spans(READOUTS * room):
+            readouts = group.readouts(span)
+            mean, variance = (code.variable(begun.select(total[span], 0)) for total in totals)
+            for means, variances, value, decays in group.units():
+                decay = _of_readout(readouts, decays)
+                mean.value += value * decay * means[span]
+                variance.value += value * value * (1 + (variances[span] - 1) * (decay * decay))
+            totals[0][span], totals[1][span] = mean.value, variance.value
+        for span in code.spans(room):
+            mean = code.variable(begun.select(group.moments(MEANS, SETTLED)[span], 0))
+            for means, _, value, decays in group.units():
+                mean.value += value * group.settled(means, span, decays[-1])
+            group.moments(MEANS, SETTLED)[span] = mean.value
 
 
 @inner
 def _step(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
-    sweep = _Sweep(code, work, room, stride, count)
-    for span in code.spans(room):
-        for means, _, _, decays in sweep.units(*arrays):
-            settled = sweep.settled(means, span, decays[-1])
-            (means + SETTLED * room)[span] = (settled + _TINY) - _TINY
-    for span in code.spans(READOUTS * room):
-        readouts, curvature = sweep.readouts(span), sweep.moments(CURVATURES)[span]
-        damping = 1 + sweep.moments(VARIANCES)[span] * curvature
-        gradient, curvature = sweep.moments(GRADIENTS)[span] / damping, curvature / damping
-        for means, variances, value, decays in sweep.units(*arrays):
-            decay = _of_readout(readouts, decays)
-            share = 1 + (variances[span] - 1) * (decay * decay)
-            gain = share * value
-            means[span] = (decay * means[span] + gain * gradient + _TINY) - _TINY
-            variances[span] = (share - gain * gain * curvature).max(0)
+    for group in _groups(code, arrays, work, room, stride, count):
+        for span in code.spans(room):
+            for means, _, _, decays in group.units():
+                settled = group.settled(means, span, decays[-1])
+                (means + SETTLED * room)[span] = (settled + _TINY) - _TINY
+        for span in code.spans(READOUTS * room):
+            readouts = group.readouts(span)
+            gradient, curvature = group.moments(GRADIENTS)[span], group.moments(CURVATURES)[span]
+            for means, variances, value, decays in group.units():
+                decay = _of_readout(readouts, decays)
+                share = 1 + (variances[span] - 1) * (decay * decay)
+                gain = share * value
+                means[span] = (decay * means[span] + gain * gradient + _TINY) - _TINY
+                variances[span] = (share - gain * gain * curvature).max(0)
 
 
 @part
@@ -164,4 +180,10 @@ def read(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> No
 @part
 def step(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> None:
     """Learn from gradients and curvatures that have been multiplied by the prior's variance."""
+    moments = work.moments
+    for readout in range(READOUTS):
+        for c in range(means.shape[2]):
+            v, h = moments[VARIANCES, readout, c], moments[CURVATURES, readout, c]
+            moments[GRADIENTS, readout, c] /= np.float32(1) + v * h
+            moments[CURVATURES, readout, c] /= np.float32(1) + v * h
     _step((means, variances), work, means.shape[2], work.activity.shape[1], count)
