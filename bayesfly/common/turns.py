@@ -18,7 +18,6 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGAL
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 # The handlers as last seen, and those among them that are Python functions.
 _in_python: tuple[list[Any], dict[int, Any]] = [], {}
-_main_thread = threading.main_thread().ident
 _CTRL_C_ALONE = {int(signal.SIGINT): signal.default_int_handler}
 
 
@@ -34,13 +33,15 @@ def _python_handlers() -> dict[int, Any]:
 class _HeldSignals:
     """Stands in for Python's signal handlers, and calls them later. A second Ctrl-C never waits."""
 
-    # Until `hold`. Every step makes one of these, and an ``__init__`` would triple that cost.
-    handlers: dict[int, Any] = {}  # noqa: RUF012
-    pending: dict[int, FrameType | None] = {}  # noqa: RUF012
-    holding = interruptible = False
+    __slots__ = ("handlers", "holding", "interruptible", "pending")
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.pending: dict[int, FrameType | None] = {}
+        self.holding = self.interruptible = False
 
     def hold(self) -> None:
-        self.handlers, self.pending = _python_handlers(), {}
+        self.handlers = _python_handlers()
         for number in self.handlers:
             _signal.signal(number, self)
         self.holding = True
@@ -93,7 +94,7 @@ class Turns:
             return
         signals = _HeldSignals()
         try:
-            if thread == _main_thread:
+            if thread == threading.main_thread().ident:
                 signals.hold()
             with self._queue:
                 self._lock.acquire()
@@ -145,8 +146,6 @@ _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
 
 
 def _free_the_locks_of_lost_threads() -> None:
-    global _main_thread
-    _main_thread = threading.get_ident()  # in a child, whichever thread has forked
     for turns in _all:
         if turns._owner == threading.get_ident():
             turns._queue = threading.RLock()
