@@ -32,7 +32,8 @@ def test_the_linear_filter_is_the_textbook_one():
     np.testing.assert_allclose(found, weights, atol=2e-3)
 
 
-@pytest.mark.parametrize("classes", [2, 3, 11])  # 11 has room for 12, and takes several vectors
+# 11 has room for 12, and takes several vectors. 300 is read a unit at a time.
+@pytest.mark.parametrize("classes", [2, 3, 11, 300])
 def test_lazy_forgetting_is_forgetting_at_every_step(classes):
     y, prior = np.digitize(X[:, 0], np.linspace(-1, 1, classes - 1)), 300
     model = taught(y, classes=classes)

@@ -1,4 +1,4 @@
-"""The code of a narrow row, in two microseconds. It is `FlyExpansion`'s, bit for bit."""
+"""The code of a narrow row, from a dense matrix. It is `FlyExpansion`'s, bit for bit."""
 
 import numpy as np
 

@@ -41,7 +41,7 @@ class WordTables:
     def read(self, code: Emitter, pair: Pointer, numbers: list[Value], tables: Pointer) -> Value:
         """For each cell, the sum of a pair of lookups in the tables of these numbers."""
         both, found = pair[_WHOLE], []
-        signs = both & 1 << 7 != 0, both < 0
+        signs = (both & (1 << 7)) != 0, both < 0  # bit 7 of the low byte, and of the high one
         for entries, negated, number in zip((both, both >> 8), signs, numbers, strict=True):
             table = tables + number * (2 * TILE)
             low, high = table[_WHOLE].ir, (table + TILE)[_WHOLE].ir
