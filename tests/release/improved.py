@@ -1,3 +1,5 @@
 """Cases whose defaults have improved for new models. Their stored files still go on as they did."""
 
-IMPROVED = ("converted",)  # one draw a step, another starting sigma, and the adaptive step
+IMPROVED = [
+    ("b80cdeb", "converted"),  # one draw a step, another starting sigma, and the adaptive step
+]

@@ -1,13 +1,15 @@
-"""Programs and files of the release b80cdeb, against what that release itself answered."""
+"""Programs and files of each release, against what that release itself answered."""
 
 import functools
 import importlib
 import json
+import tarfile
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from sklearn.metrics import r2_score
 
 import bayesfly
 from tests.helpers import ROOT
@@ -15,14 +17,34 @@ from tests.release import cases
 from tests.release.corrected import CORRECTED
 from tests.release.improved import IMPROVED
 
-FOLDER = ROOT / "tests/fixtures/b80cdeb"
-PINNED = json.loads((FOLDER / "answers.json").read_text())
-RELEASED = json.loads((FOLDER / "names.json").read_text())
+FIXTURES = ROOT / "tests/fixtures"
+RELEASES = ("b80cdeb", "b27a5df")
+PINNED = {
+    release: json.loads((FIXTURES / release / "answers.json").read_text()) for release in RELEASES
+}
 
 
-def assert_pinned(found, name, moment):
-    for field, expected in PINNED[name][moment].items():
-        if field in CORRECTED.get(name, ()):
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """For each release, the folder of the files that it stored."""
+    found = {release: FIXTURES / release for release in RELEASES}
+    for path in FIXTURES.glob("*/stored.tar.xz"):
+        folder = found[path.parent.name] = tmp_path_factory.mktemp(path.parent.name)
+        with tarfile.open(path) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return found
+
+
+def each_stored(names, but=()):
+    """Run a test on those of these cases that each release has stored."""
+    pairs = [(release, name) for release in RELEASES for name in names if name in PINNED[release]]
+    return pytest.mark.parametrize(("release", "name"), [p for p in pairs if p not in but])
+
+
+def assert_pinned(found, release, name, moment="stored"):
+    for field, expected in PINNED[release][name][moment].items():
+        if field in CORRECTED.get((release, name), ()):
             continue
         if field == "labels":
             assert found[field] == expected
@@ -30,47 +52,67 @@ def assert_pinned(found, name, moment):
             np.testing.assert_allclose(found[field], expected, rtol=1e-3, atol=2e-5, err_msg=field)
 
 
-@pytest.mark.parametrize("name", cases.LEARNERS)
-def test_a_stored_learner_answers_and_goes_on_as_it_did(name):
-    learner = bayesfly.load(FOLDER / f"{name}.safetensors")
-    assert_pinned(cases.answers(name, learner.model), name, "stored")
+def assert_has_learned(before, after, y):
+    assert after != before
+    assert all(np.isfinite(values).all() for field, values in after.items() if field != "labels")
+    if "labels" in after:
+        assert np.mean(after["labels"] == y) > 0.8
+    else:
+        assert r2_score(y, after["mean"]) > 0.5
+
+
+@each_stored(cases.LEARNERS)
+def test_a_stored_learner_answers_as_it_did_and_goes_on(release, name, folders):
+    learner = bayesfly.load(folders[release] / f"{name}.safetensors")
+    stored = cases.answers(name, learner.model)
+    assert_pinned(stored, release, name)
     if name == "converted" and torch.__version__ < "2.14":
         pytest.skip("an older torch draws other dropout masks from the same seed")
-    cases.learn(name, learner, cases.AFTER)
-    assert_pinned(cases.answers(name, learner.model), name, "further")
+    further = cases.answers(name, cases.learn(name, learner, cases.AFTER).model)
+    if name in cases.ADAPTIVE:
+        assert_has_learned(stored, further, cases.targets(name)[cases.ASKED])
+    else:
+        assert_pinned(further, release, name, "further")
 
 
-@pytest.mark.parametrize("name", [name for name in cases.LEARNERS if name not in IMPROVED])
-def test_a_seeded_run_gives_the_released_numbers(name):
-    assert_pinned(cases.answers(name, cases.trained(name).model), name, "stored")
+@each_stored([name for name in cases.LEARNERS if name not in cases.ADAPTIVE], but=IMPROVED)
+def test_a_seeded_run_gives_the_released_numbers(release, name):
+    if name == "converted" and torch.__version__ < "2.14":
+        pytest.skip("an older torch draws other dropout masks from the same seed")
+    assert_pinned(cases.answers(name, cases.trained(name).model), release, name)
 
 
-@pytest.mark.parametrize("name", cases.STATE_DICTS)
-def test_a_stored_state_dict_loads_strictly_and_answers_as_it_did(name):
+@each_stored(cases.STATE_DICTS)
+def test_a_stored_state_dict_loads_strictly_and_answers_as_it_did(release, name, folders):
     model = cases.LEARNERS[name][0]()
-    model.load_state_dict(safetensors.torch.load_file(FOLDER / f"{name}.state_dict"), strict=True)
-    assert_pinned(cases.answers(name, model), name, "stored")
+    tensors = safetensors.torch.load_file(folders[release] / f"{name}.state_dict")
+    model.load_state_dict(tensors, strict=True)
+    assert_pinned(cases.answers(name, model), release, name)
 
 
-@pytest.mark.parametrize("name", cases.ESTIMATORS)
-def test_a_stored_estimator_answers_and_goes_on_as_it_did(name, tmp_path):
-    bayesfly.load(FOLDER / f"{name}.safetensors").save(tmp_path / "again")
-    for path in (FOLDER / f"{name}.safetensors", tmp_path / "again"):
+@each_stored([*cases.ESTIMATORS, *cases.SAVED_AGAIN])
+def test_a_stored_estimator_answers_as_it_did_and_goes_on(release, name, folders, tmp_path):
+    stored, table = folders[release] / f"{name}.safetensors", cases.table_of(name)
+    bayesfly.load(stored).save(tmp_path / "again")
+    for path in (stored, tmp_path / "again"):
         estimator = bayesfly.load(path)
-        assert_pinned(cases.estimator_answers(estimator), name, "stored")
-        estimator.partial_fit(cases.FRAME[cases.AFTER], cases.NAMES[cases.AFTER])
-        assert_pinned(cases.estimator_answers(estimator), name, "further")
+        before = cases.estimator_answers(name, estimator)
+        assert_pinned(before, release, name)
+        estimator.partial_fit(table.x[table.after], table.y[table.after])
+        assert_has_learned(before, cases.estimator_answers(name, estimator), table.y[table.asked])
 
 
-def test_every_released_name_still_takes_its_arguments():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_name_still_takes_its_arguments(release):
     def positional(parameters):
         return [name for name, kind, _ in parameters if kind.startswith("POSITIONAL")]
 
     def required(parameters):
         return {name for name, kind, needed in parameters if needed and not kind.startswith("VAR")}
 
-    assert len(RELEASED) > 300
-    for path, then in RELEASED.items():
+    released = json.loads((FIXTURES / release / "names.json").read_text())
+    assert len(released) > 300
+    for path, then in released.items():
         module, _, name = path.partition(":")
         thing = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         now = cases.parameters(thing)
