@@ -7,12 +7,27 @@ from statistics import NormalDist
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.likelihoods.conformal import sets_by_mass
 from bayesfly.likelihoods.outputs import IntervalScale
 
 IGNORED = -100  # the label of a position that has none, as in torch
 
 Fields = dict[str, np.ndarray]
-Scorer = Callable[[Fields], np.ndarray]  # works out `Prediction.ood_score`
+
+
+class Scorer:
+    """Holds a prediction against the model's stream. This base knows nothing of any stream."""
+
+    def __call__(self, fields: Fields) -> np.ndarray:
+        """`Prediction.ood_score`."""
+        raise ValueError(
+            "this model has no reference of familiar rows for ood_score to rank against. If it was "
+            "trained elsewhere, call bayesfly.fit_posterior(model, (X, y)) on rows that it knows"
+        )
+
+    def sets(self, fields: Fields, level: float) -> np.ndarray:
+        """`Prediction.sets`."""
+        return sets_by_mass(fields["probs"], level)
 
 
 class Prediction:
@@ -75,14 +90,25 @@ class Prediction:
     def ood_score(self) -> np.ndarray:
         """The recommended score for unfamiliar input, (n,) in [0, 1].
 
-        About 5% of familiar rows exceed 0.95, and likewise for any other threshold.
+        About 5% of familiar rows exceed 0.95, and likewise for any other threshold. A model that
+        was trained elsewhere raises a ``ValueError`` until it has had `fit_posterior`.
         """
-        return self._get("ood_score") if self._scorer is None else self._scorer(self._fields)
+        return (self._scorer or Scorer())(self._fields)
+
+    def sets(self, level: float = 0.9) -> np.ndarray:
+        """Classes only: a mask shaped like ``probs`` that holds the true class at this rate.
+
+        The rate is over rows like the stream's latest. Where the model is right more often than
+        ``level``, that leaves some sets empty.
+        """
+        _check_level(level)
+        if self.probs.ndim == self.total.ndim:
+            raise ValueError("sets are for one class a sample, and these labels are independent")
+        return (self._scorer or Scorer()).sets(self._fields, level)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Regression only: the lower and upper ends of the central predictive interval."""
-        if not 0 < checks.real("level", level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, got {level}")
+        _check_level(level)
         half = (self._interval_scale or _normal_scale)(level) * np.sqrt(self.total)
         return self.mean - half, self.mean + half
 
@@ -124,22 +150,40 @@ class DeferredPrediction(Prediction):
         return Prediction, (self._fields, self._interval_scale, self._scorer)
 
 
+class _Joined(Scorer):
+    """Asks each part, and only when an answer is wanted."""
+
+    def __init__(self, parts: Sequence[Prediction]) -> None:
+        self._parts = parts
+
+    def __call__(self, fields: Fields) -> np.ndarray:
+        return np.concatenate([part.ood_score for part in self._parts])
+
+    def sets(self, fields: Fields, level: float) -> np.ndarray:
+        return _padded([part.sets(level) for part in self._parts], False)
+
+
 def concatenate(parts: Sequence[Prediction]) -> Prediction:
     """Rows of unequal lengths are padded: labels with `IGNORED`, and all else with NaN."""
-    each = [
-        part._fields | ({"ood_score": part.ood_score} if part._scorer else {}) for part in parts
-    ]
-    fields = {}
-    for name in each[0]:
-        arrays = [found[name] for found in each]
-        widest = np.max([array.shape[1:] for array in arrays], axis=0)
-        filler = IGNORED if name == "labels" else np.nan
-        for index, array in enumerate(arrays):
-            if (missing := widest - array.shape[1:]).any():
-                edges = [(0, 0), *((0, n) for n in missing)]
-                arrays[index] = np.pad(array, edges, constant_values=filler)
-        fields[name] = np.concatenate(arrays)
-    return Prediction(fields, parts[0]._interval_scale)
+    fields = {
+        name: _padded([p._fields[name] for p in parts], IGNORED if name == "labels" else np.nan)
+        for name in parts[0]._fields
+    }
+    return Prediction(fields, parts[0]._interval_scale, _Joined(parts))
+
+
+def _padded(arrays: list[np.ndarray], filler: float) -> np.ndarray:
+    widest = np.max([array.shape[1:] for array in arrays], axis=0)
+    for index, array in enumerate(arrays):
+        if (missing := widest - array.shape[1:]).any():
+            edges = [(0, 0), *((0, n) for n in missing)]
+            arrays[index] = np.pad(array, edges, constant_values=filler)
+    return np.concatenate(arrays)
+
+
+def _check_level(level: float) -> None:
+    if not 0 < checks.real("level", level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, got {level}")
 
 
 def _normal_scale(level: float) -> float:

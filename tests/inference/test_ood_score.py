@@ -14,7 +14,7 @@ from torch import nn
 import bayesfly
 from bayesfly import evaluation, models
 from bayesfly.models.record import record_of
-from tests.helpers import HEADS, assert_same, blobs, fly, mlp
+from tests.helpers import HEADS, assert_same, blobs, fly, mlp, plain
 
 
 def score(model, x):
@@ -130,19 +130,21 @@ def test_a_step_scores_its_rows_before_it_learns_them():
         np.testing.assert_array_equal(learner.step(row, y[300]).ood_score, expected)
 
 
-def test_without_a_sketch_it_is_the_entropy():
-    found = bayesfly.predict(mlp(), blobs()[0])
-    np.testing.assert_allclose(found.ood_score, found.total / math.log(3), rtol=1e-6)
+def test_without_a_reference_it_names_fit_posterior():
+    with pytest.raises(ValueError, match="fit_posterior"):
+        score(models.bayesianize(plain()), blobs()[0])
+    assert bayesfly.Learner(mlp()).step(np.ones(5), 0).ood_score == 0.5
     assert score(trained(mlp(), blobs()), np.zeros((0, 5))).shape == (0,)
 
 
 def test_it_travels_with_a_state_dict_and_goes_with_one_that_has_none():
     model, fresh, x = trained(mlp(), blobs(300)), mlp(), blobs(20, seed=1)[0]
-    blank, expected = copy.deepcopy(fresh.state_dict()), score(fresh, x)
+    blank = copy.deepcopy(fresh.state_dict())
     fresh.load_state_dict(model.state_dict())
     np.testing.assert_array_equal(score(fresh, x), score(model, x))
     fresh.load_state_dict(blank)
-    np.testing.assert_array_equal(score(fresh, x), expected)
+    with pytest.raises(ValueError, match="no reference"):
+        score(fresh, x)
     with pytest.raises(ValueError, match="sketch is damaged"):
         fresh.load_state_dict(model.state_dict() | {"_sketch_stats": torch.zeros(2, 3)})
 

@@ -13,11 +13,13 @@ from bayesfly.inference.prepared.codes import fused_search
 from bayesfly.inference.prepared.features import FeatureTap
 from bayesfly.inference.prepared.module_route import _VALUES_AT_ONCE
 from bayesfly.inference.prepared.structure import Structure
+from bayesfly.likelihoods import prediction
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import Fields
 from bayesfly.models.passes import sampling
 from bayesfly.models.record import Record, record_of
 from bayesfly.models.sketch.inputs import InputSketch
+from bayesfly.models.sketch.ranks import UNDECIDED
 
 _MOST_RAW = 1024  # numbers in a general module's input, beyond which its features are sketched
 # Reading features costs a forward pass. So it is done at every fourth step, and later more rarely.
@@ -77,11 +79,12 @@ def rows_in_one_pass(x: Inputs) -> int:
     return max(1, _VALUES_AT_ONCE // max(values, 1))
 
 
-class Scorer:
+class Scorer(prediction.Scorer):
     """Gathers the rows of one prediction, and scores them against the sketch as it was then."""
 
     def __init__(self, sketch: InputSketch | None, gain: np.ndarray | None, rows: int) -> None:
         self._ranks = None if sketch is None else sketch.ranks()
+        self._conformal = None if sketch is None else sketch.conformal
         self._measures: list[np.ndarray] = []
         self._deferred: list[np.ndarray] = []
         self._uncalibrated: list[Outputs | np.ndarray] = []
@@ -116,7 +119,7 @@ class Scorer:
         elif outputs.belief is not None:
             self._calibrated = outputs.belief.probs is not None
         elif self.wants_rows and outputs.calibration is not None:
-            self._uncalibrated.append(outputs if outputs.draws.size < 4096 else _top(outputs))
+            self._uncalibrated.append(outputs if outputs.draws.size < 4096 else _mean(outputs))
 
     def finished(self) -> "Scorer":
         """Let go of the model's live sketch."""
@@ -128,20 +131,30 @@ class Scorer:
         measures = self._measures
         if self._sketch is not None and self._deferred:
             measures = [self._sketch.measure(rows, self._gain) for rows in self._deferred]
-        if self._ranks is None or not measures:
-            return _from_uncertainty(fields)
-        probs = fields.get("probs")
-        doubt = None if probs is None or probs.ndim != 2 else 1 - probs.max(1)
+        if self._ranks is None:
+            return super().__call__(fields)
+        if not measures:
+            return np.zeros(0)
+        probs = self._probs(fields)
+        doubt = None if probs is None else 1 - probs.max(1)
+        return self._ranks.score(np.concatenate(measures), doubt, self._calibrated)
+
+    def sets(self, fields: Fields, level: float) -> np.ndarray:
+        probs = self._probs(fields)
+        if probs is None or self._conformal is None or not self._conformal.seen:
+            return super().sets(fields, level)
+        return self._conformal.sets(probs, level)
+
+    def _probs(self, fields: Fields) -> np.ndarray | None:
+        """Each row's, of the kind that the stream's rows got."""
         if self._uncalibrated:
-            tops = [
-                _top(part) if isinstance(part, Outputs) else part for part in self._uncalibrated
-            ]
-            doubt = 1 - np.concatenate(tops)
-        found = self._ranks.score(np.concatenate(measures), doubt, self._calibrated)
-        return _from_uncertainty(fields) if found is None else found
+            parts = (_mean(p) if isinstance(p, Outputs) else p for p in self._uncalibrated)
+            return np.concatenate(list(parts))
+        probs = fields.get("probs")
+        return probs if probs is not None and probs.ndim == 2 else None
 
 
-class StepScorer:
+class StepScorer(prediction.Scorer):
     """The scorer of a step's prediction. It costs nothing if that is dropped unread."""
 
     def __init__(self, record: Record, gain: np.ndarray | None, rows: np.ndarray | None) -> None:
@@ -158,10 +171,11 @@ class StepScorer:
 
     def __call__(self, fields: Fields) -> np.ndarray:
         scorer = self._resolved()
-        if self.outputs is not None:
-            scorer.add_outputs(self.outputs)
-            self.outputs = None
-        return scorer(fields)
+        # The first step has no earlier row to rank against, and says neither yes nor no.
+        return scorer(fields) if scorer.wants_rows else np.full(len(fields["total"]), UNDECIDED)
+
+    def sets(self, fields: Fields, level: float) -> np.ndarray:
+        return self._resolved().sets(fields, level)
 
     def __getstate__(self) -> dict[str, Any]:
         self._resolved()
@@ -172,20 +186,12 @@ class StepScorer:
             with record.turns:
                 record.sketch_queue.current()
         assert self._scorer is not None
+        if self.outputs is not None:
+            self._scorer.add_outputs(self.outputs)
+            self.outputs = None
         return self._scorer
 
 
-def _top(outputs: Outputs) -> np.ndarray:
+def _mean(outputs: Outputs) -> np.ndarray:
     probs = torch.from_numpy(outputs.draws).softmax(2).numpy()
-    return np.average(probs, 0, outputs.draw_weights).max(1)
-
-
-def _from_uncertainty(fields: Fields) -> np.ndarray:
-    """Without a sketch: entropy over its largest value, or the epistemic variance, squashed."""
-    total, rest = fields["total"], tuple(range(1, fields["total"].ndim))
-    if "probs" not in fields:
-        variance = fields["epistemic"].mean(rest)
-        return variance / (1 + variance)
-    probs = fields["probs"]
-    outcomes = probs.shape[-1] if probs.ndim > total.ndim else 2
-    return np.clip(total.mean(rest) / math.log(max(outcomes, 2)), 0, 1).astype(np.float64)
+    return np.average(probs, 0, outputs.draw_weights)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bayesfly.likelihoods.conformal import ConformalScores
 from bayesfly.models.sketch.clusters import Clusters, Pace
 from bayesfly.models.sketch.ranks import Ranks
 
@@ -27,6 +28,8 @@ class InputSketch:
         labelled: Whether rows come with a class. If not, they are clustered as one class.
         of_features: Whether the rows are a network's own features, and not its inputs.
     """
+
+    conformal = ConformalScores()
 
     def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
         self.kind = width, labelled, of_features
@@ -69,6 +72,8 @@ class InputSketch:
             gain: A factor for each feature.
         """
         self._clusters.make_room(min(classes, self._most_classes))
+        if labels is not None and probs is not None:
+            self.conformal = self.conformal.extended(probs[np.arange(len(labels)), labels])
         gain, window = self._gain(gain), max(window, _LEAST_WINDOW)
         if self._clusters.learn(x, labels, probs, gain, window, self._pace):
             self._ranks = None
@@ -88,15 +93,18 @@ class InputSketch:
         self._ranks = None
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"kind": np.array(self.kind, np.float64), **self._clusters.arrays()}
+        found = {"kind": np.array(self.kind, np.float64), **self._clusters.arrays()}
+        return found | {"conformal": np.append(*self.conformal)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        if arrays.keys() != {"kind", "vectors", "stats", "clock", "history"}:
+        if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history"}:
             raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
         _, labelled, of_features = arrays["kind"].tolist()
         sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
         sketch._clusters.restore(arrays)
+        *hits, seen = arrays.get("conformal", [0])
+        sketch.conformal = ConformalScores(np.array(hits, np.float32), int(seen))
         return sketch
 
     def _gain(self, gain: np.ndarray | None) -> np.ndarray:

@@ -15,6 +15,7 @@ from bayesfly.models.sketch.layout import ANGLE, DOUBT, MARGIN, MISS, SIZE
 
 _LATEST = 1 / 4  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
 _ENOUGH = 10  # rows to rank against
+UNDECIDED = 0.5  # the score until there are so many
 _RECENT, _MIXED = 0.15, 0.75  # see `_classes_are_mixed`
 # The weights of the measures' surprises. Few features leave no residual, and so no angle.
 _WIDE = {ANGLE: 1.0, MARGIN: 0.25, DOUBT: 0.5}
@@ -77,10 +78,8 @@ class Ranks:
         self._wide, self._per_class = wide, clusters.per_class
         self._tables: dict[bool, _Tables | None] = {}
 
-    def score(
-        self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool
-    ) -> np.ndarray | None:
-        """The share of the stream's rows that were more familiar, or None if there were too few.
+    def score(self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool) -> np.ndarray:
+        """The share of the stream's rows that were more familiar.
 
         ``calibrated`` says whether a doubt can be taken for the chance of an error.
         """
@@ -88,7 +87,7 @@ class Ranks:
             self._tables[calibrated] = self._sorted(calibrated)
         tables = self._tables[calibrated]
         if tables is None or (doubt is None and DOUBT in tables.of_measures):
-            return None
+            return np.full(len(measures), UNDECIDED)
         measures = measures.astype(np.float64)
         measures[:, DOUBT] = layout.UNKNOWN if doubt is None else doubt
         surprise = tables.joined(self._join(tables.of_measures, measures))
