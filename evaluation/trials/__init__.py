@@ -1,0 +1,1 @@
+"""Generated trials that look for wrong answers at default settings."""

@@ -1,0 +1,18 @@
+"""Every trial by its name. A new family is a module with a ``trials`` function, entered here."""
+
+from functools import cache
+
+from evaluation.trials.runner import Trial
+from evaluation.trials.tables import accuracy, calibration, corners, equivalence, refusals
+
+FAMILIES = (accuracy, calibration, equivalence, refusals, corners)
+
+
+@cache
+def trials() -> dict[str, Trial]:
+    found: dict[str, Trial] = {}
+    for family in FAMILIES:
+        for name, trial in family.trials():
+            if found.setdefault(name, trial) is not trial:
+                raise ValueError(f"two trials are named {name}")
+    return found

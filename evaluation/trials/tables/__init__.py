@@ -1,0 +1,1 @@
+"""Trials of `FlyClassifier` and `FlyRegressor`, through their public methods alone."""
