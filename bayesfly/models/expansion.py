@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.models import wiring
+from bayesfly.models.categories import CategoryInputs
 
 MAX_SYNAPSES = 2**30
 _CHUNK = 2**21  # activations held at once
@@ -66,6 +67,7 @@ class FlyExpansion(nn.Module):
     offsets: Tensor | None
     centre: Tensor
     gain: Tensor
+    category_inputs: CategoryInputs | None = None  # if some inputs stand for a table's categories
 
     @torch.inference_mode(False)
     def __init__(

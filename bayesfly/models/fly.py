@@ -1,5 +1,6 @@
 """The fly circuit: a sparse expansion under a Bayesian head."""
 
+import math
 from collections import OrderedDict
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from bayesfly.common import checks, inputs
+from bayesfly.models.categories import CELLS_A_CATEGORY, LOUDNESS, CategoryInputs
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
@@ -106,6 +108,32 @@ class FlyModel(Chain):
         """Append ``n`` classes. What the model and its learner know of the others is kept."""
         with record_of(self).turns:
             self.head.add_classes(n)
+
+    def room(self) -> tuple[int, int]:
+        # The numbers and the units of categories that a table's `Batch` may have.
+        if (inputs := self.expansion.category_inputs) is not None:
+            return len(inputs.numbers), len(inputs.units) + 1
+        return self.expansion.in_features, self.head.category_units
+
+    def make_room(self, numbers: int, categories: int, seed: int) -> None:
+        # Grow to at least that, in steps that do not depend on how the rows were cut into calls.
+        expansion, (old_numbers, units) = self.expansion, self.room()
+        if numbers <= old_numbers and categories <= units:
+            return
+        inputs = expansion.category_inputs
+        if self.head.reads_categories:
+            self.head.make_room(inputs=numbers, categories=categories)
+        if numbers > old_numbers:
+            added = expansion.add_inputs(numbers - old_numbers, seed)
+            inputs = inputs and inputs._replace(numbers=np.r_[inputs.numbers, added])
+        while units < categories and not self.head.reads_categories:
+            if inputs is None:
+                own = np.arange(expansion.in_features)
+                inputs = CategoryInputs(own, own[:0], LOUDNESS * expansion.typical_deviation())
+            cells = max(CELLS_A_CATEGORY, math.ceil(expansion.kenyon_cells / 1000))
+            added = expansion.add_inputs(min(max(4 * units, 16), categories) - units, seed, cells)
+            inputs, units = inputs._replace(units=np.r_[inputs.units, added]), units + len(added)
+        expansion.category_inputs = inputs
 
     def adapt(self, x: Any) -> "FlyModel":
         """Fix the inputs' centre and scale from a sample of rows, and return the model.

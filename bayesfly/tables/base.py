@@ -1,10 +1,10 @@
-"""What the estimators share: reading rows, the circuit behind them, and uncertainty."""
+"""What the estimators share: reading rows, the pipeline behind them, and uncertainty."""
 
 import copy
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from bayesfly.common import checks
+from bayesfly.common.batch import Batch
 from bayesfly.common.turns import Turns
 from bayesfly.inference.checkpoint import container
 from bayesfly.inference.prepared.predict import SAMPLES
@@ -20,10 +21,23 @@ from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.tables.columns.layout import Events
 from bayesfly.tables.columns.reader import Input
-from bayesfly.tables.stream import WEIGHTS, Stream, clean_weights
+from bayesfly.tables.stream import LONGEST_HORIZON, WEIGHTS, Stream, clean_weights
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
 _locks: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
+
+
+class Targets(Protocol):
+    """Those of one call."""
+
+    length: int
+    outputs: int  # with which a model begins
+
+    def check(self, stream: Stream, counted: np.ndarray) -> int:
+        """The outputs that the ``counted`` rows need. It may refuse, and changes nothing."""
+
+    def take(self, stream: Stream) -> np.ndarray:
+        """As the pipeline takes them. Nothing can be refused after this."""
 
 
 class FlyEstimator(BaseEstimator, ABC):
@@ -33,7 +47,6 @@ class FlyEstimator(BaseEstimator, ABC):
     _regression: ClassVar[bool]
     _stored_as: ClassVar[str]
     _stream: Stream | None = None  # all that has been learned
-    __metadata_request__fit: ClassVar = {"sample_weight": None}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -42,18 +55,21 @@ class FlyEstimator(BaseEstimator, ABC):
     @abstractmethod
     def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self: ...
 
-    def fit(self, X: Any, y: Any, **options: Any) -> Self:
-        """Start afresh and learn from the rows in order. If they are refused, nothing is lost.
-
-        ``options`` are those of `partial_fit`, such as ``sample_weight``.
-        """
+    def _refit(self, learn: Callable[[Self], object]) -> Self:
+        """Have a fresh estimator learn, and take over what it knows. A refusal loses nothing."""
         fresh = type(self)(**self.get_params(deep=False))
         _locks[fresh] = self._turns
-        if fresh.partial_fit(X, y, **options)._stream is None:
+        learn(fresh)
+        if fresh._stream is None:
             raise ValueError("fit needs at least one row with a weight above zero, and got 0")
         with self._turns:
             self._stream, self.extra_ = fresh._stream, None
         return self
+
+    def encode(self, X: Any) -> Batch:
+        """The rows as ``learner_`` takes them: standardised numbers, and units for categories."""
+        with self._turns:
+            return self._fitted().pipeline.encoder.transform(X)
 
     def uncertainty(self, X: Any) -> Uncertainty:
         """Each row's ``total``, ``aleatoric`` and ``epistemic`` uncertainty.
@@ -71,7 +87,7 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def ood_score(self, X: Any) -> np.ndarray:
         """The recommended score for unfamiliar rows, from 0 to 1, as `Prediction.ood_score`."""
-        return self._each_block(X, lambda events: self._fitted().circuit.ood_score(events))
+        return self._each_block(X, lambda events: self._fitted().pipeline.ood_score(events))
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Minus `novelty`: as everywhere in scikit-learn, lower is more abnormal."""
@@ -86,7 +102,7 @@ class FlyEstimator(BaseEstimator, ABC):
     def compartment_weights_(self) -> dict[float, float]:
         """For each of the head's memory windows, how far it is trusted at present."""
         with self._turns:
-            head, window = self._fitted().circuit.model.head, self.learner_.rule.window
+            head, window = self._fitted().pipeline.model.head, self.learner_.rule.window
             shares: dict[float, float] = {}
             for length, share in zip(head.windows(window), head.weights.tolist(), strict=True):
                 shares[length] = shares.get(length, 0) + share
@@ -95,13 +111,13 @@ class FlyEstimator(BaseEstimator, ABC):
     @property
     def learner_(self) -> Learner:
         with self._turns:
-            circuit = self._fitted().circuit
-            circuit.catch_up()
-            return circuit.learner
+            stream = self._fitted()
+            stream.catch_up()
+            return stream.pipeline.learner
 
     @property
     def n_samples_seen_(self) -> int:
-        return self._fitted().circuit.seen
+        return self._fitted().pipeline.seen
 
     @property
     def n_features_in_(self) -> int:
@@ -148,20 +164,24 @@ class FlyEstimator(BaseEstimator, ABC):
         """A copy, so that what is pickled is the state between two steps."""
         with self._turns:
             state = dict(super().__getstate__())
+            if self._stream is not None:
+                self._stream.catch_up()
             return state | {"_stream": copy.deepcopy(self._stream)} if self._stream else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._stream is not None:
-            if not self._stream.circuit.scales.flags.writeable:  # mapped from a file by joblib
+            if (
+                not self._stream.pipeline.encoder.scales.flags.writeable
+            ):  # mapped from a file by joblib
                 self._stream = copy.deepcopy(self._stream)
-            self._stream.circuit.adopt(self._stream.circuit.learner, self._turns)
+            self._stream.pipeline.adopt(self._stream.pipeline.learner, self._turns)
 
     @property
     def _turns(self) -> Turns:
         """One lock for the estimator and its model, which the warm-up replaces."""
         if (stream := self._stream) is not None:
-            return stream.circuit.turns
+            return stream.pipeline.turns
         return _locks.get(self) or _locks.setdefault(self, Turns())
 
     def _fitted(self) -> Stream:
@@ -180,43 +200,42 @@ class FlyEstimator(BaseEstimator, ABC):
     def _learn(
         self,
         rows: Input,
-        targets: Callable[[Stream, np.ndarray | None], np.ndarray],
-        length: int,
+        targets: Targets,
         sample_weight: Any,
-        outputs: int = 1,
+        whole: bool,
     ) -> None:
-        """Learn a call's rows, a block a turn.
-
-        ``targets`` gives them as the model takes them, told which rows count. It may still refuse.
-        """
-        if rows.length != length:
+        """Learn a call's rows, a block a turn. ``whole`` says that they are all, as in `fit`."""
+        if rows.length != (length := targets.length):
             raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
         weights = clean_weights(sample_weight, length)
-        if not length or (weights is not None and not weights.any()):
+        if not weights.any():
             return
         with self._turns:
             stream = self._stream
             if stream is None:
                 parameters = self.get_params(deep=False)
                 stream, blocks = Stream.begin(
-                    rows, parameters, self._regression, outputs, self._turns
+                    rows, parameters, self._regression, targets.outputs, self._turns
                 )
             else:
                 if not stream.checked:
                     self._follow_parameters(stream)
-                blocks = rows.blocks(stream.columns, first=False, learning=True)
-            stream.circuit.check(outputs, weights)
-            counted = None if weights is None else np.flatnonzero(weights)
-            feed = stream.feed(rows, blocks, targets(stream, counted), weights)
+                blocks = rows.blocks(stream.columns, stream.pipeline.seen, learning=True)
+            stream.pipeline.check_weights(weights)
+            blocks = stream.with_room(blocks, targets.check(stream, np.flatnonzero(weights)))
+            y = targets.take(stream)
+            if whole:
+                blocks, y, weights = stream.arranged(blocks, y, weights)
+            feed = stream.feed(rows, blocks, y, weights, LONGEST_HORIZON if whole else length)
             more = next(feed, False)
-            while more and not stream.circuit.seen:  # rows of no weight
+            while more and not stream.pipeline.seen:  # rows of no weight
                 more = next(feed)
             if self._stream is None:
                 self._stream, self.extra_ = stream, None
         while more:
             with self._turns:
                 more = next(feed, False)
-        stream.warn_of_strays()
+        stream.warn_of_ambiguous_text()
 
     def _learn_quickly(self, stream: Stream, x: Any, target: float, weight: Any) -> list[float]:
         """Learn a dict the quick way, and return the answer from before; or else nothing."""
@@ -226,9 +245,9 @@ class FlyEstimator(BaseEstimator, ABC):
             return []
         if not stream.checked:
             self._follow_parameters(stream)
-        if (bench := stream.quickly(x, True)) is None:
+        if (one_row := stream.quickly(x, True)) is None:
             return []
-        answer, stream.drifted = bench.learn(target, weight)
+        answer, stream.drifted = one_row.learn(target, weight)
         return answer
 
     def _follow_parameters(self, stream: Stream) -> None:
@@ -243,25 +262,29 @@ class FlyEstimator(BaseEstimator, ABC):
         self, X: Any, read: Callable[[Prediction], np.ndarray], samples: int = SAMPLES
     ) -> np.ndarray:
         return self._each_block(
-            X, lambda events: read(self._fitted().circuit.predict(events, samples))
+            X, lambda events: read(self._fitted().pipeline.predict(events, samples))
         )
 
     def _each_block(self, X: Any, function: Callable[[Events], np.ndarray]) -> np.ndarray:
         """All in one turn, so that all answers come from the same state."""
         with self._turns:
-            columns, rows = self._fitted().columns, Input(X, type(self).__name__)
-            blocks = rows.blocks(columns, first=False, learning=False)
-            if parts := [function(events) for _, events in blocks]:
+            stream = self._fitted()
+            stream.catch_up()
+            blocks, layout = (
+                stream.pipeline.encoder.blocks(X, type(self).__name__),
+                stream.columns.layout,
+            )
+            if parts := [function(events) for events in blocks]:
                 return np.concatenate(parts)
-            return function(columns.layout.events(*columns.layout.blank(1)))[:0]
+            return function(layout.events(*layout.blank(1)))[:0]
 
+    @abstractmethod
     def _means(self, X: Any) -> np.ndarray:
         """Probabilities in the order of the classes' numbers, or targets, (rows, outputs)."""
-        return self._each_block(X, lambda events: self._fitted().circuit.means(events))
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
-        if (bench := stream.quickly(x, False)) is not None:
-            return bench.answer()
+        if (one_row := stream.quickly(x, False)) is not None:
+            return one_row.answer()
         return self._means([as_dict(x)])[0].tolist()
 
 

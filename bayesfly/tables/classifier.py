@@ -17,12 +17,13 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     ``X`` may be an array, a sparse matrix, a pandas, polars or pyarrow table, or a list of dicts,
     with numbers, text, times and missing values. It learns from the first row on, and never looks
-    ahead. The result does not depend on how rows are cut into calls.
+    ahead.
 
     Args:
         head: ``"full"`` keeps old classes in any order. ``"adaptive"`` is for rows in time order,
             and follows drift. ``"dirichlet"`` and ``"mean-field"`` are as in `FlyModel`.
-        delay: How many rows are predicted before a row's label comes. Adaptive head only.
+        delay: How many rows are predicted before a row's label comes. Adaptive head only. By
+            default that follows from the calls: the rows of one call count as a batch of labels.
         categorical: Names or positions of columns whose numbers are codes, not quantities.
         N: The memory window in rows. By default infinite for the conjugate heads, and 300,000 for
             the mean-field head. It caps the adaptive head's windows.
@@ -37,7 +38,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         n_samples_seen_: Rows learned from.
         online_accuracy_: The fraction of them that was predicted correctly before being learned.
             NaN for the full head, which does not predict while it learns.
-        learner_: The `Learner`. Its model takes standardised rows.
+        learner_: The `Learner`. It predicts from raw tables, and from what `encode` gives.
 
     >>> classifier = FlyClassifier(kenyon_cells=200, random_state=0)
     >>> _ = classifier.partial_fit([[21.5, 1013], [22.0, 1015]], ["dry", "dry"])
@@ -53,7 +54,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         self,
         head: str = "full",
         *,
-        delay: int = 0,
+        delay: int | None = None,
         categorical: Any = None,
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
@@ -82,6 +83,14 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         self.warm_up = warm_up
         self.random_state = random_state
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None) -> Self:
+        """Start afresh, to predict rows far ahead. If the rows are refused, nothing is lost.
+
+        They are learned in their order, unless they have been sorted. Copies of a row count once.
+        """
+        rows, labels = self._input(X, y), _Labels(y, classes)
+        return self._refit(lambda fresh: fresh._learn(rows, labels, sample_weight, whole=True))
+
     def partial_fit(
         self, X: Any, y: Any, classes: Any = None, *, sample_weight: Any = None
     ) -> Self:
@@ -90,30 +99,13 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         ``classes`` may announce labels, which gives them a column before they are first seen.
         ``sample_weight`` says how many times each row counts.
         """
-        rows, y = self._input(X, y), class_labels.array(y)
-        labels = class_labels.as_list(y if y.ndim == 1 else column_or_1d(y, warn=True))
-        announced = (
-            [] if classes is None else class_labels.as_list(class_labels.array(classes).ravel())
-        )
-
-        def targets(stream: Stream, counted: np.ndarray | None) -> np.ndarray:
-            learned = labels if counted is None else [labels[row] for row in counted]
-            new = class_labels.unseen(announced + learned, stream.numbers)
-            if new:
-                stream.circuit.check(len(stream.numbers) + len(new), None)
-                stream.numbers.update(
-                    {label: len(stream.numbers) + i for i, label in enumerate(new)}
-                )
-            stream.announced = max([stream.announced, *(1 + stream.numbers[c] for c in announced)])
-            return np.array([stream.numbers.get(label, 0) for label in labels], np.int64)
-
-        self._learn(rows, targets, len(labels), sample_weight)
+        self._learn(self._input(X, y), _Labels(y, classes), sample_weight, whole=False)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         with self._turns:
-            numbers = self._each_block(X, self._fitted().circuit.best_classes)
+            numbers = self._predict(X, lambda found: found.labels)
             places = np.argsort(class_labels.order(self._labels()))
             return self.classes_[places[numbers]]
 
@@ -122,12 +114,18 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         with self._turns:
             return self._means(X)[:, class_labels.order(self._labels())]
 
+    def predict_set(self, X: Any, level: float = 0.9) -> np.ndarray:
+        """A mask (n, classes) that holds a row's true class at the rate ``level``."""
+        with self._turns:
+            sets = self._predict(X, lambda found: found.sets(level))
+            return sets[:, class_labels.order(self._labels())]
+
     def learn_one(self, x: Any, y: Hashable, sample_weight: float | None = None) -> None:
         """Learn from one dict and its label."""
         with self._turns:
             stream = self._stream
             number = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
-            if stream and number is not None and number < stream.circuit.outputs:
+            if stream and number is not None and number < stream.pipeline.model.n_classes:
                 probs = self._learn_quickly(stream, x, number, sample_weight)
                 if probs:
                     stream.hits += probs.index(max(probs)) == number
@@ -169,7 +167,34 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         with self._turns:
             return self._fitted().hits / self.n_samples_seen_
 
+    def _means(self, X: Any) -> np.ndarray:
+        return self._predict(X, lambda found: found.probs)
+
     def _labels(self) -> list[Hashable]:
         """Those that the model has an output for, in the order of its outputs."""
         stream = self._fitted()
-        return list(stream.numbers)[: stream.circuit.model.n_classes]
+        return list(stream.numbers)[: stream.pipeline.model.n_classes]
+
+
+class _Labels:
+    outputs = 1
+
+    def __init__(self, y: Any, classes: Any) -> None:
+        y = class_labels.array(y)
+        self._labels = class_labels.as_list(y if y.ndim == 1 else column_or_1d(y, warn=True))
+        self._announced = (
+            [] if classes is None else class_labels.as_list(class_labels.array(classes).ravel())
+        )
+        self._new: list[Hashable] = []
+        self.length = len(self._labels)
+
+    def check(self, stream: Stream, counted: np.ndarray) -> int:
+        learned = [self._labels[row] for row in counted.tolist()]
+        self._new = class_labels.unseen(self._announced + learned, stream.numbers)
+        return len(stream.numbers) + len(self._new)
+
+    def take(self, stream: Stream) -> np.ndarray:
+        numbers = stream.numbers
+        numbers.update({label: len(numbers) + i for i, label in enumerate(self._new)})
+        stream.announced = max([stream.announced, *(1 + numbers[c] for c in self._announced)])
+        return np.array([numbers.get(label, 0) for label in self._labels], np.int64)

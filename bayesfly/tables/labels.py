@@ -30,6 +30,8 @@ def array(y: Any) -> np.ndarray:
         kinds = {type(label) for label in y}
         if len(kinds) > 1 or any(issubclass(kind, enum.Enum) for kind in kinds):
             return np.array(y, dtype=object)
+        if kinds == {int} and max(map(abs, y)) >= 2**63:
+            return np.array(y, dtype=object)
     found = np.asarray(y)
     if found.dtype.kind in "Mm":
         return found.astype(f"{found.dtype.kind}8[us]").astype(object)
@@ -102,8 +104,9 @@ def order(labels: list[Any]) -> list[int]:
 def sorted_array(labels: list[Any]) -> np.ndarray:
     ordered = [labels[position] for position in order(labels)]
     kinds = {type(label) for label in labels}
-    if kinds <= {int, float} or kinds in ({str}, {bool}, {bytes}):
-        return np.array(ordered)
+    plain = kinds <= {int, float} or kinds in ({str}, {bool}, {bytes})
+    if plain and (found := np.array(ordered)).tolist() == ordered:  # huge integers would change
+        return found
     return np.fromiter(ordered, dtype=object)
 
 

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from scipy import stats
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
@@ -11,16 +12,18 @@ from bayesfly.common.inputs import BadInputError
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.tables.base import FlyEstimator, as_dict
 from bayesfly.tables.columns import values
+from bayesfly.tables.columns.text import LARGEST
 from bayesfly.tables.stream import Stream
 
 _PLAIN = (float, int, np.integer, np.float32)
+_FEW = 30  # rows
 
 
 class FlyRegressor(RegressorMixin, FlyEstimator):
     """A `FlyModel` that predicts raw targets from raw tables, with intervals.
 
-    It learns from the first row on, and never looks ahead. The result does not depend on how rows
-    are cut into calls. ``y`` may have several columns.
+    It learns from the first row on, and never looks ahead. ``y`` may have several columns. While
+    no target has been negative, no answer is.
 
     Args:
         head: ``"adaptive"`` for rows in time order: it follows drift, uses the latest targets, and
@@ -30,7 +33,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     Attributes:
         n_samples_seen_: Rows learned from.
-        learner_: The `Learner`. Its model takes standardised rows.
+        learner_: The `Learner`. Under the full head it learns standardised targets.
 
     >>> regressor = FlyRegressor(random_state=0)
     >>> for hour in range(300):
@@ -46,7 +49,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         self,
         head: str = "adaptive",
         *,
-        delay: int = 0,
+        delay: int | None = None,
         categorical: Any = None,
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
@@ -71,19 +74,14 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         self.warm_up = warm_up
         self.random_state = random_state
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Start afresh, as `FlyClassifier.fit` does."""
+        rows, targets = self._input(X, y), _Targets(y)
+        return self._refit(lambda fresh: fresh._learn(rows, targets, sample_weight, whole=True))
+
     def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
         """Learn from more rows. If any is refused, none is learned."""
-        rows, given = self._input(X, y), _clean_targets(y)
-        columns = given[:, None] if given.ndim == 1 else given
-
-        def targets(stream: Stream, counted: np.ndarray | None) -> np.ndarray:
-            if columns.shape[1] != (outputs := stream.circuit.model.n_classes):
-                raise BadInputError(f"y has {columns.shape[1]} columns, and had {outputs} before")
-            if not stream.circuit.seen:
-                stream.flat = given.ndim == 1
-            return columns
-
-        self._learn(rows, targets, len(given), sample_weight, outputs=columns.shape[1])
+        self._learn(self._input(X, y), _Targets(y), sample_weight, whole=False)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -96,25 +94,27 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         """The lower and upper ends of intervals that hold a share ``level`` of the targets."""
         with self._turns:
             ends = self._predict(X, lambda found: np.stack(found.interval(level), 1), samples=1)
-            circuit = self._fitted().circuit
-            ends = ends.reshape(len(ends), 2, circuit.model.n_classes)
-            low, high = (circuit.target_centre + circuit.target_spread * ends).swapaxes(0, 1)
+            pipeline = self._fitted().pipeline
+            ends = ends.reshape(len(ends), 2, pipeline.model.n_classes)
+            if pipeline.seen <= _FEW:  # Student's t, since the noise is hardly known
+                quantiles = stats.t.ppf((1 + level) / 2, [max(pipeline.seen - 1, 1), _FEW])
+                middle = ends.mean(axis=1, keepdims=True)
+                ends = middle + (ends - middle) * quantiles[0] / quantiles[1]
+            low, high = pipeline.encoder.targets.restored(ends).swapaxes(0, 1)
             return self._shaped(low), self._shaped(high)
 
     def uncertainty(self, X: Any) -> Uncertainty:
         """Each row's ``total``, ``aleatoric`` and ``epistemic`` variance, in the targets' units."""
         with self._turns:
-            parts, circuit = super().uncertainty(X), self._fitted().circuit
-            columns = (part.reshape(len(part), circuit.model.n_classes) for part in parts)
-            return Uncertainty(*(self._shaped(c * circuit.target_spread**2) for c in columns))
+            parts, spread = super().uncertainty(X), self._fitted().pipeline.encoder.targets.spread
+            columns = (part.reshape(len(part), len(spread)) for part in parts)
+            return Uncertainty(*(self._shaped(column * spread**2) for column in columns))
 
     def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
         """Learn from one dict and its target."""
         with self._turns:
             stream = self._stream
-            plain = (
-                isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= values.LARGEST
-            )
+            plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
             if (
                 plain
                 and stream
@@ -132,7 +132,8 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         if (stream := self._stream) is None:
             return None
         means = self._means_of_one(stream, x)
-        return means[0] if stream.flat else means
+        floor = stream.pipeline.encoder.targets.floor
+        return max(means[0], floor.item(0)) if stream.flat else np.maximum(means, floor).tolist()
 
     def to_river(self) -> Any:
         """This estimator, with what it has learned, as a regressor of River's."""
@@ -145,8 +146,30 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         tags.target_tags.multi_output = True
         return tags
 
+    def _means(self, X: Any) -> np.ndarray:
+        targets = self._fitted().pipeline.encoder.targets
+        means = self._predict(X, lambda found: found.mean)
+        return targets.restored(means.reshape(len(means), len(targets.centre)))
+
     def _shaped(self, columns: np.ndarray) -> np.ndarray:
         return columns[:, 0] if self._fitted().flat else columns
+
+
+class _Targets:
+    def __init__(self, y: Any) -> None:
+        given = _clean_targets(y)
+        self._flat, self._columns = given.ndim == 1, given[:, None] if given.ndim == 1 else given
+        self.length, self.outputs = self._columns.shape
+
+    def check(self, stream: Stream, counted: np.ndarray) -> int:
+        if self.outputs != (outputs := stream.pipeline.model.n_classes):
+            raise BadInputError(f"y has {self.outputs} columns, and had {outputs} before")
+        return outputs
+
+    def take(self, stream: Stream) -> np.ndarray:
+        if not stream.pipeline.seen:
+            stream.flat = self._flat
+        return self._columns
 
 
 def _clean_targets(y: Any) -> np.ndarray:
@@ -157,7 +180,7 @@ def _clean_targets(y: Any) -> np.ndarray:
         raise BadInputError("Complex data not supported")
     if given.dtype.kind in "fiub":
         numbers = given.astype(np.float64)
-        if (np.abs(numbers) <= values.LARGEST).all():
+        if (np.abs(numbers) <= LARGEST).all():
             return numbers
     numbers = np.zeros(given.shape)
     for place, value in np.ndenumerate(given):
@@ -168,6 +191,6 @@ def _clean_targets(y: Any) -> np.ndarray:
         if np.isnan(numbers[place]):
             raise BadInputError(
                 f"sample {place[0] + 1} (index {place[0]}) has the target {value}: a target must "
-                f"be a number within {values.LARGEST:g} of 0, and not missing, NaN or inf"
+                f"be a number within {LARGEST:g} of 0, and not missing, NaN or inf"
             )
     return numbers

@@ -18,7 +18,7 @@ from river import checks, evaluate, metrics, preprocessing
 
 import bayesfly
 from bayesfly.models import FlyModel
-from bayesfly.tables.circuits import encoding
+from bayesfly.tables import dense_code
 from tests.helpers import assert_same
 from tests.tables.streams import HEADS, answers, classifier, four_blobs, regressor, shop
 
@@ -79,7 +79,7 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
     cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
-    encoding.encode(x, encoding.matrix_of(model.expansion), model.head.in_features, cells, values)
+    dense_code.encode(x, encoding.matrix_of(model.expansion), model.head.in_features, cells, values)
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)
 

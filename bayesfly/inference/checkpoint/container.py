@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bayesfly.inference.checkpoint import migrations
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 2**26
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
@@ -90,8 +90,8 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
         digest.update(memoryview(data)[end:])
         if digest.hexdigest() != metadata["sha256"]:
             raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match")
-        contents = migrations.upgrade(json.loads(metadata["contents"]), int(metadata["version"]))
-        return contents, safetensors.torch.load(data)
+        contents, tensors = json.loads(metadata["contents"]), safetensors.torch.load(data)
+        return migrations.upgrade(contents, tensors, int(metadata["version"])), tensors
 
 
 @contextmanager

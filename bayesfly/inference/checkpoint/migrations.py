@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from bayesfly.inference.checkpoint import table_migrations
+
 Contents = dict[str, Any]
 
 
-def upgrade(contents: Contents, version: int) -> Contents:
+def upgrade(contents: Contents, tensors: dict[str, Tensor], version: int) -> Contents:
+    """The tensors are changed in place."""
     for step in (_from_1,)[version - 1 :]:
         step(contents)
+    if contents["kind"] == "estimator" and version < 3:
+        table_migrations.upgrade(contents["estimator"], tensors, version)
     return contents
 
 

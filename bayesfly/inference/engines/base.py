@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesfly.common.batch import Categories
 from bayesfly.common.inputs import Inputs, TaskKey
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.likelihoods.outputs import Outputs
@@ -18,6 +19,8 @@ class Block(NamedTuple):
         weights: How many times each row counts, for a head that learns in closed form.
         probs: Receives each row's predicted probabilities, from an engine that takes gradients.
         keep_outputs: Whether `Engine.outputs` will be asked for.
+        categories: A table's, for a head that reads them beside the code.
+        together: Whether the labels of all rows came at once.
     """
 
     x: Inputs
@@ -27,6 +30,8 @@ class Block(NamedTuple):
     weights: np.ndarray | None = None
     probs: np.ndarray | None = None
     keep_outputs: bool = False
+    categories: Categories | None = None
+    together: bool = False
 
 
 class Engine(ABC):

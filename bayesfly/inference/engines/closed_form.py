@@ -1,5 +1,7 @@
 """Both engines' form for heads that learn by themselves. They differ only in how they encode."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayesfly.inference.engines.base import Block, Engine
@@ -26,6 +28,10 @@ class ClosedFormEngine(Engine):
         head, coder = binding.prepared.structure.head, binding.prepared.coder
         assert head is not None and coder is not None
         code = coder.block(block.x, self.name == "fused", block.weights)
+        if block.categories is not None:
+            code = replace(
+                code, categories=block.categories, together=block.together, probs=block.probs
+            )
         if block.keep_outputs:
             self._belief = resolved(head.belief(code))
         scores = head.learn(code, block.y, block.batch, binding.rule.window)

@@ -40,7 +40,9 @@ class Reader:
     @property
     def gain(self) -> np.ndarray | None:
         """An expansion's factor for each feature, under which no column's unit matters."""
-        if self._expansion is None or self._gain is not None:
+        if self._expansion is None or self._expansion.category_inputs is not None:
+            return None
+        if self._gain is not None:
             return self._gain
         gain = self._expansion.gain
         found = gain.float().numpy(force=True)
@@ -59,6 +61,8 @@ class Reader:
         """For features this takes a pass of its own, in evaluation mode and at the means."""
         if not self.needs_features(x):
             assert isinstance(x, np.ndarray)
+            if self._expansion is not None and self._expansion.category_inputs is not None:
+                x = x[:, self._expansion.category_inputs.numbers]
             return np.ascontiguousarray(x if x.ndim == 2 else x.reshape(len(x), -1), np.float32)
         caller, tap = self._caller, FeatureTap(self._caller.model, len(x))
         with caller.evaluating(), own_randomness(caller.device) as reseed, tap.reading():

@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadRowError, Inputs, Shape, TaskKey
+from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.inputs import BadInputError, BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.codes import Coder
 from bayesfly.inference.prepared.familiarity import Reader, Scorer, rows_in_one_pass
@@ -78,6 +79,21 @@ class PreparedModel:
         with self.record.turns.interruptible():
             return self.front.features(x, batch)
 
+    def unpack(self, batch: Batch) -> tuple[np.ndarray, Categories | None]:
+        """The model's inputs, and any categories that its head reads beside them."""
+        categories, head, expansion = (
+            batch.categories,
+            self.structure.head,
+            self.structure.expansion,
+        )
+        if categories is None or (head is not None and head.reads_categories):
+            return batch.x, categories
+        if expansion is not None and expansion.category_inputs is not None:
+            return expansion.category_inputs.joined(batch.x, categories), None
+        if categories.units.any():
+            raise BadInputError("this batch has categories, and the model has learned none")
+        return batch.x, None
+
     def calibration(self) -> Calibration | None:
         return None if self.structure.head is None else self.structure.head.calibration()
 
@@ -98,12 +114,15 @@ class PreparedModel:
     ) -> Prediction:
         """The caller has the model's turn."""
         self.check(likelihood)
+        categories = None
+        if isinstance(x, Batch):
+            task, (x, categories) = task if x.task is None else x.task, self.unpack(x)
         rows, shape, columns = self.intake.rows(x, task)
         if self.structure.head is None or (shape == (1,) and self._trained_elsewhere()):
             self._check_outputs(likelihood, shape)
         parts: list[Fields | DeferredOutputs] = []
         scale, scorer = None, Scorer(self.record.sketch, self.reader.gain, len(rows))
-        for outputs in self._outputs(rows, shape, columns, samples, seed, task, scorer):
+        for outputs in self._outputs(rows, shape, columns, samples, seed, task, scorer, categories):
             scorer.add_outputs(outputs)
             if isinstance(outputs, DeferredOutputs):
                 parts.append(outputs)
@@ -125,6 +144,7 @@ class PreparedModel:
         seed: int,
         task: TaskKey,
         scorer: Scorer,
+        categories: Categories | None,
     ) -> Iterator[Outputs | DeferredOutputs]:
         axis = last_layers_axis(self.caller.model, shape) if len(shape) > 1 else None
         if not len(rows):
@@ -140,7 +160,10 @@ class PreparedModel:
             try:
                 with self.record.turns.interruptible():
                     x = self.intake.clean_inputs(rows[start : start + size], columns)
-                    outputs = self._sample(self.features(x), samples, seed, task, scorer)
+                    route = self.route
+                    if categories is not None and isinstance(route, HeadRoute):
+                        route = route.reading(categories.rows(slice(start, start + size)))
+                    outputs = self._sample(route, self.features(x), samples, seed, task, scorer)
                     if self.front is not None:
                         outputs = self.front.finish(x, outputs)
                 if isinstance(outputs, Outputs):
@@ -165,20 +188,20 @@ class PreparedModel:
         return not self.record.steps and any(g.mu.any() for g in self._gaussians)
 
     def _sample(
-        self, x: Inputs, samples: int, seed: int, task: TaskKey, scorer: Scorer
+        self, route: Route, x: Inputs, samples: int, seed: int, task: TaskKey, scorer: Scorer
     ) -> Outputs | DeferredOutputs:
         """Draw outputs, and give the scorer the same rows as the sketch sees them."""
         if not scorer.wants_rows:
-            return self.route.sample(x, samples, seed, task)
+            return route.sample(x, samples, seed, task)
         if not self.reader.needs_features(x):
             scorer.add(self.reader.rows(x, task))
-            return self.route.sample(x, samples, seed, task)
+            return route.sample(x, samples, seed, task)
         if self.stochastic:
             with extra_pass(lambda: scorer.add(self.reader.rows(x, task))):
-                return self.route.sample(x, samples, seed, task)
+                return route.sample(x, samples, seed, task)
         tap = FeatureTap(self.caller.model, len(x))  # the one pass is at the means already
         with tap.reading():
-            outputs = self.route.sample(x, samples, seed, task)
+            outputs = route.sample(x, samples, seed, task)
         scorer.add(tap.features)
         return outputs
 

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from bayesfly.common import checks
+from bayesfly.common.batch import Batch
 from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.checkpoint import container, snapshot
 from bayesfly.inference.engines.weights import Slots
@@ -200,6 +201,14 @@ class Learner:
         raises and changes nothing.
         """
         return self.trainer.step(x, y, batched, task)
+
+    def learn(self, batch: Batch, together: bool = False) -> np.ndarray:
+        """Learn from a `Batch`, with a step for each row.
+
+        ``together`` tells the adaptive head that a table's labels came at once. Returns whether
+        each row's class was predicted before it was learned, or NaN where that is not known.
+        """
+        return self.trainer.learn_batch(batch, together)
 
     def wants_label(self, x: Any, *, task: TaskKey = None) -> bool | np.ndarray:
         """Whether to spend the ``budget`` on this row's label. For several rows, an array.

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
 from bayesfly.common.turns import Turns
 from bayesfly.inference.engines import fisher
@@ -98,6 +99,8 @@ class Trainer:
         *,
         weights: np.ndarray | None = None,
         keep_outputs: bool = False,
+        categories: Categories | None = None,
+        together: bool = False,
     ) -> np.ndarray:
         """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
         binding, engine = engines.binding, engines.for_batch(batch)
@@ -110,10 +113,10 @@ class Trainer:
             self.scale.look(binding, x, y)
         probs = None
         classifies = len(rows.outputs) == 1 and likelihood.class_numbers(y) is not None
-        if classifies and not prepared.structure.learns_itself:
+        if classifies and (categories is not None or not prepared.structure.learns_itself):
             probs = np.empty((len(y), *rows.outputs), np.float32)
             probs.fill(np.nan)  # which stays if the engine has none to give
-        block = Block(x, y, batch, task, weights, probs, keep_outputs)
+        block = Block(x, y, batch, task, weights, probs, keep_outputs, categories, together)
         likelihood.begin(y, rows.outputs)
         if len(y) == batch and self.state.rehearsal is None:
             scores = self._run(engine, block, rows)
@@ -128,6 +131,31 @@ class Trainer:
             if whole or len(found[-1]) < steps:
                 return found[0] if len(found) == 1 else np.concatenate(found)
             block = _part(block, steps, None)
+
+    def learn_batch(self, batch: Batch, together: bool) -> np.ndarray:
+        """A step for each row. Returns whether each was predicted, or NaN."""
+        with self.turns:
+            engines, likelihood, task = self.engines(), self.state.likelihood, batch.task
+            prepared = engines.binding.prepared
+            x, categories = prepared.unpack(batch)
+            try:
+                rows = prepared.intake.pair(x, batch.y, True, task, likelihood)
+                rows = prepared.intake.clean(rows, likelihood)
+                weights = _clean_weights(batch.weight, len(x), prepared.structure.learns_itself)
+                scores = self.learn(
+                    engines,
+                    rows,
+                    1,
+                    task,
+                    weights=weights,
+                    categories=categories,
+                    together=together,
+                )
+                if len(scores) < len(x):
+                    raise BadRowError(len(scores), OVERFLOW)
+            except BadRowError as error:
+                raise error.located(0) from None
+            return scores[:, 1]
 
     def _steps_at_once(self, engine: Engine, block: Block) -> int:
         """Those before rehearsed rows run out, or the model's features have to be read again."""
@@ -258,6 +286,17 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": None, "_lane": None, "_scorer": None}
+
+
+def _clean_weights(weights: np.ndarray | None, rows: int, allowed: bool) -> np.ndarray | None:
+    if weights is None:
+        return None
+    if not allowed:
+        raise BadInputError("only a head that learns in closed form takes weights")
+    weights = np.asarray(weights, np.float64)
+    if weights.shape != (rows,) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise BadInputError(f"the weights must be {rows} finite numbers, none of them negative")
+    return weights
 
 
 def _part(block: Block, start: int, stop: int | None) -> Block:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.common.batch import Categories
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
 
@@ -21,12 +22,18 @@ class CodeBlock:
         values: Their activities, (n, k) float32.
         inputs: What the expansion read, after its centre and gain, (n, in_features).
         weights: How many times each row counts, (n,), or None for once.
+        categories: A table's, for a head that reads them beside the code.
+        together: Whether the labels of all rows came at once, after all had been predicted.
+        probs: May receive what the head predicted for each row before it learned, (n, classes).
     """
 
     cells: np.ndarray
     values: np.ndarray
     inputs: np.ndarray | None = None
     weights: np.ndarray | None = None
+    categories: Categories | None = None
+    together: bool = False
+    probs: np.ndarray | None = None
 
     def dense(self, kenyon_cells: int) -> np.ndarray:
         """The codes with their zeros, (n, kenyon_cells)."""
@@ -38,7 +45,10 @@ class CodeBlock:
         return len(self.cells)
 
     def __getitem__(self, rows: slice) -> "CodeBlock":
-        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+        arrays: dict[str, Any] = {
+            name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)
+        }
+        return replace(self, **arrays, categories=self.categories and self.categories.rows(rows))
 
 
 class Defaults(NamedTuple):
@@ -70,6 +80,8 @@ class Head(nn.Module):
     least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
     optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
     observes = False  # whether it wants `observe` to be called
+    reads_categories = False  # whether a table's categories reach it beside the code
+    follows_drift = False  # whether it bears inputs and targets whose scale moves
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
         super().__init__()
@@ -120,6 +132,17 @@ class Head(nn.Module):
     def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
         # At least how many numbers such a head saves, to refuse a forged checkpoint unbuilt.
         return kenyon_cells * n_classes
+
+    @property
+    def category_units(self) -> int:
+        return 1
+
+    def check_size(self, outputs: int, inputs: int, categories: int) -> None:
+        # Refuse sizes to which it could not grow.
+        return
+
+    def make_room(self, **wanted: int) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define make_room")
 
     def layers(self) -> list[nn.Module]:
         # The linear layers that a rule trains, each on the whole code. None if it learns by itself.

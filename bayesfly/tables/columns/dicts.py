@@ -8,37 +8,45 @@ from typing import Any
 import numpy as np
 
 from bayesfly.tables.columns import calendar, values
-from bayesfly.tables.columns.layout import Column, Events, Layout, located, natural_order, stack
-from bayesfly.tables.columns.tables import BLOCK, Blocks
-from bayesfly.tables.columns.values import CATEGORY, NUMBER, TIME
+from bayesfly.tables.columns.fields import Field
+from bayesfly.tables.columns.layout import Events, Layout, Place, located, natural_order, stack
+from bayesfly.tables.columns.tables import BLOCK, Blocks, order_of_dates
+from bayesfly.tables.columns.text import MISSING, NUMBER, TIME
 
 MOST_LATE = 128  # columns that dicts may add after the first row. Further keys are loose entries.
 
 
-def grown(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], first: bool) -> Layout:
-    """The layout with the columns whose first value this row holds."""
-    new = {
-        name: Column(name, CATEGORY if name in coded else values.kind_of(value), late=not first)
-        for name, value in zip(map(str, x), x.values(), strict=True)
-        if name not in layout.places and not values.is_missing(value)
-    }
-    if first or not new:
-        return layout.grown(list(new.values()))
-    room = MOST_LATE - sum(column.late for column in layout.columns)
-    return layout.grown(sorted(new.values(), key=natural_order)[: max(room, 0)])
+def grown(
+    x: Mapping[Any, Any], layout: Layout, coded: Collection[str], late: bool, row: int
+) -> Layout:
+    """The layout with the columns that this row's values call for."""
+    changed: list[Field] = []
+    new: list[Field] = []
+    for name, value in zip(map(str, x), x.values(), strict=True):
+        field = layout.field(name)
+        try:
+            if (after := field.after(value, late, name in coded)) is not field:
+                (changed if name in layout.places else new).append(after)
+        except values.BadValueError as error:
+            raise located(error, row, name, None) from None
+    if late and new:
+        room = MOST_LATE - sum(column.late for column in layout.columns)
+        new = sorted(new, key=natural_order)[: max(room, 0)]
+    return layout.grown(changed + new)
 
 
-def write(
-    place: tuple[Column, int, int], value: Any, numbers: np.ndarray, keys: np.ndarray
-) -> None:
+def write(place: Place, value: Any, numbers: np.ndarray, keys: np.ndarray) -> None:
     """Put one value into a row that was blank."""
-    (name, kind, _), at, slot = place
-    if kind == CATEGORY:
-        keys[slot] = values.category(name, value)
-    elif kind != TIME:
-        numbers[at] = values.READERS[kind](value)
-    elif not math.isnan(seconds := values.instant(value)):
-        calendar.write(name, int(seconds), numbers[at:], keys[slot:])
+    field, at, time_slot, slot = place
+    quantity, key = field.read(value)
+    if key:
+        keys[slot] = key
+    if field.quantity is None or math.isnan(quantity):
+        return
+    if field.quantity.kind == TIME:
+        calendar.write(field.name, int(quantity), numbers[at:], keys[time_slot:])
+    else:
+        numbers[at] = quantity
 
 
 def read_one(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: int = 0) -> Events:
@@ -67,19 +75,32 @@ def read(
     grow: bool,
 ) -> Blocks:
     """Check all rows, and give them out in blocks, each under the layout that it has grown."""
-    found = []
+    found, orders = [], _orders(rows, coded) if len(rows) > 1 else {}
     for row, x in enumerate(rows):
+        late = row > 0 or not first
+        for name in [key for key in orders if not values.is_missing(x.get(key))]:
+            if grow or layout.field(str(name)).quantity:
+                layout = layout.grown([layout.field(str(name)).with_order(orders[name], late)])
+            del orders[name]
         if grow:
-            layout = grown(x, layout, coded, first and not row)
+            layout = grown(x, layout, coded, late, row)
         found.append((layout, row // BLOCK, read_one(x, layout, coded, row)))
     runs = itertools.groupby(found, key=lambda item: item[:2])
     return ((key[0], stack([item[2] for item in run])) for key, run in runs)
 
 
+def _orders(rows: Sequence[Mapping[Any, Any]], coded: Collection[str]) -> dict[Any, str]:
+    """For the keys that hold dates in text, whether the day or the month comes first."""
+    texts: dict[Any, list[str]] = {}
+    for x in rows:
+        for key, value in x.items():
+            if type(value) is str and str(key) not in coded:
+                texts.setdefault(key, []).append(value)
+    return {key: order for key, column in texts.items() if (order := order_of_dates(column))}
+
+
 def _loose_entry(name: str, value: Any, coded: bool) -> list[tuple[int, float]]:
-    if values.is_missing(value):
-        return []
-    if not coded and values.kind_of(value) == NUMBER:
-        amount = values.number(value)
-        return [(values.key(name), amount)] if amount else []
-    return [(values.category(name, value), 1.0)]
+    kind, found = values.interpret(value)
+    if kind == NUMBER and not coded:
+        return [(values.key(name), float(found))] if found else []
+    return [] if kind == MISSING else [(values.category(name, value, found), 1.0)]

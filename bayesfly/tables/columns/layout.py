@@ -8,18 +8,11 @@ import numpy as np
 
 from bayesfly.common.inputs import BadInputError
 from bayesfly.tables.columns import calendar, values
-from bayesfly.tables.columns.values import CATEGORY, NUMBER, TIME
+from bayesfly.tables.columns.fields import CATEGORY, Column, Field
+from bayesfly.tables.columns.text import NUMBER, TIME
 
 MOST_COLUMNS = 30_000
 _LOOSE_LENGTH = 2.5  # of a row's loose entries together, where a category has 1
-
-
-class Column(NamedTuple):
-    """A column exists from its first value on, which decides its kind."""
-
-    name: str
-    kind: str
-    late: bool  # whether the stream's first row lacked it
 
 
 class Events(NamedTuple):
@@ -37,11 +30,19 @@ class Events(NamedTuple):
         return Events(self.numbers[chosen], self.keys[chosen], self.amounts[chosen])
 
 
+class Place(NamedTuple):
+    field: Field
+    at: int = 0
+    time_slot: int = 0
+    slot: int = 0
+
+
 class Layout:
     """An unchanging list of columns. A layout that has grown keeps the places of the older ones.
 
     Attributes:
-        places: For each name: its column, and its first place among the numbers and the keys.
+        places: For each name: its field, the first place of its quantity among the numbers and
+            among the keys, and the place of its category.
         numbers: Numbers in a row.
         slots: Keys that the columns of categories and of times fill.
         owners: The column of each number.
@@ -54,28 +55,42 @@ class Layout:
                 f"X has {len(self.columns):,} columns, past the limit of {MOST_COLUMNS:,}. "
                 "A SciPy sparse matrix may have any number"
             )
-        self.places: dict[str, tuple[Column, int, int]] = {}
+        self.places: dict[str, Place] = {}
         self.owners: list[Column] = []
         self.slots = 0
         for column in self.columns:
-            self.places[column.name] = column, len(self.owners), self.slots
+            place = self.places.get(column.name) or Place(Field(column.name))
+            if column.kind == CATEGORY:
+                field = place.field._replace(category=column)
+                self.places[column.name] = place._replace(field=field, slot=self.slots)
+            else:
+                field = place.field._replace(quantity=column)
+                self.places[column.name] = Place(field, len(self.owners), self.slots, place.slot)
             self.owners += [column] * {CATEGORY: 0, TIME: calendar.NUMBERS}.get(column.kind, 1)
             self.slots += {CATEGORY: 1, TIME: calendar.CATEGORIES}.get(column.kind, 0)
         self.numbers = len(self.owners)
-        self.names = [column.name for column in self.columns]
+        self.names = list(self.places)
         self.only_numbers = all(column.kind == NUMBER for column in self.columns)
         self._late = np.array([column.late for column in self.owners], bool)
-        firsts = [at for column, at, _ in self.places.values() if column.kind != CATEGORY]
+        firsts = [place.at for place in self.places.values() if place.field.quantity]
         self._flags = np.zeros(self.numbers, np.int64)
         self._flags[firsts] = [values.key(self.owners[at].name) for at in firsts]
         self._gaps = np.zeros(self.slots, np.int64)
-        for column, _, slot in self.places.values():
-            if column.kind == CATEGORY and not column.late:
-                self._gaps[slot] = values.key(column.name)
+        for field, _, _, slot in self.places.values():
+            if field.category and not field.category.late:
+                self._gaps[slot] = values.key(field.name)
 
-    def grown(self, new: Sequence[Column]) -> "Layout":
-        """With further columns, sorted by name, so that their given order cannot matter."""
-        return Layout([*self.columns, *sorted(new, key=natural_order)]) if new else self
+    def field(self, name: str) -> Field:
+        return self.places[name].field if name in self.places else Field(name)
+
+    def grown(self, fields: Sequence[Field]) -> "Layout":
+        """With these fields' columns. New ones are sorted, so that their order cannot matter."""
+        if not fields:
+            return self
+        columns = {(column.name, column.kind): column for column in self.columns}
+        for field in sorted(fields, key=natural_order):
+            columns |= {(c.name, c.kind): c for c in (field.quantity, field.category) if c}
+        return Layout(columns.values())
 
     def blank(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """The numbers and keys of rows in which all is missing."""
@@ -117,7 +132,7 @@ class Layout:
         ]
 
 
-def natural_order(column: Column) -> tuple[list[Any], str]:
+def natural_order(column: Column | Field) -> tuple[list[Any], str]:
     """By name, with x2 before x10."""
     parts = re.split(r"([0-9]{1,18})", column.name)
     return [int(part) if at % 2 else part for at, part in enumerate(parts)], column.name

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.tables.columns import dicts, values
+from bayesfly.tables.columns import dicts, text, values
 from bayesfly.tables.columns.layout import Layout
 
 
@@ -30,7 +30,7 @@ class QuickReader:
         self._plain = layout.only_numbers and layout.numbers > 1 and not late
         self._get: Callable[[Any], tuple[Any, ...]] | None = None
 
-    def read(self, x: Any) -> bool:
+    def read(self, x: Any, learning: bool) -> bool:
         """Returns False if it declines."""
         if type(x) is not dict:
             return False
@@ -38,20 +38,25 @@ class QuickReader:
             try:
                 found = self._get(x)
                 self._pack(self._memory, 0, *found)
-                if math.hypot(*found) <= values.LARGEST:
+                if math.hypot(*found) <= text.LARGEST:
                     self.keys = []
                     return True
             except (KeyError, struct.error, OverflowError):
                 pass
-        return self._read_each(x)
+        return self._read_each(x, learning)
 
-    def _read_each(self, x: dict[Any, Any]) -> bool:
+    def _read_each(self, x: dict[Any, Any], learning: bool) -> bool:
         layout, row, slots = self._layout, self._row, self._slots
         row.fill(np.nan)
         slots.fill(0)
+        if len(set(map(str, x))) < len(x):
+            return False
         try:
             for key, value in x.items():
-                dicts.write(layout.places[str(key)], value, row, slots)
+                place = layout.places[str(key)]
+                if learning and place.field.after(value, True, False) is not place.field:
+                    return False
+                dicts.write(place, value, row, slots)
         except (KeyError, values.BadValueError):
             return False
         self.keys = layout.keys_of_one(row.tolist(), slots.tolist())

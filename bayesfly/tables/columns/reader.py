@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bayesfly.common import checks, inputs
+from bayesfly.common import checks
 from bayesfly.common.inputs import BadInputError
 from bayesfly.tables.columns import containers, dicts, tables
 from bayesfly.tables.columns.containers import Table
-from bayesfly.tables.columns.layout import Column, Layout
+from bayesfly.tables.columns.fields import Column
+from bayesfly.tables.columns.layout import Layout
 from bayesfly.tables.columns.tables import Blocks
-from bayesfly.tables.columns.values import NUMBER
 
 # How the first rows came: by name in a table or a dict, or by position, dense or wide and sparse.
 NAMED, DICTS, POSITIONS, LOOSE = "table", "dicts", "array", "sparse"
+_SETTLED = 10  # rows that show whether dicts keep their keys, and late keys that show they do not
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        """Those of the first rows, and then those that dicts have added."""
+        """Those of the first rows, and then those that later rows have added."""
         return list(dict.fromkeys(self.first_names + self.layout.names))
 
     def describe(self) -> dict[str, Any]:
@@ -52,13 +53,6 @@ class Columns:
         layout = Layout(Column(*column) for column in stored["layout"])
         fields: dict[str, Any] = stored | {"coded": frozenset(stored["coded"]), "layout": layout}
         return cls(**fields)
-
-    @classmethod
-    def of_numbers(cls, names: list[str] | None, width: int, named_by_text: bool) -> "Columns":
-        """Columns of numbers in the given order, as the first checkpoint format had them."""
-        known = names or _positions(width)
-        layout = Layout(Column(name, NUMBER, late=False) for name in known)
-        return cls(NAMED if names else POSITIONS, known, width, frozenset(), named_by_text, layout)
 
     def under(self, layout: Layout) -> "Columns":
         return self if layout is self.layout else replace(self, layout=layout)
@@ -100,14 +94,18 @@ class Input:
         source, coded = NAMED if rows.names else POSITIONS, _coded(categorical, names, True)
         return Columns(source, names, rows.width, coded, rows.named_by_text, Layout())
 
-    def blocks(self, columns: Columns, first: bool, learning: bool) -> Blocks:
-        """Check all rows, and give them out. Only learning adds columns to the layout."""
-        rows = self._rows
+    def blocks(self, columns: Columns, seen: int, learning: bool) -> Blocks:
+        """Check all rows, and give them out. Only learning adds columns to the layout.
+
+        ``seen`` is the number of rows that have been learned before.
+        """
+        rows, first = self._rows, not seen
         if not isinstance(rows, Table):
-            _check_keys(rows, columns)
+            _check_keys(rows, columns, seen)
             return dicts.read(rows, columns.layout, columns.coded, first, learning)
         if not rows.rows:
             return iter(())
+        _check_distinct(rows.names or [])
         names = self._names(rows, columns)
         if columns.source == LOOSE:
             return tables.read_loose(rows, columns.layout)
@@ -116,8 +114,7 @@ class Input:
     def _names(self, table: Table, columns: Columns) -> list[str]:
         known = columns.names
         if table.names is not None and columns.source in (NAMED, DICTS):
-            if columns.source == NAMED and table.names not in (columns.first_names, known):
-                inputs.column_order(table.names, known)  # raises unless only the order differs
+            _check_names(table.names, known, open_ended=False)
             return table.names
         if table.width not in (columns.width, len(known)) or not table.width:
             raise BadInputError(
@@ -138,7 +135,7 @@ def _positions(width: int) -> list[str]:
     return [str(position) for position in range(width)]
 
 
-def _check_keys(rows: Sequence[Mapping[Any, Any]], columns: Columns) -> None:
+def _check_keys(rows: Sequence[Mapping[Any, Any]], columns: Columns, seen: int) -> None:
     if columns.source == LOOSE:
         raise BadInputError("this estimator has learned from a wide sparse matrix: pass it one")
     if columns.source == POSITIONS:
@@ -148,6 +145,44 @@ def _check_keys(rows: Sequence[Mapping[Any, Any]], columns: Columns) -> None:
                     f"the key {name!r} names no column: this estimator has learned from arrays, "
                     f"so its keys are 0 to {columns.width - 1}"
                 )
+    known = columns.names
+    open_ended = seen < _SETTLED or len(known) > columns.width + _SETTLED
+    for keys in dict.fromkeys(map(tuple, rows)):
+        names = [str(key) for key in keys]
+        _check_distinct(names)
+        if seen and columns.source != POSITIONS:
+            _check_names(names, known, open_ended)
+
+
+def _check_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise BadInputError(f"two columns have the name {twice!r} as text: rename one")
+
+
+def _check_names(names: list[str], known: list[str], open_ended: bool) -> None:
+    """Columns may come and go, but these were more likely meant to be the known ones.
+
+    Keys that are ``open_ended``, as a bag of words' are, may all be new.
+    """
+    new = set(names).difference(known)
+    if not new or not known:
+        return
+    absent = {name.strip().casefold() for name in set(known).difference(names)}
+    respelled = {name for name in new if name.strip().casefold() in absent}
+    all_new = len(new) == len(names)
+    if (
+        (respelled or all_new)
+        if not open_ended
+        else (all_new and respelled == new and len(new) > 1)
+    ):
+        raise BadInputError(
+            f"the columns {_shown(names)} do not match those that were learned, {_shown(known)}"
+        )
+
+
+def _shown(names: list[str]) -> str:
+    return repr(names) if len(names) <= 20 else f"{names[:20]} and {len(names) - 20:,} more"
 
 
 def _coded(categorical: Any, names: list[str], complete: bool) -> frozenset[str]:

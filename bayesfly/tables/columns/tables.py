@@ -1,18 +1,18 @@
 """Read a whole table: check all of it first, and then give it out in blocks."""
 
 import itertools
-from collections.abc import Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from bayesfly.common.inputs import BadInputError
-from bayesfly.tables.columns import calendar, values
+from bayesfly.tables.columns import calendar, text, values
 from bayesfly.tables.columns.containers import Table
-from bayesfly.tables.columns.layout import Column, Events, Layout, located
-from bayesfly.tables.columns.values import CATEGORY, DURATION, NUMBER, TIME
+from bayesfly.tables.columns.fields import Column, Field, order_of
+from bayesfly.tables.columns.layout import Events, Layout, located
+from bayesfly.tables.columns.text import DATE, DURATION, LARGEST, MISSING, NUMBER, TIME
 
 WIDEST_SPARSE = 2048  # columns. A wider sparse matrix has only loose entries.
 BLOCK = 512  # rows
@@ -40,29 +40,44 @@ def read(
         blocks = (_dense(table.matrix[start : start + BLOCK]) for start in starts)
         return ((layout, layout.events(b, np.zeros((len(b), 0), np.int64))) for b in blocks)
 
-    births: dict[int, list[Column]] = {}
-    columns: dict[str, np.ndarray] = {}  # as numbers, seconds or keys
+    births: dict[int, list[Field]] = {}
+    columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # quantities, and keys
     in_matrix: dict[str, int] = {}
     complete = table.matrix is not None and not np.isnan(_dense(table.matrix[:1])).any()
     for position, name in enumerate(names):
-        if name in layout.places:
-            kind = layout.places[name][0].kind
-        elif not grow:
+        if not grow and name not in layout.places:
             continue
-        else:
-            row, value = (0, 0.0) if complete else _first_value(table.column(position))
-            if row == table.rows:
-                continue
-            kind = CATEGORY if name in coded or position in table.coded else values.kind_of(value)
-            births.setdefault(row, []).append(Column(name, kind, late=row > 0 or not first))
-        if kind == NUMBER and table.matrix is not None:
+        field, declared = layout.field(name), name in coded or position in table.coded
+        if table.matrix is not None and _holds_only(field, NUMBER, declared):
             in_matrix[name] = position
+            changes = {}
+            if field.quantity is None:
+                present = [True] if complete else ~np.isnan(table.column(position))
+                changes = _birth(name, NUMBER, present, first)
         else:
-            columns[name] = _converted(table.column(position), kind, name, position)
+            column = table.column(position)
+            quantities, keys, changes = _read_column(column, field, position, declared, first, grow)
+            columns[name] = quantities, keys
+        for row, changed in changes.items() if grow else ():
+            births.setdefault(row, []).append(changed)
     layouts = {0: layout}
     for row in sorted(births):
         layouts[row] = layout = layout.grown(births[row])
     return _blocks(table, layouts, columns, in_matrix)
+
+
+def order_of_dates(column: Iterable[Any]) -> str:
+    """Whether the day or the month comes first, by the first text that can be read only one way.
+
+    The search ends at the first text that is not a date.
+    """
+    for value in column:
+        kind, found = text.interpret(value) if type(value) is str else (MISSING, None)
+        if kind == DATE and (order := order_of(found)):
+            return order
+        if kind not in (DATE, MISSING):
+            break
+    return ""
 
 
 def read_loose(table: Table, layout: Layout) -> Blocks:
@@ -76,7 +91,7 @@ def read_loose(table: Table, layout: Layout) -> Blocks:
 def _blocks(
     table: Table,
     layouts: dict[int, Layout],
-    columns: dict[str, np.ndarray],
+    columns: dict[str, tuple[np.ndarray, np.ndarray]],
     in_matrix: dict[str, int],
 ) -> Blocks:
     layout = layouts[0]
@@ -86,17 +101,18 @@ def _blocks(
         numbers, keys = layout.blank(stop - start)
         if born := [name for name in in_matrix if name in layout.places]:
             block = _dense(table.matrix[start:stop])
-            numbers[:, [layout.places[n][1] for n in born]] = block[:, [in_matrix[n] for n in born]]
+            numbers[:, [layout.places[n].at for n in born]] = block[:, [in_matrix[n] for n in born]]
         for name in columns.keys() & layout.places.keys():
-            (column, at, slot), part = layout.places[name], columns[name][start:stop]
-            if column.kind == CATEGORY:
-                keys[:, slot] = part
-            elif column.kind == TIME:
-                own_numbers = numbers[:, at : at + calendar.NUMBERS]
-                own_keys, missing = keys[:, slot : slot + calendar.CATEGORIES], np.isnan(part)
+            field, at, time_slot, slot = layout.places[name]
+            part = columns[name][0][start:stop]
+            if field.category:
+                keys[:, slot] = columns[name][1][start:stop]
+            if field.quantity and field.quantity.kind == TIME:
+                own_numbers, missing = numbers[:, at : at + calendar.NUMBERS], np.isnan(part)
+                own_keys = keys[:, time_slot : time_slot + calendar.CATEGORIES]
                 calendar.write(name, np.nan_to_num(part).astype(np.int64), own_numbers, own_keys)
                 own_numbers[missing], own_keys[missing] = np.nan, 0
-            else:
+            elif field.quantity:
                 numbers[:, at] = part
         yield layout, layout.events(numbers, keys)
 
@@ -121,39 +137,69 @@ def _check_matrix(table: Table, names: list[str]) -> None:
     if not entries.size or entries.dtype.kind != "f":
         return
     lowest, highest = np.fmin.reduce(entries, None), np.fmax.reduce(entries, None)
-    if max(-float(lowest), float(highest)) > values.LARGEST:
-        rows, positions = (abs(matrix.astype(np.float64)) > values.LARGEST).nonzero()
+    if max(-float(lowest), float(highest)) > LARGEST:
+        rows, positions = (abs(matrix.astype(np.float64)) > LARGEST).nonzero()
         row, position = int(rows[0]), int(positions[0])
         name = names[position] if names else str(position)
         try:
-            values.number(float(matrix[row, position]))
+            values.interpret(float(matrix[row, position]))
         except values.BadValueError as error:
             raise located(error, row, name, position) from None
 
 
-def _first_value(column: np.ndarray) -> tuple[int, Any]:
-    """The first value that is not missing, and its row; else the number of rows."""
-    present = (row for row, value in enumerate(column) if not values.is_missing(value))
-    row = next(present, len(column))
-    return row, column[row] if row < len(column) else None
+def _holds_only(field: Field, kind: str, declared: bool) -> bool:
+    """Whether values of this kind would all be read as quantities."""
+    if field.quantity is None:
+        return field.category is None and not declared
+    return field.category is None and field.quantity.kind == kind
 
 
-def _converted(column: np.ndarray, kind: str, name: str, position: int) -> np.ndarray:
-    """Keys for categories, and otherwise floats, with NaN where a value is missing."""
+def _birth(name: str, kind: str, present: Any, first: bool) -> dict[int, Field]:
+    rows = np.flatnonzero(present)[:1].tolist()
+    return {row: Field(name, Column(name, kind, row > 0 or not first)) for row in rows}
+
+
+def _quantities(column: np.ndarray) -> tuple[str, np.ndarray] | None:
+    """The kind and the floats of a column whose type says what it holds."""
     code = column.dtype.kind
-    if kind == NUMBER and code in "fiub":
-        numbers = column.astype(np.float64)
-        if not (np.abs(numbers) > values.LARGEST).any():
-            return numbers
-    if (kind, code) == (TIME, "M"):
-        return np.where(np.isnat(column), np.nan, column.astype("M8[s]").astype(np.int64))
-    if (kind, code) == (DURATION, "m"):
-        return np.where(np.isnat(column), np.nan, column.astype("m8[us]").astype(np.int64) / 1e6)
-    reader: Any = partial(values.category, name) if kind == CATEGORY else values.READERS[kind]
-    found: list[Any] = []
-    try:
-        for value in column if code in "Mm" else column.tolist():
-            found.append(reader(value))
-    except values.BadValueError as error:
-        raise located(error, len(found), name, position) from None
-    return np.array(found, np.int64 if kind == CATEGORY else np.float64)
+    if code in "fiub" and not (np.abs(numbers := column.astype(np.float64)) > LARGEST).any():
+        return NUMBER, numbers
+    if code == "M":
+        return TIME, np.where(np.isnat(column), np.nan, column.astype("M8[s]").astype(np.int64))
+    if code == "m":
+        microseconds = column.astype("m8[us]").astype(np.int64)
+        return DURATION, np.where(np.isnat(column), np.nan, microseconds / 1e6)
+    return None
+
+
+def _read_column(
+    column: np.ndarray, field: Field, position: int, declared: bool, first: bool, grow: bool
+) -> tuple[np.ndarray, np.ndarray, dict[int, Field]]:
+    """Its quantities and keys, and what the field has become at each row that changed it."""
+    quantities, keys = np.full(len(column), np.nan), np.zeros(len(column), np.int64)
+    typed = _quantities(column)
+    if typed is not None and _holds_only(field, typed[0], declared):
+        born = {} if field.quantity else _birth(field.name, typed[0], ~np.isnan(typed[1]), first)
+        return typed[1], keys, born
+    listed = list(column) if column.dtype.kind in "Mm" else column.tolist()
+    order, changes = "" if declared else order_of_dates(listed), {}
+    known: dict[str, tuple[float, int]] = {}  # texts, as the present field reads them
+    for row, value in enumerate(listed):
+        if type(value) is str and value in known:
+            quantities[row], keys[row] = known[value]
+            continue
+        try:
+            after, late = field, row > 0 or not first
+            if order and (grow or field.quantity) and values.interpret(value)[0] == DATE:
+                after, order = after.with_order(order, late), ""
+            if grow:
+                after = after.after(value, late, declared)
+            if after is not field:
+                field = changes[row] = after
+                known.clear()
+            quantities[row], keys[row] = found = field.read(value)
+        except values.BadValueError as error:
+            raise located(error, row, field.name, position) from None
+        if type(value) is str and len(known) < 2**16:
+            known[value] = found
+    return quantities, keys, changes

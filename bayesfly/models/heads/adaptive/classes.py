@@ -24,10 +24,10 @@ from bayesfly.models.heads.adaptive.state import (
     MEANS,
     OWN_LAST,
     OWN_SECOND,
+    PREDICT,
     READOUTS,
     SETTLED,
     SMOOTH,
-    STACK_PRIOR,
     VARIANCES,
     Work,
 )
@@ -76,13 +76,32 @@ def _stack(trust: Any, scores: np.ndarray, classes: int, probs: np.ndarray) -> N
 
 
 @part
+def _answer(
+    past: np.ndarray,
+    own: np.ndarray,
+    categories: np.ndarray,
+    classes: int,
+    work: Work,
+    out: np.ndarray,
+) -> None:
+    trust = work.trust[0]
+    group = int(trust.group)
+    _score(past, own[categories[group] if group < len(categories) else 0], classes, work)
+    _stack(trust, work.scores, classes, work.stacked)
+    for c in range(classes):
+        plain = _frequency(past, c, classes) - work.stacked[c]
+        out[MEAN, c] = work.stacked[c] + trust.fallback * plain
+        out[EPISTEMIC, c] = _PRIORS[0] * work.moments[VARIANCES, 0, c]
+
+
+@part
 def _judge(
     stack: Any,
     trust: Any,
     label: int,
     weight: float,
     rest: float,
-    delay: int,
+    horizon: int,
     classes: int,
     work: Work,
 ) -> None:
@@ -93,17 +112,17 @@ def _judge(
     """
     scores, probs, direction = work.scores, work.stacked, work.terms[0]
     advantage = scores[label, _FREQUENCY] - math.log(max(probs[label], _FLOOR))
-    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, delay)
-    if delay:  # the weights have moved on since
+    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, horizon)
+    if horizon:  # the weights have moved on since
         _stack(trust, scores, classes, probs)
     # Where nearly all rows have one class, the others' rates take many rows to measure.
-    missed, drift = 1 - probs[label], stacking.drift(delay) * min(rest / 0.1, 1.0) ** 2
+    missed, drift = 1 - probs[label], stacking.drift(horizon) * min(rest / 0.1, 1.0) ** 2
     for i in range(_USED):
         gradient = 0.0
         for c in range(classes):
             gradient += probs[c] * (scores[label, i] - scores[c, i])
         direction[i] = gradient / max(missed, 1e-12)
-        stack.covariance[i, i] += drift * (1 - stack.covariance[i, i] / STACK_PRIOR)
+        stacking.loosen(stack.covariance, i, drift)
     weights, pull = trust.weights[:_USED], weight * missed
     curvature = pull * max(probs[label], 0.1)
     stacking.kalman_step(weights, stack.covariance, direction, pull, curvature, work.terms[1])
@@ -159,21 +178,21 @@ def _smoothed(mean: float, target: float) -> float:
 
 
 @entry
-def run(parcel: np.ndarray, classes: int, learning: bool, again: bool) -> None:
-    """Write the answer to each row of a `Job`, and then learn the row if asked.
+def run(parcel: np.ndarray, classes: int, mode: int, again: bool) -> None:
+    """Answer or learn the rows of a `Job`, in one of the modes of `readouts`.
 
-    While learning under a delay, that is the answer that the row was given ``delay`` rows ago.
     ``again`` says that the job has one row, which has not changed since the last call.
     """
     state, held, rows, work, out = job.fetch(parcel)
     delay, stack = len(state.trust) - 1, state.stacks[0]
     for number in range(len(out)):
-        now = int(state.counters[0].rows)
-        latest = state.trust[now % (delay + 1), 0]
-        trust = state.trust[(now + learning) % (delay + 1), 0]
-        for turn in range(readouts.passes(now, delay, learning)):
-            copy, clock, row = readouts.plan(turn, now, delay, learning, number)
-            source = held if turn == readouts.TEACH_LATE else rows
+        now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
+        trust = state.trust[readouts.open_trust(state, mode, number, 1, work), 0]
+        for turn in range(3):
+            copy, clock, answers, learns = readouts.plan(turn, mode, now, delay)
+            if not answers and not learns:
+                continue
+            source, row = (held, clock % delay) if turn == 2 and clock < now else (rows, number)
             past, own = state.past[copy], state.own[copy]
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             weight, label = source.targets[row, 0], int(source.targets[row, 1])
@@ -182,28 +201,17 @@ def run(parcel: np.ndarray, classes: int, learning: bool, again: bool) -> None:
                 for c in range(classes):
                     work.probs[readout, c] = work.moments[MEANS, readout, c]
                 _softmax(work.probs[readout], classes)
-            if turn == readouts.ANSWER:
-                group = int(trust.group)
-                _score(
-                    past, own[categories[group] if group < len(categories) else 0], classes, work
-                )
-                _stack(trust, work.scores, classes, work.stacked)
-                for c in range(classes):
-                    plain = _frequency(past, c, classes) - work.stacked[c]
-                    out[row, MEAN, c] = work.stacked[c] + trust.fallback * plain
-                    out[row, EPISTEMIC, c] = _PRIORS[0] * work.moments[VARIANCES, 0, c]
-            if learning and turn == readouts.ANSWER:
-                state.trust[(now + 1) % (delay + 1), 0] = latest  # `trust` moves on from there
+            if answers:
+                _answer(past, own, categories, classes, work, out[row])
+            if answers and mode != PREDICT:
                 rest = 1.0
                 for c in range(classes):
                     rest = min(rest, 1 - past[c].centre)
-                _judge(stack, trust, label, weight, rest, delay, classes, work)
+                _judge(stack, trust, label, weight, rest, horizon, classes, work)
                 _choose_group(stack, trust, own, categories, label, past[label].centre)
-                listen(state.alarm[0], 1.0 - work.probs[SETTLED, label])
-            if learning and (turn != readouts.ANSWER or not delay):
+            if learns:
+                if copy == 0:
+                    listen(state.alarm[0], 1.0 - work.probs[SETTLED, label])
                 _remember(past, own, categories, label, weight, classes, work)
                 readouts.step(state, copy, clock, weight, count, classes, work)
-        if learning and delay:
-            readouts.hold(rows, number, held, now % delay)
-        if learning:
-            state.counters[0].rows += 1
+        readouts.finish(state, mode, rows, number, held)

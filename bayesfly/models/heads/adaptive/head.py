@@ -10,15 +10,20 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import checks, records
+from bayesfly.common.batch import Categories
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.expansion import SOURCE
 from bayesfly.models.heads.adaptive import storage
 from bayesfly.models.heads.adaptive.state import (
     EPISTEMIC,
+    JUDGE,
+    LEARN,
     LEVELS,
     MEAN,
     NOISE,
+    PREDICT,
+    TEACH,
     WINDOWS,
     Rows,
     State,
@@ -34,8 +39,9 @@ class AdaptiveHead(Head):
     """Six cheap Bayesian readouts with different memories, and a stack that learns whom to trust.
 
     Three are mean-field readouts of the code, with windows of a million, 3,000 and 100 rows. Three
-    are Kalman filters on the inputs. The stack also sees the latest targets, so the head assumes
-    that the row that it is asked about comes next. It learns row by row at any batch size.
+    are Kalman filters on the inputs. The stack also sees the latest targets, so how far it may lean
+    on them depends on how late labels come. A step's rows count as labels that came together: the
+    stack is judged on what was said of them before any was learned.
 
     Args:
         kenyon_cells: Width of the code.
@@ -50,7 +56,7 @@ class AdaptiveHead(Head):
 
     likelihoods = ("categorical", "gaussian")
     defaults = Defaults(1000, 0.06), Defaults(4000, 0.05)
-    reads_categories = True
+    reads_categories = follows_drift = True
     narrow_synapses = 4, "mixed"
 
     def __init__(
@@ -75,6 +81,7 @@ class AdaptiveHead(Head):
         )
         _check_size(self.sizes)
         self._views: tuple[State, Rows] | None = None
+        self._addresses: list[int] = []
         self._adopt(*storage.fresh(self.sizes))
 
     def options(self) -> dict[str, Any]:
@@ -87,8 +94,11 @@ class AdaptiveHead(Head):
         return int(units * n_classes + options["delay"] * held)
 
     def arrays(self) -> tuple[State, Rows]:
-        """The state and the held rows, as views of the buffers. They last until the head grows."""
-        if self._views is None:
+        """The state and the held rows, as views of the buffers. Ask again before each use."""
+        # Torch moves a tensor's storage when it is shared with another process.
+        addresses = [*map(Tensor.data_ptr, self._buffers.values())]  # type: ignore[arg-type]
+        if self._views is None or addresses != self._addresses:
+            self._addresses = addresses
             found = {name: tensor.numpy() for name, tensor in self.named_buffers()}
             found |= {n: records.as_records(found[n], kind) for n, kind in storage.RECORDS.items()}
             state = State(*(found[name] for name in State._fields))
@@ -101,9 +111,8 @@ class AdaptiveHead(Head):
         return int(self.arrays()[0].alarm["count"][0])
 
     @property
-    def groups(self) -> int:
-        """How many of a row's first slots belong to columns."""
-        return int(self.arrays()[0].counters["groups"][0])
+    def category_units(self) -> int:
+        return self.sizes.categories
 
     def windows(self, longest: float) -> list[float]:
         return [min(window, longest) for window in WINDOWS]
@@ -125,59 +134,67 @@ class AdaptiveHead(Head):
         if getattr(likelihood, "noise", None) is not None:
             raise ValueError("the adaptive head estimates each row's noise: leave noise= out")
 
-    def check_size(self, outputs: int) -> None:
-        _check_size(self.sizes._replace(outputs=storage.room_for(outputs)))
+    def check_size(self, outputs: int, inputs: int, categories: int) -> None:
+        room = storage.room_for(outputs)
+        _check_size(self.sizes._replace(outputs=room, inputs=inputs, categories=categories))
 
     def forward(self, code: Tensor) -> Tensor:
         if (inputs := getattr(code, SOURCE, None)) is None:
             raise ValueError("the adaptive head must read its expansion's code directly")
         cells = code.topk(self.sizes.active_cells).indices.sort().values
         parts = cells.int(), code.gather(1, cells).float(), inputs.float()
-        block = CodeBlock(*(part.numpy(force=True) for part in parts))
-        return torch.from_numpy(self.belief(block).mean).to(code)
+        active, values, read = (part.numpy(force=True) for part in parts)
+        return torch.from_numpy(self.belief(CodeBlock(active, values, read)).mean).to(code)
 
     def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
         regression = y.dtype.kind == "f"
         if y.shape[1:] != ((self.out_features,) if regression else ()):
             raise ValueError("the adaptive head needs one class, or all targets, for each row")
+        if not regression and len(y) and not 0 <= y.min() <= y.max() < self.out_features:
+            raise ValueError(f"this head has {self.out_features} classes")
         weights = np.ones(len(y)) if code.weights is None else code.weights
         targets = np.column_stack([weights, y]).astype(np.float64)
-        counted = targets[:, 0] > 0
-        rows = Rows(*(part[counted] for part in self._rows(code, targets)))
-        self.begin(regression, window * batch)
+        rows, counted = self._rows(code, targets), targets[:, 0] > 0
+        self._begin(regression, window * batch, code)
         scores = np.zeros((len(y), 2))
-        scores[counted] = self.scores(self.run(rows, learning=True), y[counted])
+        together = code.together or batch > 1
+        size = len(y) if code.together or batch == 1 else batch
+        for start in range(0, len(y), size):
+            chosen = start + np.flatnonzero(counted[start : start + size])
+            step = Rows(*(part[chosen] for part in rows))
+            answers = self._run(step, (JUDGE, TEACH) if together else (LEARN,))
+            if code.probs is not None:
+                code.probs[chosen] = answers[:, MEAN]
+            scores[chosen] = self._scores(answers, y[chosen])
         return scores.reshape(-1, batch, 2).sum(axis=1)
 
-    def belief(self, code: CodeBlock) -> Belief:
-        return self.belief_about(self._rows(code, np.zeros((len(code), 1 + self._stacks))))
-
-    def begin(self, regression: bool, window: float, groups: int | None = None) -> None:
-        """Say what is learned, the longest window in rows, and how many slots belong to columns."""
+    def _begin(self, regression: bool, window: float, code: CodeBlock) -> None:
+        """Note what is learned, the longest window in rows, and how many slots are columns'."""
+        if code.categories is not None:
+            self.make_room(slots=code.categories.units.shape[1])
         state = self.arrays()[0]
         counters = state.counters
         if not counters["rows"][0]:
             storage.start_stacks(state, regression)
         counters["regression"], counters["forgetting"] = regression, 1 / window
-        if groups is not None:
-            counters["groups"] = groups
+        if code.categories is not None:
+            counters["groups"] = code.categories.columns
 
     def kernel(self) -> Callable[..., None]:
         from bayesfly.models.heads.adaptive import classes, regression
 
         return regression.run if self._regression else classes.run
 
-    def run(self, rows: Rows, learning: bool) -> np.ndarray:
+    def _run(self, rows: Rows, modes: tuple[int, ...]) -> np.ndarray:
         """The answers (rows, ANSWERS, outputs), from before each row is learned if it is."""
         from bayesfly.models.heads.adaptive.job import Job
 
-        if learning:
-            self.make_room(slots=rows.categories.shape[1])
         job = Job(self.sizes, *self.arrays(), rows, self.out_features)
-        self.kernel()(job.parcel, self.out_features, learning, False)
+        for mode in modes:
+            self.kernel()(job.parcel, self.out_features, mode, False)
         return job.answers
 
-    def scores(self, answers: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _scores(self, answers: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each answer's loss and hit."""
         if self._regression:
             variance = answers[:, NOISE] + answers[:, EPISTEMIC]
@@ -186,13 +203,14 @@ class AdaptiveHead(Head):
         probs = answers[:, MEAN]
         return np.column_stack([-np.log(probs[np.arange(len(y)), y]), probs.argmax(axis=1) == y])
 
-    def belief_about(self, rows: Rows) -> Belief:
+    def belief(self, code: CodeBlock) -> Belief:
+        rows = self._rows(code, np.zeros((len(code), 1 + self._stacks)))
         state = self.arrays()[0]
         seen = int(state.counters["rows"][0])
         if not seen:  # for either likelihood
             ones = np.ones((len(rows.inputs), self.out_features))
             return Belief(0 * ones, ones, ones[:, 0], ones / self.out_features, ones)
-        mean, epistemic, noise = self.run(rows, learning=False).swapaxes(0, 1)
+        mean, epistemic, noise = self._run(rows, (PREDICT,)).swapaxes(0, 1)
         if not self._regression:
             return Belief(np.log(mean), np.sqrt(epistemic), epistemic.min(axis=1), probs=mean)
         widths = state.trust["widths"][seen % len(state.trust), : self.out_features].copy()
@@ -232,11 +250,18 @@ class AdaptiveHead(Head):
         widths = self.sizes.inputs, self.sizes.active_cells
         if code.inputs is None or (code.inputs.shape[1], code.cells.shape[1]) != widths:
             raise ValueError("this head reads {} inputs and {} active cells".format(*widths))
-        # Softly bounded, so that inputs of any scale leave float32 its precision.
-        inputs = np.ascontiguousarray(8 * np.arcsinh(code.inputs / 8), np.float32)
-        empty = storage.blank_rows(len(code), 0, 0, 0, 0)
         cells, values = np.array(code.cells, np.int32), np.array(code.values, np.float32)
-        return Rows(inputs, cells, values, empty.categories, empty.amounts, targets)
+        if code.categories is None:
+            # Softly bounded, so that inputs of any scale leave float32 its precision.
+            inputs, none = 8 * np.arcsinh(code.inputs / 8), np.zeros((len(code), 0))
+            categories = Categories(none, none, 0)
+        else:  # a table's numbers come bounded
+            inputs, categories = code.inputs, code.categories
+        units = np.array(categories.units, np.int32, order="C")
+        if units.size and not 0 <= units.min() <= units.max() < self.sizes.categories:
+            raise ValueError(f"this head has units for {self.sizes.categories} categories")
+        amounts = np.array(np.broadcast_to(categories.amounts, units.shape), np.float32, order="C")
+        return Rows(np.array(inputs, np.float32, order="C"), cells, values, units, amounts, targets)
 
     @torch.inference_mode(False)
     def _adopt(self, state: State, held: Rows) -> None:
@@ -249,9 +274,10 @@ class AdaptiveHead(Head):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return self  # its arrays stay in host memory, and keep their types
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._views = None
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (past := state.get(prefix + "past")) is not None:
+            state[prefix + "past"] = storage.upgraded_past(past)
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 def _half_width(widths: np.ndarray, level: float) -> Any:

@@ -4,6 +4,9 @@ The first reads rectified random features, the bias and the inputs; the others o
 With features f, unit noise and the gain k = C f, a step is
 
     w += k (y - w f) / (1 + f k),    C -= k k^T / (1 + f k),    C_ii += q (1 - C_ii / prior).
+
+C then moves a millionth of the way to the prior. That adds more to its least eigenvalue than
+float32's rounding can have taken, so it stays positive definite under any rows.
 """
 
 import math
@@ -12,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bayesfly.common.lean import part
-from bayesfly.common.simd import I64, LANES, Emitter, Pointer, Span, Value
+from bayesfly.common.simd import F32, I64, LANES, Emitter, Pointer, Span, Value
 from bayesfly.common.tracing import inner
 from bayesfly.models.heads.adaptive.state import FILTERED, FILTERS, HIDDEN, Rows, Work
 
@@ -22,6 +25,7 @@ _DRIFTS = (3e-5, 1e-4, 0.03)  # q
 _LINEAR, _RECTIFIED = 0.3, np.float32(0.8)  # the sizes of the two kinds of feature
 _MIXING = 48  # rectified features that also read two categories, so that columns can interact
 _MARKS = _LINEAR * np.random.RandomState(0).standard_normal(4099).astype(np.float32)
+_RETURN = 2.0**-20
 _ZERO, _TINY = np.float32(0), np.float32(1e-12)
 
 
@@ -111,13 +115,14 @@ def _multiply(
 def _subtract_square(
     code: Emitter, covariance: Pointer, stride: Value, gain: Pointer, size: Value
 ) -> None:
-    """C -= gain gain^T."""
+    """C = (C - gain gain^T) (1 - _RETURN)."""
+    keep = code.constant(1 - _RETURN, F32)
     for spans in _tiles(code, size):
         parts = [gain[span] for span in spans]
         for i in code.range(0, size):
             row, factor = covariance + i * stride, gain[i]
             for vector, span in zip(parts, spans, strict=True):
-                row[span] -= factor * vector
+                row[span] = (row[span] - factor * vector) * keep
 
 
 @part
@@ -135,14 +140,14 @@ def step(
         features, gain = work.features[0, first:], work.features[1, first:]
         _multiply(covariance[0, first:], stride, features, len(gain), work.nonzero, gain)
         # The margin keeps the covariance positive in float32, however heavy the row.
-        total = 1 / (weight * prior) + abs(_dot(features, gain)) * 1.001
+        total = 1 / (weight * prior) + _dot(features, gain) * 1.001
         root = np.float32(1 / math.sqrt(total))
         for i in range(len(gain)):
             gain[i] = gain[i] * root if abs(gain[i]) > _TINY else _ZERO
         for c in range(outputs):
             error = np.float32(work.target[c] - work.scores[c, FILTERED + which])
             _add_multiple(coefficients[which, c, first:], error * root, gain)
-        drift = np.float32(max(_DRIFTS[which] / prior, min(forgetting / 10, 0.1)))
+        drift = max(_DRIFTS[which] / prior, min(forgetting / 10, 0.1))
         _subtract_square(covariance[0, first:], stride, gain, len(gain))
         for i in range(len(gain)):
-            covariance[i, first + i] += drift * (np.float32(1) - covariance[i, first + i])
+            covariance[i, first + i] += _RETURN + drift * max(1 - covariance[i, first + i], 0.0)

@@ -51,10 +51,12 @@ def learn(
     loudness: np.ndarray,
     count: int,
     ratio: float,
-    caution: float,
+    share: float,
+    horizon: int,
     work: Work,
 ) -> None:
-    """Learn that the error was ``ratio`` times as expected, by a share ``caution`` of a step."""
+    """Learn that the error was ``ratio`` times as expected, by a ``share`` of a step."""
+    caution = share / (1 + horizon / 10)
     gradient, terms = caution * (min(ratio, 5.0) - 1), work.terms
     for i in range(NOISE_TERMS):
         stack.noise_covariance[i, i] += 1e-6
@@ -63,9 +65,15 @@ def learn(
         unit, value = work.units[i], work.activity[0, i]
         loudness[unit, 1] = min(loudness[unit, 1] + value * value, 30.0)
         loudness[unit, 0] += value * gradient / (5 + loudness[unit, 1])
+
+
+@part
+def adjust_widths(trust: Any, then: Any, ratio: float, share: float, horizon: int) -> None:
+    """``then`` gave the row its intervals. Steps are small enough not to overshoot meanwhile."""
+    step = share / (100 + 4 * horizon)
     for i in range(len(LEVELS)):
-        missed = ratio > DEVIATION * _QUANTILES[i] * math.exp(trust.widths[i])
-        rate = 0.01 * math.sqrt(caution / (LEVELS[i] * (1 - LEVELS[i])))
+        missed = ratio > DEVIATION * _QUANTILES[i] * math.exp(then.widths[i])
+        rate = step / math.sqrt(LEVELS[i] * (1 - LEVELS[i]))
         trust.widths[i] = min(max(trust.widths[i] + rate * (missed - (1 - LEVELS[i])), -5.0), 5.0)
 
 

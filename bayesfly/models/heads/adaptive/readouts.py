@@ -1,29 +1,59 @@
-"""Run all readouts on a row, teach them, and keep rows for the copy that learns them late."""
+"""Run all readouts on a row, teach them, and keep rows for the copy that learns them late.
+
+The stack must be judged on what the readouts said when a row was predicted, not on what they say
+once all earlier labels are in. A kernel therefore has four modes:
+
+- PREDICT answers each row.
+- LEARN answers a row, judges the stack on that answer, and teaches the readouts. Under a delay
+  the answer comes from the late copy.
+- JUDGE does the first two for labels that came together, with the readouts held still.
+- TEACH then does the third for the same rows.
+"""
 
 import numpy as np
 
 from bayesfly.common.lean import part
 from bayesfly.models.heads.adaptive import kalman, mean_field
-from bayesfly.models.heads.adaptive.state import GROUPS, Rows, State, Work
-
-# A row is answered, taught to the live copy, and makes the late copy learn the oldest held row.
-ANSWER, TEACH, TEACH_LATE = range(3)
+from bayesfly.models.heads.adaptive.state import GROUPS, JUDGE, LEARN, TEACH, Rows, State, Work
 
 
 @part
-def passes(now: int, delay: int, learning: bool) -> int:
-    """How many of those passes a row takes. With no delay, the first one also teaches."""
-    if not learning or not delay:
-        return ANSWER + 1
-    return TEACH_LATE + 1 if now >= delay else TEACH + 1
+def lag(now: int, delay: int) -> int:
+    """Of the late copy. It grows up to the delay, since a copy that knows nothing tells nothing."""
+    return min(delay, now // 3)
 
 
 @part
-def plan(turn: int, now: int, delay: int, learning: bool, row: int) -> tuple[int, int, int]:
-    """The copy that a pass uses, that copy's clock, and the row: for the late pass, in the ring."""
-    if not learning or not delay or turn == TEACH:
-        return 0, now, row
-    return 1, max(now - delay, 0), now % delay if turn == TEACH_LATE else row
+def plan(turn: int, mode: int, now: int, delay: int) -> tuple[int, int, bool, bool]:
+    """For one of a row's three turns: the copy and its clock, whether it answers, and learns.
+
+    In the last turn the late copy learns the oldest held row.
+    """
+    late, teaches = now - lag(now, delay), mode in (LEARN, TEACH)
+    if turn == 0:
+        return 1, late, mode == LEARN and delay > 0, False
+    if turn == 1:
+        return 0, now, mode != TEACH and not (mode == LEARN and delay > 0), teaches
+    return 1, late, False, teaches and delay > 0 and lag(now + 1, delay) == lag(now, delay)
+
+
+@part
+def open_trust(state: State, mode: int, number: int, stacks: int, work: Work) -> int:
+    """Put the trust that answers the row into ``work``. Returns where the latest one is."""
+    now, ring = int(state.counters[0].rows), len(state.trust)
+    then = now - lag(now, ring - 1) if mode == LEARN else now
+    place = (now + (mode in (LEARN, TEACH))) % ring
+    for stack in range(stacks):
+        if mode != JUDGE or number == 0:
+            work.trust[stack] = state.trust[then % ring, stack]
+        state.trust[place, stack] = state.trust[now % ring, stack]
+    return place
+
+
+@part
+def horizon(state: State, mode: int, rows: int) -> int:
+    """How many labels were missing, on average, when a row was predicted."""
+    return rows // 2 if mode == JUDGE else lag(int(state.counters[0].rows), len(state.trust) - 1)
 
 
 @part
@@ -63,7 +93,16 @@ def step(
 
 
 @part
-def hold(rows: Rows, row: int, held: Rows, place: int) -> None:
+def finish(state: State, mode: int, rows: Rows, row: int, held: Rows) -> None:
+    """Count a row that the readouts have learned, and hold it for the late copy."""
+    if mode in (LEARN, TEACH):
+        if len(held.inputs):
+            _hold(rows, row, held, int(state.counters[0].rows) % len(held.inputs))
+        state.counters[0].rows += 1
+
+
+@part
+def _hold(rows: Rows, row: int, held: Rows, place: int) -> None:
     _copy(rows.inputs[row], held.inputs[place])
     _copy(rows.cells[row], held.cells[place])
     _copy(rows.values[row], held.values[place])

@@ -26,11 +26,11 @@ from bayesfly.models.heads.adaptive.state import (
     NOISE,
     OWN_LAST,
     OWN_SECOND,
+    PREDICT,
     READOUTS,
     SCORES,
     SETTLED,
     SMOOTH,
-    STACK_PRIOR,
     VARIANCES,
     Work,
 )
@@ -80,30 +80,26 @@ def _answer(
 
 @part
 def _judge(
-    stack: Any, trust: Any, past: Any, given: float, weight: float, delay: int, c: int, work: Work
+    stack: Any, trust: Any, past: Any, given: float, weight: float, horizon: int, c: int, work: Work
 ) -> None:
     """The stack learns from the scores that the row had when it was predicted.
 
-    A large error counts less, so that the stack aims nearer to the median than to the mean. A
+    Its loss is the squared error, so it aims at the mean however skewed the targets are. A
     score's weight drifts less the worse that score is beside the stack, since it must be known
     all the more exactly.
     """
     scores, spread = work.scores[c], targets.spread_of(past)
-    target, rate = (targets.tamed(past, given) - past.centre) / spread, 1 / min(past.weight, 500)
-    own_miss = abs(target - work.stacked[c])
-    plain_miss = abs(target - scores[OWN_LAST if trust.own_is_better else LAST])
-    advantage = min(max(0.1 * (own_miss - plain_miss) * spread / trust.slow_error, -2.0), 2.0)
-    if past.far >= 2 and plain_miss < own_miss:  # a new level, which the readouts have yet to learn
-        advantage = 4.0
-    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, delay)
-
+    target, rate = (given - past.centre) / spread, 1 / min(past.weight, 500)
     error = target - _stacked(trust, scores)
-    stack.noise += rate * (min(error**2, 25 * stack.noise) + 1e-12 - stack.noise)
+    stack.noise += rate * (error**2 + 1e-12 - stack.noise)
+    plain_error = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
+    gain = 0.05 * ((target - work.stacked[c]) ** 2 - plain_error**2) / stack.noise
+    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
     for i in range(SCORES):
         stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
-        drift = stacking.drift(delay) * min(3 * stack.noise / stack.spreads[i], 1.0)
-        stack.covariance[i, i] += drift * (1 - stack.covariance[i, i] / STACK_PRIOR)
-    precision = weight / stack.noise / max(1.0, 2 * abs(error) / math.sqrt(stack.noise))
+        drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
+        stacking.loosen(stack.covariance, i, drift)
+    precision = weight / stack.noise
     gradient = precision * error
     stacking.kalman_step(
         trust.weights, stack.covariance, scores, gradient, precision, work.terms[1]
@@ -146,54 +142,57 @@ def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
 
 
 @entry
-def run(parcel: np.ndarray, outputs: int, learning: bool, again: bool) -> None:
+def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
     """As `classes.run`, with the noise in the answers too."""
     state, held, rows, work, out = job.fetch(parcel)
     delay = len(state.trust) - 1
     for number in range(len(out)):
-        now, strangeness = int(state.counters[0].rows), 0.0
-        for turn in range(readouts.passes(now, delay, learning)):
-            copy, clock, row = readouts.plan(turn, now, delay, learning, number)
-            source = held if turn == readouts.TEACH_LATE else rows
+        now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
+        place, strangeness = readouts.open_trust(state, mode, number, outputs, work), 0.0
+        for turn in range(3):
+            copy, clock, answers, learns = readouts.plan(turn, mode, now, delay)
+            if not answers and not learns:
+                continue
+            source, row = (held, clock % delay) if turn == 2 and clock < now else (rows, number)
             count = readouts.read(state, copy, clock, source, row, outputs, again, work)
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
-            weight, teaches = source.targets[row, 0], turn != readouts.ANSWER or not delay
+            weight = source.targets[row, 0]
             for c in range(outputs):
                 past, own, scores = state.past[copy, c], state.own[copy, :, c], work.scores[c]
-                stack, loudness = state.stacks[c], state.loudness[:, c]
-                trust = state.trust[(now + learning) % (delay + 1), c]
-                given = source.targets[row, 1 + c]
+                stack, trust, loudness = (
+                    state.stacks[c],
+                    state.trust[place, c],
+                    state.loudness[:, c],
+                )
+                given, spread = source.targets[row, 1 + c], targets.spread_of(past)
                 for readout in range(READOUTS + 1):
                     scores[readout] = work.moments[MEANS, readout, c]
-                if turn == readouts.ANSWER:
-                    slot = int(trust.group)
+                if answers:
+                    slot = int(work.trust[c].group)
                     category = categories[slot] if slot < len(categories) else 0
                     _score(past, own[category], fired[category] > 0, scores)
-                    _answer(past, trust, loudness, count, c, work, out[row])
-                if learning and turn == readouts.ANSWER and past.weight:
-                    # `trust` moves on from the latest one.
-                    state.trust[(now + 1) % (delay + 1), c] = state.trust[now % (delay + 1), c]
-                    miss, spread = abs(given - out[row, MEAN, c]), targets.spread_of(past)
-                    deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
+                    _answer(past, work.trust[c], loudness, count, c, work, out[row])
+                if answers and mode != PREDICT and past.weight:
+                    miss = abs(given - out[row, MEAN, c])
                     if past.weight > 2:
-                        ratio = noise.DEVIATION * miss / deviation
-                        caution = min(weight, 1.0) / (1 + delay / 10)
-                        noise.learn(stack, trust, loudness, count, ratio, caution, work)
+                        deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
+                        ratio, share = noise.DEVIATION * miss / deviation, min(weight, 1.0)
+                        noise.learn(stack, trust, loudness, count, ratio, share, horizon, work)
+                        noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
                     noise.track(trust, miss, spread, past.weight)
-                    if past.variance and past.weight >= targets.ENOUGH:
-                        _judge(stack, trust, past, given, weight, delay, c, work)
-                    target = targets.tamed(past, given)
-                    _choose_group(stack, trust, own, fired, categories, target, past.last)
-                    settled_miss = abs((given - past.centre) / spread - scores[SETTLED])
-                    strangeness += min(settled_miss / math.sqrt(past.noise[0]), 4.0) / outputs
-                if learning and teaches:
+                    if not targets.is_stray(past, given):
+                        if past.variance and past.weight >= targets.ENOUGH:
+                            _judge(stack, trust, past, given, weight, horizon, c, work)
+                        _choose_group(stack, trust, own, fired, categories, given, past.last)
+                if learns:
+                    if copy == 0 and past.weight:
+                        miss = abs((given - past.centre) / spread - scores[SETTLED])
+                        strangeness += min(miss / math.sqrt(past.noise[0]), 4.0) / outputs
                     work.target[c] = targets.remember(past, own, categories, given, scores)
                     _differentiate(past, weight, c, work)
-            if learning and teaches:
+            if learns:
+                if copy == 0:
+                    listen(state.alarm[0], strangeness)
                 readouts.step(state, copy, clock, weight, count, outputs, work)
-        if learning:
-            listen(state.alarm[0], strangeness)
-            if delay:
-                readouts.hold(rows, number, held, now % delay)
-            state.counters[0].rows += 1
+        readouts.finish(state, mode, rows, number, held)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesfly.common import strays
 from bayesfly.common.records import record
 
 WINDOWS = (1e6, 3000.0, 100.0)  # of the mean-field readouts, in rows
@@ -25,6 +26,8 @@ STACK_PRIOR = 0.3  # the variance of the stack's weights
 FILTERED = READOUTS + 1
 LAST, SMOOTH, OWN_LAST, OWN_SECOND, FURTHER = range(FILTERED + FILTERS, FILTERED + FILTERS + 5)
 SCORES = FURTHER + 4
+# What a kernel is asked to do with its rows: see `readouts`.
+PREDICT, LEARN, JUDGE, TEACH = range(4)
 # The rows of `Work.moments`, and those of an answer.
 MEANS, VARIANCES, GRADIENTS, CURVATURES = range(4)
 MEAN, EPISTEMIC, NOISE, ANSWERS = range(4)
@@ -34,13 +37,16 @@ PAST = record(
     weight=(),  # of all rows so far
     centre=(),  # the running mean; for a class, its frequency
     variance=(),
-    first=FIRST_TARGETS,  # sorted
+    first=FIRST_TARGETS,  # sorted, and erased once the scale has been taken from them
     far=(),  # targets in a row that lay far from the centre
     last=(),
     before_last=(),
     smooth=(),  # the mean of about five targets
     said=3,  # what three readouts predicted for the last target
     noise=READOUTS,  # each mean-field readout's squared error, in standard units
+    given=(),  # the last target, before it was clipped
+    level=(),  # the latest far targets that lay close together
+    largest=strays.KEPT,
 )
 # All that a prediction needs of the stack. One is kept for each of the last delay + 1 rows.
 TRUST = record(
@@ -109,3 +115,4 @@ class Work(NamedTuple):
     target: np.ndarray  # (outputs,): one-hot, or standardised
     stacked: np.ndarray  # (outputs,): the stack's prediction
     terms: np.ndarray  # (3, SCORES): scratch for the stack's filters
+    trust: np.ndarray  # (stacks,): as it was when the row was predicted

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from bayesfly.common.records import ALARM
+from bayesfly.common.records import ALARM, as_records
 from bayesfly.models.heads.adaptive import state as layout
 from bayesfly.models.heads.adaptive.state import FILTERS, HIDDEN, READOUTS, Rows, State, Work
 from bayesfly.models.wiring import mixed_wiring
@@ -104,6 +105,17 @@ def grown(state: State, held: Rows, before: Sizes, after: Sizes) -> tuple[State,
     return new_state, new_held
 
 
+def upgraded_past(past: torch.Tensor) -> torch.Tensor:
+    """A stored ``past``, with the fields that format 2 lacks, and without the first targets."""
+    missing = layout.PAST.itemsize // 8 - past.shape[-1]
+    if missing <= 0:
+        return past
+    past = torch.nn.functional.pad(past.cpu(), (0, missing))
+    found = as_records(past.numpy(), layout.PAST)
+    found["first"][found["weight"] >= layout.FIRST_TARGETS] = 0
+    return past
+
+
 def work_for(sizes: Sizes, slots: int) -> Work:
     active = 1 + sizes.active_cells + sizes.inputs + max(slots, sizes.slots)
     return Work(
@@ -118,6 +130,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         target=np.zeros(sizes.outputs),
         stacked=np.zeros(sizes.outputs),
         terms=np.zeros((3, layout.SCORES)),
+        trust=np.zeros(sizes.stacks, layout.TRUST),
     )
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from bayesfly.common import strays
 from bayesfly.common.lean import part
-from bayesfly.models.heads.adaptive.state import FILTERED, FIRST_TARGETS
+from bayesfly.models.heads.adaptive.state import FILTERED, FIRST_TARGETS, SETTLED
 
-FAR = 8.0  # deviations, beyond which a target is clipped unless the two before it were too
-ENOUGH = 5  # targets, by which a wild one among them can be told
+FAR = 8.0  # deviations, within which no target is a stray
+ENOUGH = 5  # targets, by which a stray among them can be told
+_RUN = 2  # strays in a row, after which the next is believed
 _SPAN = 10_000  # rows over which the scale is averaged
 
 
@@ -21,30 +23,46 @@ def spread_of(past: Any) -> float:
 
 
 @part
-def tamed(past: Any, target: float) -> float:
-    """One wild target is clipped. A run of them is a new level."""
-    if past.weight < ENOUGH or past.far >= 2 or past.variance == 0:
-        return target
-    reach = FAR * spread_of(past)
-    return float(min(max(target, past.centre - reach), past.centre + reach))
+def _reach(past: Any) -> float:
+    """How far from the centre a target may lie without being a stray."""
+    if past.weight < ENOUGH or past.variance == 0:
+        return math.inf
+    recurring = past.largest[strays.KEPT - 1] if past.weight > FIRST_TARGETS else 0.0
+    return float(max(FAR * spread_of(past), strays.MARGIN * recurring))
+
+
+@part
+def is_stray(past: Any, target: float) -> bool:
+    return bool(abs(target - past.centre) > _reach(past))
 
 
 @part
 def remember(
     past: Any, own: np.ndarray, categories: np.ndarray, given: float, scores: np.ndarray
 ) -> float:
-    """Note a target and what was predicted for it. Returns it in standard units."""
+    """Note a target and what was predicted for it. Returns it in standard units.
+
+    A stray is clipped. A run of them that lie close together is a new level, to which the centre
+    jumps, so that all that the readouts know goes on holding. Any other run is a new spread.
+    """
     if past.weight == 0:
         past.centre = past.last = past.smooth = given
-    target, centre, spread = tamed(past, given), past.centre, spread_of(past)
-    if past.variance == 0 and target != centre:
-        spread = abs(target - centre)
+    reach, spread, stray = _reach(past), spread_of(past), is_stray(past, given)
+    together = stray and past.far > 0 and abs(given - past.given) < FAR * spread
+    if not together:
+        strays.note(past.largest, abs(given - past.centre))
+    past.far, past.level = past.far + 1 if stray else 0, past.level + 1 if together else 0
+    if past.level >= _RUN:
+        past.centre = past.last = past.smooth = given - spread * scores[SETTLED]
+        past.far = past.level = 0
+    target, centre, past.given = given, past.centre, given
+    if past.far and past.far <= _RUN:
+        target = min(max(given, centre - reach), centre + reach)
     past.said[0], past.said[1] = centre + spread * scores[0], centre + spread * scores[1]
     past.said[2] = centre + spread * scores[FILTERED]
     for category in categories:
         if category:
             own[category, 0], own[category, 1] = target, past.said[0]
-    past.far = past.far + 1 if abs(given - centre) > FAR * spread else 0
     past.before_last, past.last = past.last, target
     past.smooth += 0.2 * (target - past.smooth)
     past.weight += 1
@@ -53,7 +71,8 @@ def remember(
     past.variance = (1 - rate) * (past.variance + rate * (target - centre) ** 2)
     if past.weight <= FIRST_TARGETS:
         _start(past, given)
-    return float(min(max((target - centre) / spread, -FAR), FAR))
+        return float(min(max((target - past.centre) / spread_of(past), -FAR), FAR))
+    return float((target - centre) / spread_of(past))
 
 
 @part
@@ -73,3 +92,5 @@ def _start(past: Any, target: float) -> None:
         total, squares = total + distance, squares + distance**2
     past.centre, past.variance = low + total / size, max(squares / size - (total / size) ** 2, 0.0)
     past.smooth = min(max(past.smooth, low - reach), high + reach)
+    for i in range(size if size == FIRST_TARGETS else 0):
+        first[i] = 0.0

@@ -28,8 +28,13 @@ class Vocabulary:
     @property
     def room(self) -> int:
         """The cells that a model needs for it: 1 with no key, then 16, 64, 256 and so on."""
-        room = 1 if len(self._cells) == 1 else 16
-        while room < len(self._cells):
+        return self.room_with(())
+
+    def room_with(self, keys: Iterable[int]) -> int:
+        """The same, once these keys have been learned too."""
+        size = len(self._cells) + len({key for key in keys if key not in self._cells})
+        room = 1 if size == 1 else 16
+        while room < size:
             room *= 4
         return min(room, self.limit)
 

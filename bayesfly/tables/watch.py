@@ -6,7 +6,9 @@ four columns or by a category, and remembers each bucket's usual class, or its m
 
 import numpy as np
 
+from bayesfly.common import records
 from bayesfly.common.alarm import listen
+from bayesfly.common.batch import Batch
 from bayesfly.common.lean import entry, part
 
 FERNS, BUCKETS = 32, 64
@@ -15,6 +17,22 @@ _PATIENCE = 12.0  # votes that it takes to change a bucket's class
 _RANDOM = np.random.RandomState(0)
 _COLUMNS = _RANDOM.randint(2**30, size=(FERNS, _TESTS))
 _THRESHOLDS = _RANDOM.uniform(-0.7, 0.7, size=(FERNS, _TESTS))
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.buckets, self.alarm = np.zeros((FERNS, BUCKETS, 2)), np.zeros(1, records.ALARM)
+
+    @property
+    def alarms(self) -> int:
+        return int(self.alarm["count"][0])
+
+    def listen(self, batch: Batch) -> None:
+        """To rows with class numbers, or with standardised targets."""
+        assert batch.y is not None and batch.categories is not None
+        y = batch.y if batch.y.ndim == 1 else batch.y[:, 0]
+        groups = np.ascontiguousarray(batch.categories.units[:, : batch.categories.columns])
+        _watch(self.buckets, self.alarm, batch.x, groups, y.astype(float), batch.y.ndim == 1)
 
 
 @part
@@ -29,7 +47,7 @@ def _bucket(fern: int, numbers: np.ndarray, categories: np.ndarray) -> int:
 
 
 @entry
-def watch(
+def _watch(
     buckets: np.ndarray,
     alarm: np.ndarray,
     numbers: np.ndarray,

@@ -1,0 +1,82 @@
+"""Bring what an estimator stores beside its learner up to the present format."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+_PREFIX = "estimator/"
+_OWN, _GIVEN, _LINEAR = 0, 1, 3  # kinds of scale
+
+Arrays = dict[str, np.ndarray]
+
+
+def upgrade(own: dict[str, Any], tensors: dict[str, torch.Tensor], version: int) -> None:
+    names = [name for name in tensors if name.startswith(_PREFIX)]
+    arrays = {name.removeprefix(_PREFIX): tensors.pop(name).numpy() for name in names}
+    for step in (_from_1, _from_2)[version - 1 :]:
+        step(own, arrays)
+    for name, array in arrays.items():
+        # The sketch of the numbers was the estimator's, and is now the model's.
+        tensors[("model/_" if name.startswith("sketch_") else _PREFIX) + name] = torch.tensor(array)
+
+
+def _from_1(own: dict[str, Any], arrays: Arrays) -> None:
+    """All columns were numbers, under a linear scale."""
+    names, width = own["columns"], len(arrays["centre"])
+    known = names or [str(position) for position in range(width)]
+    own["input"] = {
+        "source": "table" if names else "array",
+        "first_names": known,
+        "width": width,
+        "coded": [],
+        "named_by_text": own["feature_names"] is not None,
+        "layout": [[name, "number", False] for name in known],
+    }
+    arrays["released"] = np.stack([arrays.pop("centre"), arrays.pop("gain")])
+    arrays |= {"scales": np.zeros((width, 12)), "keys": np.zeros(0, np.int64)}
+    rows = len(arrays["held_y"])
+    if rows == own["counters"][1] < own["parameters"]["warm_up"]:
+        arrays["held_cells"] = np.zeros((rows, 0), np.int32)
+        arrays["held_amounts"] = np.zeros((rows, 0), np.float32)
+        arrays["held_weights"] = np.ones(rows)
+    else:
+        del arrays["held_x"], arrays["held_y"]
+
+
+def _from_2(own: dict[str, Any], arrays: Arrays) -> None:
+    """The scales lose the values that they held. What they apply stays as it was."""
+    layout = own["input"]["layout"]
+    own["input"]["layout"] = [[*c, "verbatim" if c[1] == "category" else ""] for c in layout]
+    if own["parameters"].get("delay") == 0:  # it was the default
+        own["parameters"]["delay"] = None
+    arrays.setdefault("total_weight", np.array([float(own["counters"][1])]))
+    if not len(arrays.get("cell_inputs", ())):
+        arrays.pop("loudness", None)
+
+    old = arrays.pop("scales")
+    given, rows, _, previous, mean, variance, _, knee, centre, gain = old.T[:10]
+    new = {"kind": np.where(given, _GIVEN, _OWN), "source": np.arange(len(old)), "knee": knee}
+    new |= {"centre": np.where(gain > 0, centre, previous), "spread": _inverse(gain), "rows": rows}
+    new |= {"mean": mean, "anchor": mean, "deviation": np.sqrt(variance), "grown": variance > 0}
+    emphasis = arrays.pop("emphasis", np.ones(0))
+    new["emphasis"] = np.r_[emphasis, np.ones(len(old) - len(emphasis))]
+    centre, gain = arrays.pop("released", np.zeros((2, 0)))
+    linear = slice(len(centre))
+    new["kind"][linear], new["centre"][linear], new["spread"][linear] = (
+        _LINEAR,
+        centre,
+        _inverse(gain),
+    )
+    arrays |= {f"scale_{field}": column.astype(np.float64) for field, column in new.items()}
+
+    if own.get("class") == "FlyRegressor":  # whether a target was ever negative is not known
+        arrays["target_floor"] = np.array([-np.inf])
+        arrays["target_largest"] = 3 * arrays.get("target_spread", np.zeros(1))[:, None]
+    else:
+        for name in ("target_centre", "target_spread"):
+            arrays.pop(name, None)
+
+
+def _inverse(gain: np.ndarray) -> np.ndarray:
+    return np.divide(1, gain, out=np.zeros(len(gain)), where=gain > 0)

@@ -1,0 +1,104 @@
+"""How the values under one name are read, and how that follows the evidence.
+
+A name has up to two columns: one of quantities (numbers, durations or times), and one of
+categories. Each begins with the first value that needs it, so no value decides for the others.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from bayesfly.tables.columns import text, values
+from bayesfly.tables.columns.text import CLOCK, CODE, DATE, DURATION, MISSING, NUMBER, TIME
+
+CATEGORY = "category"
+# Which values a column of categories takes: words alone; the same, after a word that looked like a
+# number or a date; whole numbers as well; every value; every value as checkpoint format 2 read it.
+WORDS, AMBIGUOUS, CODES, ALL, VERBATIM = "", "ambiguous", "codes", "all", "verbatim"
+ORDERS = DAY_FIRST, MONTH_FIRST = "day first", "month first"
+
+
+class Column(NamedTuple):
+    name: str
+    kind: str
+    late: bool  # whether the stream's first row lacked it
+    reading: str = ""  # which values a category takes, or the order of a time's day and month
+
+
+class Field(NamedTuple):
+    """The columns of one name."""
+
+    name: str
+    quantity: Column | None = None
+    category: Column | None = None
+
+    def read(self, value: Any) -> tuple[float, int]:
+        """The quantity or NaN, and the category's key or 0."""
+        reading = self.category.reading if self.category else None
+        if reading == VERBATIM:
+            return math.nan, values.verbatim_category(self.name, value)
+        kind, found = values.interpret(value)
+        if kind == MISSING:
+            return math.nan, 0
+        quantity = math.nan if reading == ALL else self._quantity(value, kind, found)
+        if reading is None or (quantity == quantity and (reading != CODES or quantity % 1)):
+            return quantity, 0
+        return quantity, values.category(self.name, value, found)
+
+    def after(self, value: Any, late: bool, declared: bool) -> "Field":
+        """With the columns that this value calls for. ``declared`` makes a new field categories."""
+        name, quantity, category = self
+        if category is not None and category.reading in _TAKE_ALL:
+            return self
+        kind, found = values.interpret(value)
+        if kind == MISSING:
+            return self
+        if declared and quantity is None and category is None:
+            return Field(name, None, Column(name, CATEGORY, late, ALL))
+        order = order_of(found) if kind == DATE else ""
+        if quantity is None and found is not None and (kind != DATE or order):
+            quantity = Column(name, _KINDS.get(kind, kind), late)
+        if order and quantity is not None and quantity.kind == TIME and not quantity.reading:
+            quantity = quantity._replace(reading=order)
+        is_word = math.isnan(Field(name, quantity)._quantity(value, kind, found))
+        if is_word or kind == CODE:
+            category = category or Column(name, CATEGORY, late)
+            if kind == CODE or (kind in (DATE, text.AMBIGUOUS) and category.reading == WORDS):
+                category = category._replace(reading=CODES if kind == CODE else AMBIGUOUS)
+        grown = Field(name, quantity, category)
+        return self if grown == self else grown
+
+    def with_order(self, order: str, late: bool) -> "Field":
+        """With the order of day and month that another row has shown, unless it has its own."""
+        quantity, category = self.quantity or Column(self.name, TIME, late), self.category
+        if (
+            quantity.kind != TIME
+            or quantity.reading
+            or (category and category.reading in _TAKE_ALL)
+        ):
+            return self
+        return self._replace(quantity=quantity._replace(reading=order))
+
+    def _quantity(self, value: Any, kind: str, found: Any) -> float:
+        column = self.quantity
+        if column is None or found is None:
+            return math.nan
+        if column.kind != _KINDS.get(kind, kind) and (kind, column.kind) != (CLOCK, DURATION):
+            if isinstance(value, str):
+                return math.nan
+            raise values.BadValueError(value, f"which is not a {column.kind}, as earlier ones were")
+        if kind != DATE:
+            return float(found)
+        if order := order_of(found) or (DAY_FIRST if found[0] == found[1] else column.reading):
+            return float(found[ORDERS.index(order)])
+        raise values.BadValueError(
+            value, "whose day and month could stand in either order (parse the dates first)"
+        )
+
+
+def order_of(readings: Any) -> str:
+    """The only order in which a `DATE` can be read, or "" if it can in both."""
+    return MONTH_FIRST if math.isnan(readings[0]) else DAY_FIRST * math.isnan(readings[1])
+
+
+_KINDS = {CODE: NUMBER, CLOCK: TIME, DATE: TIME}  # of the column that such a value goes to
+_TAKE_ALL = (ALL, VERBATIM)

@@ -1,0 +1,1 @@
+"""Turn the columns of a table into the `Batch` that a learner takes."""

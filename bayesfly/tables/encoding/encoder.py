@@ -1,0 +1,77 @@
+"""The one way from a table's rows to a model's, whatever its head."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bayesfly.common.batch import Batch, Categories
+from bayesfly.tables.columns.layout import Events, Layout, stack
+from bayesfly.tables.columns.reader import Columns, Input
+from bayesfly.tables.columns.text import TIME
+from bayesfly.tables.encoding import scale
+from bayesfly.tables.encoding.targets import TargetScale
+from bayesfly.tables.encoding.vocabulary import Vocabulary
+
+
+class TableEncoder:
+    """Standardises numbers, and gives each category a unit. A row's own values never scale it.
+
+    Args:
+        columns: What is known of the input.
+        most_categories: Units for categories, beyond which they share.
+        follows: Whether the scales move with the stream, which only a head that forgets can bear.
+        outputs: Of a regression.
+    """
+
+    def __init__(self, columns: Columns, most_categories: int, follows: bool, outputs: int) -> None:
+        self.columns, self.follows = columns, follows
+        self.rows = 0  # learned from
+        self.scales = np.zeros(0, scale.SCALE)
+        self.vocabulary = Vocabulary(most_categories)
+        self.targets = TargetScale(outputs)
+
+    @property
+    def width(self) -> int:
+        """Of a batch's ``x``."""
+        return max(len(self.scales), 1)
+
+    def adopt(self, layout: Layout) -> None:
+        """Take on the columns that further rows have brought."""
+        if layout is not self.columns.layout:
+            self.columns = self.columns.under(layout)
+            self.scales = scale.extended(self.scales, [c.kind == TIME for c in layout.owners])
+
+    def blocks(self, X: Any, owner: str = "the estimator") -> Iterator[Events]:
+        """The rows of any table, to predict from. It changes nothing."""
+        return (events for _, events in Input(X, owner).blocks(self.columns, self.rows, False))
+
+    def transform(self, X: Any) -> Batch:
+        layout = self.columns.layout
+        return self.encode(stack([layout.events(*layout.blank(0)), *self.blocks(X)]))
+
+    def encode(self, events: Events) -> Batch:
+        """It changes nothing."""
+        return Batch(self.numbers(events.numbers), categories=self._categories(events, False))
+
+    def learn(self, events: Events) -> Batch:
+        """Encode rows, and count them. It stops early at a row after which `add_ranges` is due."""
+        x = np.zeros((len(events.numbers), self.width), np.float32)
+        numbers = np.ascontiguousarray(events.numbers)
+        done, _ = scale.standardise(self.scales, numbers, True, self.follows, x)
+        return Batch(x[:done], categories=self._categories(events.rows(slice(done)), True))
+
+    def add_ranges(self, room: bool) -> None:
+        """Give a scale to each range that wants one. Without ``room``, they go on as they are."""
+        if self.scales["wanted"].any():
+            self.scales = scale.with_ranges(self.scales, room)
+
+    def numbers(self, numbers: np.ndarray) -> np.ndarray:
+        assert numbers.shape[1] == self.columns.layout.numbers
+        x = np.zeros((len(numbers), self.width), np.float32)
+        scale.standardise(self.scales, np.ascontiguousarray(numbers), False, False, x)
+        return x
+
+    def _categories(self, events: Events, learning: bool) -> Categories:
+        units = self.vocabulary.cells(events.keys, learning)
+        return Categories(units, events.amounts, self.columns.layout.slots)

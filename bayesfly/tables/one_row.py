@@ -1,0 +1,126 @@
+"""One dict under the adaptive head, in arrays that are laid out once so that a step allocates none.
+
+It calls the kernels that a `Batch` reaches through the `Learner`, and gives the same result. A
+learner's checks would cost several times as much as the step.
+"""
+
+from typing import Any, cast
+
+import numpy as np
+
+from bayesfly.common import records
+from bayesfly.inference.prepared.codes import Coder
+from bayesfly.models.heads.adaptive import storage
+from bayesfly.models.heads.adaptive.head import AdaptiveHead
+from bayesfly.models.heads.adaptive.job import Job
+from bayesfly.models.heads.adaptive.state import LEARN, MEAN, PREDICT
+from bayesfly.models.record import record_of
+from bayesfly.tables import dense_code
+from bayesfly.tables.columns.quick import QuickReader
+from bayesfly.tables.encoding import scale
+from bayesfly.tables.pipeline import Pipeline
+
+_LARGEST_MATRIX = 200_000  # synapses, zeros included, up to which the dense encoder is faster
+_BACKLOG = 128  # rows, which the sketch of the inputs takes together
+
+
+class OneRow:
+    """It lasts until the model or the columns grow. A row is read once to predict and to learn."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        model, encoder = pipeline.model, pipeline.encoder
+        head = self._head = cast(AdaptiveHead, model.head)
+        self._pipeline, self._run, self._scales = pipeline, head.kernel(), encoder.scales
+        self._layout, self._reader = encoder.columns.layout, QuickReader(encoder.columns.layout)
+        (self._state, held), sizes = head.arrays(), head.sizes
+        slots = self._layout.slots + self._layout.numbers
+        targets = head.out_features if pipeline.config.regression else 1
+        self._row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
+        self._keys: list[int] | None = []
+        self._units: list[int] = []
+        self._job = Job(sizes, self._state, held, self._row, sizes.outputs)
+        # Python reads and writes single numbers fastest through memory views.
+        self._means: Any = self._job.answers[0, MEAN].data
+        self._targets: Any = self._row.targets[0].data
+        self._alarm = records.as_numbers(self._state.alarm)[0].data
+        narrow = sizes.inputs * sizes.kenyon_cells <= _LARGEST_MATRIX
+        self._matrix = dense_code.matrix_of(model.expansion) if narrow else None
+        self._coder = Coder(model.expansion)
+        self._outcome = scale.UNCHANGED
+        self._outputs_read = 0  # for the present row, so 0 if it has not been read
+        self._backlog: list[tuple[bytes, float, list[float]]] = []  # rows, targets and answers
+
+    def is_current(self) -> bool:
+        encoder = self._pipeline.encoder
+        same_columns = encoder.columns.layout is self._layout and encoder.scales is self._scales
+        return same_columns and self._head.arrays()[0] is self._state
+
+    def read(self, x: Any, learning: bool) -> bool:
+        """Lay the dict out. Returns False if it is faulty, or would make anything grow."""
+        if not self._reader.read(x, learning):
+            return False
+        keys = units = self._reader.keys
+        if keys:
+            vocabulary, sizes = self._pipeline.encoder.vocabulary, self._head.sizes
+            if learning and (
+                vocabulary.room_with(keys) > sizes.categories
+                or (sizes.delay and len(keys) > sizes.slots)
+            ):
+                return False
+            units = vocabulary.listed(keys, learning)
+        if units != self._units or keys != self._keys:
+            self._keys = None  # which no row has, in case Ctrl-C falls before the end
+            empty = [0] * (self._row.categories.shape[1] - len(keys))
+            self._row.categories[0] = units + empty
+            self._row.amounts[0] = [key != 0 for key in keys + empty]
+            self._outputs_read, self._units, self._keys = 0, units, keys
+        return True
+
+    def answer(self, learning: bool = False) -> list[float]:
+        """The probabilities, or the predicted targets."""
+        row, outputs = self._row, self._head.out_features
+        read, self._outputs_read = self._outputs_read, 0  # until it is done: Ctrl-C may fall
+        numbers = self._reader.numbers
+        outcome = scale.standardise(self._scales, numbers, learning, True, row.inputs)[1]
+        again = outcome == scale.UNCHANGED and outputs == read
+        if not again and self._matrix is None:
+            row.cells[:], row.values[:] = self._coder.sparse(row.inputs)
+        elif not again:
+            cells = self._head.in_features
+            dense_code.encode(row.inputs, self._matrix, cells, row.cells, row.values)
+        self._run(self._job.parcel, outputs, LEARN if learning else PREDICT, again)
+        self._outputs_read, self._outcome = outputs, outcome
+        return self._means[:outputs].tolist()
+
+    def learn(self, y: float, weight: float) -> tuple[list[float], bool]:
+        """Learn a class number or a single target.
+
+        Returns the answer from before, and whether the drift alarm sounded.
+        """
+        pipeline, alarms = self._pipeline, self._alarm[-1]
+        pipeline.total_weight += weight
+        pipeline.encoder.rows += 1
+        self._targets[0], self._targets[1] = weight * pipeline.seen / pipeline.total_weight, y
+        if y < 0:
+            pipeline.encoder.targets.floor[0] = -np.inf
+        answer = self.answer(True)
+        self._backlog.append((self._row.inputs.tobytes(), y, answer))
+        if len(self._backlog) == _BACKLOG or self._outcome == scale.WANTS_RANGE:
+            self.catch_up()
+        if self._outcome == scale.WANTS_RANGE:
+            pipeline.add_ranges()
+        return answer, self._alarm[-1] > alarms
+
+    def catch_up(self) -> None:
+        """Do the bookkeeping that has been put off, before the learner is used."""
+        if not self._backlog:
+            return
+        (rows, y, answers), self._backlog = zip(*self._backlog, strict=True), []
+        inputs = np.frombuffer(bytearray().join(rows), np.float32).reshape(len(y), -1)
+        record, window = record_of(self._pipeline.model), self._pipeline.learner.rule.window
+        record.steps += len(y)
+        if self._pipeline.config.regression:
+            record.remember(inputs, None, 1, window)
+        else:
+            probs = np.array(answers, np.float32)
+            record.remember(inputs, np.array(y), probs.shape[1], window, probs)

@@ -1,0 +1,206 @@
+"""A table's encoder, and the learner that its batches go to."""
+
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.turns import Turns
+from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.models.fly import FlyModel
+from bayesfly.models.record import record_of
+from bayesfly.tables.columns.layout import MOST_COLUMNS, Events, Layout, padded
+from bayesfly.tables.columns.reader import Columns
+from bayesfly.tables.encoding import scale
+from bayesfly.tables.encoding.encoder import TableEncoder
+from bayesfly.tables.encoding.vocabulary import UNKNOWN
+from bayesfly.tables.learner import TableLearner
+from bayesfly.tables.warm_up import Held, WarmUp
+from bayesfly.tables.watch import Watch
+
+_MOST_UNITS, _MOST_INPUTS = 2**14, 2**11  # for categories: beside the code, or through it
+_FARTHEST = 1e9  # of a standardised target, for a head that learns in float32
+
+
+class Config(NamedTuple):
+    """How a pipeline's model and learner are built."""
+
+    model: dict[str, Any]  # the arguments of `FlyModel`
+    regression: bool
+    N: float | None
+    warm_up: int
+    seed: int
+
+    def build(self, inputs: int, outputs: int) -> TableLearner:
+        arguments: dict[str, Any] = self.model | {"delay": self.model["delay"] or 0}
+        model = FlyModel(max(inputs, 1), outputs, seed=self.seed, **arguments)
+        window: dict[str, Any] = {} if self.N is None else {"N": self.N}
+        likelihood = "gaussian" if self.regression else "categorical"
+        return TableLearner(model, likelihood=likelihood, seed=self.seed, **window)
+
+
+class Pipeline:
+    """Callers hold ``turns``.
+
+    A head that follows drift scales its own targets, and sounds its own alarm. The others need
+    their inputs to keep their meaning, so a `WarmUp` fixes the scales, and a `Watch` listens.
+
+    Attributes:
+        total_weight: The sum of the sample weights of all rows.
+    """
+
+    def __init__(
+        self, config: Config, columns: Columns, learner: TableLearner, turns: Turns
+    ) -> None:
+        self.config, self.total_weight = config, 0.0
+        head = cast(FlyModel, learner.model).head
+        most = _MOST_UNITS if head.reads_categories else _MOST_INPUTS
+        outputs = head.out_features if config.regression else 0
+        self.encoder = TableEncoder(columns, most, head.follows_drift, outputs)
+        self.adopt(learner, turns)
+        self.warm_up = None if head.follows_drift else WarmUp()
+        self.watch = None if head.follows_drift else Watch()
+
+    def adopt(self, learner: TableLearner, turns: Turns) -> None:
+        """The model takes the estimator's lock, and leaves the scale to it."""
+        self.learner, self.model, self.turns = learner, cast(FlyModel, learner.model), turns
+        learner.encoder = self.encoder
+        record_of(self.model).turns, learner.trainer.scale.watching = turns, False
+
+    @property
+    def seen(self) -> int:
+        return self.encoder.rows
+
+    @property
+    def alarms(self) -> int:
+        """How often the drift alarm has sounded."""
+        listener: Any = self.watch or self.model.head
+        return int(listener.alarms)
+
+    def check_weights(self, weights: np.ndarray) -> None:
+        if self.model.head.layers() and (weights[weights > 0] != 1).any():
+            raise ValueError("the mean-field head takes no sample_weight other than 0 and 1")
+
+    def fits(self, outputs: int, inputs: int = MOST_COLUMNS, categories: int = _MOST_UNITS) -> bool:
+        """Whether the head could grow so far. By default, as far as any table could ask."""
+        try:
+            self.model.head.check_size(outputs, inputs, categories)
+        except ValueError:
+            return False
+        return True
+
+    def check_room(self, outputs: int, blocks: list[tuple[Layout, Events]]) -> None:
+        """Refuse rows for which the head could not grow, before any of them is learned."""
+        encoder = self.encoder
+        inputs = encoder.width + blocks[-1][0].numbers - encoder.columns.layout.numbers
+        keys = set().union(*(np.unique(events.keys).tolist() for _, events in blocks))
+        self.model.head.check_size(outputs, inputs, encoder.vocabulary.room_with(keys))
+
+    def learn(
+        self, layout: Layout, events: Events, y: np.ndarray, weights: np.ndarray, together: bool
+    ) -> np.ndarray:
+        """Learn rows of positive weight. Returns whether each was predicted, or NaN.
+
+        ``together`` says that their labels came at once, after all of them had been predicted.
+        """
+        encoder, hits, done = self.encoder, [], 0
+        encoder.adopt(layout)
+        if self.config.regression:
+            encoder.targets.note_signs(y)
+        while done < len(y):
+            size = len(y)
+            if self.warm_up is not None:
+                size = self.warm_up.rows_to_rescale(self.seen, self.config.warm_up)
+            batch = self._encode(events.rows(slice(done, done + size)), whole=together)
+            part = slice(done, done := done + len(batch.x))
+            batch = batch._replace(y=y[part], weight=self._relative(weights[part]))
+            hits.append(self._take(batch, together))
+            if self.warm_up is not None:
+                self.warm_up.hold(events.numbers[part], batch)
+                if len(batch.x) == size:
+                    self._rescale(self.warm_up.rows(layout.numbers))
+            self.add_ranges()
+        return np.concatenate(hits)
+
+    def add_ranges(self) -> None:
+        """Give the ranges that want one a scale, and the model an input for it."""
+        self._add_scales()
+        self._grow(self.encoder.width)
+
+    def predict(self, events: Events, samples: int) -> Prediction:
+        return self.learner.predict(self.encoder.encode(events), samples)
+
+    def ood_score(self, events: Events) -> np.ndarray:
+        """A category that was never seen is as unfamiliar as new ones have been rare."""
+        batch = self.encoder.encode(events)
+        assert batch.categories is not None
+        has_new = ((batch.categories.units == UNKNOWN) & (events.keys != 0)).any(axis=1)
+        rarity = 1 - len(self.encoder.vocabulary) / (self.seen + 1)
+        return np.maximum(self.learner.predict(batch).ood_score, has_new * rarity)
+
+    def _encode(self, events: Events, whole: bool) -> Batch:
+        """Up to the first row that adds a scale, or else all, with 0 for it in the rows before."""
+        encoder, done = self.encoder, 0
+        parts: list[Batch] = []
+        while not parts or (whole and done < len(events.numbers)):
+            self._add_scales()
+            parts.append(encoder.learn(events.rows(slice(done, None))))
+            done += len(parts[-1].x)
+        if len(parts) == 1:
+            return parts[0]
+        units = np.concatenate([part.categories.units for part in parts if part.categories])
+        categories = Categories(units, events.amounts, encoder.columns.layout.slots)
+        return Batch(padded([part.x for part in parts], 0), categories=categories)
+
+    def _add_scales(self) -> None:
+        self.encoder.add_ranges(room=self.fits(self.model.n_classes, 2 * self.encoder.width))
+
+    def _relative(self, weights: np.ndarray) -> np.ndarray:
+        """For a head whose windows count rows, each weight over the mean of those so far."""
+        totals = np.cumsum(np.append(self.total_weight, weights))[1:]
+        self.total_weight = float(totals[-1])
+        if not self.encoder.follows:
+            return weights
+        return weights * (self.seen + 1 + np.arange(len(weights))) / totals
+
+    def _take(self, batch: Batch, together: bool) -> np.ndarray:
+        assert batch.y is not None
+        kept = np.ones(len(batch.x), bool)
+        if self.config.regression and not self.encoder.follows:
+            kept = self.encoder.targets.observe(batch.y, self.seen)
+        hits = self._teach(batch, kept, together)
+        if self.watch is not None:
+            self.watch.listen(batch._replace(y=self._targets(batch.y)))
+        self.encoder.rows += len(batch.x)
+        return hits
+
+    def _teach(self, batch: Batch, kept: np.ndarray, together: bool) -> np.ndarray:
+        assert batch.y is not None and batch.weight is not None
+        self._grow(batch.x.shape[1])
+        weight = None if (batch.weight == 1).all() else batch.weight
+        batch, hits = batch._replace(y=self._targets(batch.y), weight=weight), np.zeros(len(kept))
+        if kept.any():
+            hits[kept] = self.learner.learn(batch if kept.all() else batch.rows(kept), together)
+        return hits
+
+    def _targets(self, y: np.ndarray) -> np.ndarray:
+        if not self.config.regression:
+            return y
+        found = self.encoder.targets.standardised(y)
+        return found.clip(-_FARTHEST, _FARTHEST) if self.model.head.layers() else found
+
+    def _grow(self, numbers: int) -> None:
+        self.model.make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
+
+    def _rescale(self, held: Held) -> None:
+        """Fix the scales as they now stand, and have a fresh model learn the held rows."""
+        encoder, kept = self.encoder, np.ones(len(held.y), bool)
+        learner = self.config.build(encoder.width, self.model.n_classes)
+        scale.refix(encoder.scales)
+        if self.config.regression:
+            kept = encoder.targets.fit(held.y)
+        self.adopt(learner, self.turns)
+        categories = Categories(held.cells, held.amounts, encoder.columns.layout.slots)
+        self._teach(Batch(encoder.numbers(held.x), held.y, held.weights, categories), kept, False)
+        if self.seen >= self.config.warm_up:
+            self.warm_up = None
