@@ -62,6 +62,8 @@ def array(value: Any, what: str) -> np.ndarray:
         return value
     if hasattr(value, "toarray"):
         raise BadInputError(f"{what} is a sparse matrix: pass {what}.toarray()")
+    if hasattr(type(value), "collect"):
+        raise BadInputError(f"{what} is a {type(value).__name__}: pass {what}.collect()")
     try:
         return checks.as_array(value)
     except (ValueError, TypeError) as error:
@@ -83,7 +85,8 @@ def bundle(x: Any) -> Bundle:
 
 def column_names(x: Any) -> list[str] | None:
     """The feature names of a table, or of one of its rows."""
-    names = getattr(x, "columns", None)
+    # A pyarrow table's `columns` are its values.
+    names = getattr(x, "column_names" if hasattr(type(x), "column_names") else "columns", None)
     if names is None and hasattr(x, "iloc") and x.index.dtype.kind not in "iu":
         names = x.index
     return None if names is None else [str(name) for name in names]

@@ -143,7 +143,7 @@ class Intake:
         if isinstance(x, dict):  # one row, or columns, by name
             names, values = list(map(str, x)), inputs.array(list(x.values()), "x").T
         else:
-            names, values = inputs.column_names(x), inputs.array(x, "x")  # type: ignore[assignment]
+            values, names = inputs.array(x, "x"), inputs.column_names(x)  # type: ignore[assignment]
         expected = self._record.columns
         if names and expected and names != expected:
             values = values[..., inputs.column_order(names, expected)]
