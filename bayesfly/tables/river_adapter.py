@@ -6,8 +6,11 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
+import narwhals as nw
+import numpy as np
 import torch
 from river import base
+from river.utils import dataframe
 
 from bayesfly.tables.base import KINDS
 
@@ -61,6 +64,11 @@ class _Adapter:
     def learn_one(self, x: dict[Any, Any], y: Any, w: float = 1.0) -> None:
         self.estimator.learn_one(x, y, None if w == 1 else w)
 
+    def learn_many(self, X: Any, y: Any, w: Any = 1.0) -> None:
+        """``w`` is one weight for all rows, or one for each."""
+        weights = np.full(len(y), w) if np.ndim(w) == 0 else w
+        self.estimator.partial_fit(X, y, sample_weight=weights)
+
     def __getstate__(self) -> dict[str, Any]:
         """River expects the same state to give the same bytes, which torch's pickles do not."""
         _ByValue(buffer := io.BytesIO()).dump(self.estimator)
@@ -73,8 +81,21 @@ class _Adapter:
     def _unit_test_params(cls) -> Iterator[dict[str, Any]]:
         yield {"seed": 0}
 
+    def _unit_test_skips(self) -> set[str]:
+        """A batch tells the estimator how late labels come, so it is no loop of `learn_one`."""
+        return {"check_learn_many_matches_learn_one"}
 
-class FlyClassifier(_Adapter, base.Classifier):
+    @property
+    def _has_learned(self) -> bool:
+        return bool(self.estimator.__sklearn_is_fitted__())
+
+
+def _series(values: Any, X: Any) -> Any:
+    """A column of the same library as the frame ``X``, and with its index."""
+    return dataframe.to_native_series(values, name=None, like=nw.from_native(X, eager_only=True))
+
+
+class FlyClassifier(_Adapter, base.MiniBatchClassifier):
     """`bayesfly.FlyClassifier` as a classifier of River's. ``estimator`` is the one that learns."""
 
     _kind = "FlyClassifier"
@@ -86,8 +107,19 @@ class FlyClassifier(_Adapter, base.Classifier):
     def predict_proba_one(self, x: dict[Any, Any], **_: Any) -> dict[Any, float]:
         return dict(self.estimator.predict_proba_one(x))
 
+    def predict_proba_many(self, X: Any) -> Any:
+        """A frame with a column for each label, and so with none before the first label."""
+        estimator, columns = self.estimator, {}
+        if self._has_learned:
+            labels, probs = estimator.classes_.tolist(), estimator.predict_proba(X)
+            columns = dict(zip(labels, probs.T, strict=True))
+        return dataframe.to_native_frame(columns, like=nw.from_native(X, eager_only=True))
 
-class FlyRegressor(_Adapter, base.Regressor):
+    def predict_many(self, X: Any) -> Any:
+        return _series(self.estimator.predict(X) if self._has_learned else [None] * len(X), X)
+
+
+class FlyRegressor(_Adapter, base.MiniBatchRegressor):
     """`bayesfly.FlyRegressor` as a regressor of River's. ``estimator`` is the one that learns."""
 
     _kind = "FlyRegressor"
@@ -96,3 +128,6 @@ class FlyRegressor(_Adapter, base.Regressor):
         """Before any target it says 0, as River's regressors do: its metrics need a number."""
         found = self.estimator.predict_one(x)
         return 0.0 if found is None else found
+
+    def predict_many(self, X: Any) -> Any:
+        return _series(self.estimator.predict(X) if self._has_learned else np.zeros(len(X)), X)
