@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bayesfly.inference.checkpoint import container, snapshot
+from bayesfly.inference.checkpoint import container, snapshot, subclasses
 from bayesfly.inference.prepared.calling import unwrapped
 from bayesfly.inference.replay import catalogue as replays
 from bayesfly.inference.rules.base import Rule
@@ -24,12 +24,13 @@ def load(
     """Bring back the `Learner` or estimator that ``save`` wrote, running no stored code.
 
     Training goes on bit for bit as if it had not stopped. What was saved as ``extra`` is the
-    result's ``extra`` attribute (``extra_`` on the estimator).
+    result's ``extra`` attribute (``extra_`` on the estimator). A subclass comes back as itself,
+    and so does a head of your own: import them first.
 
     Args:
         path: The checkpoint.
-        model: Receives the weights, and decides the device. It is needed for an architecture or
-            a head of your own. By default the model is built on the CPU.
+        model: Receives the weights, and decides the device. It is needed for an architecture of
+            your own. By default the model is built on the CPU.
         rule: The rule object, if it is one of your own.
         likelihood: The likelihood, if it is one of your own.
         replay: The replay, if it is one of your own.
@@ -49,12 +50,20 @@ def load(
     with torch.inference_mode(False):
         contents, tensors = container.read(path)
         with container.understood(path):
+            kind = subclasses.find(_base(contents), contents.get("subclass"))
             state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
-            learner = Learner.from_state(state, model)
             if contents["kind"] == "learner":
-                return learner
-            from bayesfly.estimator import FlyClassifier, FlyRegressor
+                return kind.from_state(state, model)
+            own = contents["estimator"]
+            if isinstance(own["parameters"].get("head"), dict):  # a class, not a name
+                own["parameters"]["head"] = type(state.model.head)
+            return kind.restore(Learner.from_state(state, model), own, tensors)
 
-            kinds: dict[str, Any] = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
-            kind = kinds[contents["estimator"].get("class", "FlyClassifier")]
-            return kind.restore(learner, contents["estimator"], tensors)
+
+def _base(contents: dict[str, Any]) -> type:
+    if contents["kind"] == "learner":
+        return Learner
+    from bayesfly.estimator import FlyClassifier, FlyRegressor
+
+    kinds = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
+    return kinds[contents["estimator"].get("class", "FlyClassifier")]

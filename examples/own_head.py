@@ -43,7 +43,7 @@ if __name__ == "__main__":
     first = bayesfly.fit_stream(build(), stream[:2], evaluate=0).learner
     with tempfile.TemporaryDirectory() as folder:
         first.save(f"{folder}/run.safetensors")
-        learner = bayesfly.load(f"{folder}/run.safetensors", model=build())
+        learner = bayesfly.load(f"{folder}/run.safetensors")
     learner.fit(stream, start=learner.position, evaluate=0)
 
     known = learner.predict(mnist.test[0])

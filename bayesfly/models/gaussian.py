@@ -61,9 +61,9 @@ class GaussianParameter(nn.Module):
             return value.clone(memory_format=torch.contiguous_format)
 
         spread, centre = like_mu(sigma), like_mu(mu_prior)
-        if not bool(((spread > 0) & spread.isfinite()).all()):
+        if not mu.is_meta and not bool(((spread > 0) & spread.isfinite()).all()):
             raise ValueError("sigma must be positive and finite everywhere")
-        if not bool(mu.isfinite().all() & centre.isfinite().all()):
+        if not mu.is_meta and not bool(mu.isfinite().all() & centre.isfinite().all()):
             raise ValueError("mu and mu_prior must be finite everywhere")
         self.mu = nn.Parameter(own(mu))
         self.sigma = nn.Parameter(own(spread.expand_as(mu)))

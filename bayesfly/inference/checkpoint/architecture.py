@@ -2,11 +2,14 @@
 
 import inspect
 import math
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from bayesfly.common import checks
+from bayesfly.inference.checkpoint import subclasses
 from bayesfly.models import passes
 from bayesfly.models.conv import GEOMETRY, BayesianConv2d
 from bayesfly.models.expansion import FlyExpansion
@@ -48,7 +51,20 @@ def describe(model: nn.Module) -> Spec | None:
     """None if the model has a class, a hook, a tie or a tensor that `build` cannot bring back."""
     everywhere = list(model.named_parameters(remove_duplicate=False))
     spec = _describe(model) if len(everywhere) == len(list(model.parameters())) else None
-    return spec if spec is not None and _shapes(build(spec)) == _shapes(model) else None
+    return spec if spec and _shapes(build(spec, shapes_only=True)) == _shapes(model) else None
+
+
+def head_argument(head: catalogue.Choice, model: nn.Module) -> str | subclasses.Name:
+    """An estimator's ``head`` as plain data. `bayesfly.load` has to be able to build its model."""
+    if isinstance(head, str):
+        return head
+    kind = head if isinstance(head, type) else type(head)
+    if describe(model) is None:
+        raise TypeError(
+            f"load could not build {kind.__name__} again. Its constructor's arguments have to be "
+            "numbers or text, kept in attributes of the same names. pickle has no such limit"
+        )
+    return {"module": kind.__module__, "name": kind.__qualname__}
 
 
 def configuration(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -73,15 +89,40 @@ def _describe(module: nn.Module) -> Spec | None:
     kind = type(module)
     hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
     altered = hooks - {passes.enter, passes.leave} or "forward" in vars(module)
-    if _BY_NAME.get(kind.__name__) is not kind or altered:
+    known = _BY_NAME.get(kind.__name__) is kind
+    if altered or not (known or _is_rebuilt_by_its_options(module)):
         return None
     spec: Spec = {"type": kind.__name__, "one_pass": bool(hooks)}
+    if not known:
+        spec["subclass"] = subclasses.describe(kind)
     if kind not in _CONTAINERS:
         spec["arguments"] = _arguments(module)
     if isinstance(module, GaussianLayer):
         return spec | {"sampling": module.sampling}
     children = {name: _describe(c) for name, c in module._modules.items() if c is not None}
     return None if None in children.values() else spec | {"children": children}
+
+
+def _is_rebuilt_by_its_options(module: nn.Module) -> bool:
+    """Whether it is a user's head whose constructor takes just the options that it reports."""
+    if not isinstance(module, Head) or module._modules:
+        return False
+    kind, options = type(module), module.options()
+    if [*inspect.signature(kind).parameters][2:] != [*options]:
+        return False
+    if not all(map(_is_plain, options.values())):
+        return False
+    found = subclasses.find(Head, subclasses.describe(kind))
+    return found is kind and _own_head(kind, **_arguments(module)).options() == options
+
+
+def _own_head(kind: Any, /, kenyon_cells: int, n_classes: int, **options: Any) -> Head:
+    with torch.random.fork_rng(devices=[]):
+        return kind(kenyon_cells, n_classes, **options)
+
+
+def _kind(spec: Spec) -> Any:
+    return subclasses.find(Head, spec["subclass"]) if "subclass" in spec else _BY_NAME[spec["type"]]
 
 
 def _arguments(module: Any) -> dict[str, Any]:
@@ -105,7 +146,7 @@ def _argument(module: Any, name: str) -> Any:
 
 def claimed_elements(spec: Spec) -> int:
     """A lower bound on what the network stores, of the same order as what building it allocates."""
-    given, kind = spec.get("arguments", {}), _BY_NAME[spec["type"]]
+    given, kind = spec.get("arguments", {}), _kind(spec)
     inside = sum(map(claimed_elements, spec.get("children", {}).values()))
 
     def size(*names: str) -> int:
@@ -128,23 +169,35 @@ def claimed_elements(spec: Spec) -> int:
     )
 
 
-def build(spec: Spec) -> nn.Module:
-    """The network with arbitrary weights. It draws none of torch's random numbers."""
-    kind: Any = _BY_NAME[spec["type"]]
-    if kind in _CONTAINERS:
+def _holds_gaussians(kind: type) -> bool:
+    """A Gaussian layer does, and so does a head that has layers for a rule to train."""
+    trained_head = issubclass(kind, Head) and kind.layers is not Head.layers
+    return trained_head or issubclass(kind, GaussianLayer)
+
+
+def build(spec: Spec, *, shapes_only: bool = False) -> nn.Module:
+    """The network with arbitrary weights. It draws none of torch's random numbers.
+
+    With ``shapes_only``, Gaussian weights take no memory.
+    """
+    kind = _kind(spec)
+    if "subclass" in spec:
+        module: Any = _own_head(kind, **spec["arguments"])
+    elif kind in _CONTAINERS:
         module = kind.__new__(kind)
         nn.Module.__init__(module)
     else:
         given = {k: tuple(v) if isinstance(v, list) else v for k, v in spec["arguments"].items()}
         takes = inspect.signature(kind).parameters
-        if "seed" in takes:
-            module = kind(**given, seed=0)
-        else:
-            module = nn.utils.skip_init(kind, **given) if "device" in takes else kind(**given)
+        with torch.device("meta") if shapes_only and _holds_gaussians(kind) else nullcontext():
+            if "seed" in takes:
+                module = kind(**given, seed=0)
+            else:
+                module = nn.utils.skip_init(kind, **given) if "device" in takes else kind(**given)
     if "sampling" in spec:
         module.sampling = checks.one_of("sampling", spec["sampling"], ("local", "weights"))
     for name, child in spec.get("children", {}).items():
-        module._modules[name] = build(child)
+        module._modules[name] = build(child, shapes_only=shapes_only)
     if spec["one_pass"]:
         passes.hook(module)
     return module

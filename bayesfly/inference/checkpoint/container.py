@@ -4,8 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +13,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bayesfly.inference.checkpoint import migrations
+from bayesfly.inference.checkpoint import files, migrations
+from bayesfly.inference.checkpoint.files import FilePath
 
 VERSION = 3
 MAX_HEADER_BYTES = 2**26
+_PIECE_BYTES = 2**20
 _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
-
-FilePath = str | os.PathLike[str]
 
 
 class CheckpointError(ValueError):
@@ -33,36 +31,46 @@ def write(path: FilePath, contents: dict[str, Any], tensors: dict[str, Tensor]) 
     """Replace ``path`` in one step. If anything fails on the way, the old file is untouched."""
     metadata = {"format": "bayesfly", "version": str(VERSION), "sha256": _BLANK}
     metadata["contents"] = json.dumps(contents)
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    own = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-    data = safetensors.torch.save(own, metadata)
-    end = 8 + int.from_bytes(data[:8], "little")
-    if end > MAX_HEADER_BYTES:
+    header, names = _header(metadata, tensors)
+    if len(header) > MAX_HEADER_BYTES:
         raise ValueError(
             f"the header, with extra=, is past the limit of {MAX_HEADER_BYTES:,} bytes"
         )
-    mark = _CHECKSUM.search(data, 0, end)
+    mark, digest = _CHECKSUM.search(header), hashlib.sha256(header)
     assert mark is not None
+    with files.replacing(path) as file:
+        file.write(header)
+        for name in names:
+            for piece in _pieces(tensors[name].detach()):
+                digest.update(piece)
+                file.write(piece)
+        file.seek(mark.start(1))
+        file.write(digest.hexdigest().encode())
 
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: the folder {target.parent} does not exist")
-    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            file.write(data)
-            file.seek(mark.start(1))
-            file.write(hashlib.sha256(data).hexdigest().encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+
+def _header(metadata: dict[str, str], tensors: dict[str, Tensor]) -> tuple[bytes, list[str]]:
+    """A safetensors header, and the order of its tensors: widest type first, for alignment.
+
+    The library's own writers copy every tensor, or in some releases lose a file's permissions and
+    the reason for a failed write. So it is only asked what it calls each type.
+    """
+    empty = {name: torch.empty(0, dtype=t.dtype, device="cpu") for name, t in tensors.items()}
+    entries, end = json.loads(safetensors.torch.save(empty)[8:]), 0
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    for name in names:
+        start, end = end, end + tensors[name].nbytes
+        entries[name] |= {"shape": list(tensors[name].shape), "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, names
+
+
+def _pieces(tensor: Tensor) -> Iterator[memoryview]:
+    """Its bytes, so few at a time that a copy from a device or a strided view stays small."""
+    rows = torch.atleast_1d(tensor)
+    for part in rows.split(max(1, _PIECE_BYTES * len(rows) // rows.nbytes)) if rows.nbytes else ():
+        copy = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+        yield copy.view(-1).view(torch.uint8).numpy().data
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:

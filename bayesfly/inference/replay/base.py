@@ -105,6 +105,10 @@ class Replay(ABC):
         # Real and drawn targets in one form, which is the one that `loss` reads.
         return real, drawn
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copies, since joblib may have mapped the arrays read-only.
+        vars(self).update(state, memory={k: np.array(a) for k, a in state["memory"].items()})
+
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
         return f"{type(self).__name__}({listed})"

@@ -14,7 +14,7 @@ _MOST_NUMBERS = 2**28  # a gigabyte
 
 
 class GaussianReplay(Replay):
-    """Rehearses made-up rows, and keeps no real one.
+    """Rehearses rows drawn from each class's mean and principal directions.
 
     ::
 
@@ -23,7 +23,8 @@ class GaussianReplay(Replay):
 
     The mean and the leading principal directions of each class are running estimates, which
     forget with the rule's window. The stretch gives the rows the class's whole variance, of
-    which the directions hold only a part.
+    which the directions hold only a part. These statistics hide no row of a small class: the mean
+    of a class of one row is that row.
 
     Args:
         rank: Directions a class.

@@ -9,7 +9,7 @@ from torch import nn
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch
 from bayesfly.common.inputs import TaskKey
-from bayesfly.inference.checkpoint import container, snapshot
+from bayesfly.inference.checkpoint import container, snapshot, subclasses
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
@@ -249,11 +249,20 @@ class Learner:
 
         Args:
             path: The file. It is in the safetensors format.
-            extra: Any JSON data of your own, such as a place in the stream.
+            extra: Any JSON data of your own, such as a place in the stream. It becomes the
+                learner's `extra`, which is what later saves store by default.
         """
+        if subclasses.describe(type(self)) and (own := vars(self).keys() - {"_model", "trainer"}):
+            raise TypeError(
+                f"a checkpoint would lose the attributes {sorted(own)} of {type(self).__name__}: "
+                "keep them in its `extra`, or use pickle"
+            )
         with self.trainer.turns:
             self.trainer.engines()  # the rule's state follows a model that has grown
-            container.write(path, *snapshot.take(self.trainer.state, extra))
+            contents, tensors = snapshot.take(self.trainer.state, extra)
+            container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
+            if extra is not None:
+                self.extra = extra
 
     def __repr__(self) -> str:
         return f"Learner({type(self._model).__name__}, {self.rule.name!r}, steps={self.steps})"

@@ -3,6 +3,8 @@
 Capped steps never diverge, so a bad scale would otherwise end silently at chance level.
 """
 
+from typing import Any
+
 import numpy as np
 from torch import nn
 
@@ -44,6 +46,10 @@ class ScaleWatch:
             self.watching, self._x, self._y = False, [], []
         if fault:
             checks.warn(f"{fault}, a scale at which learning may fail. {_ADVICE}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the rows. A copy that is still watching starts over."""
+        return vars(ScaleWatch()) | {"watching": self.watching}
 
     def _judge(self, first: nn.Module) -> str | None:
         fault = _judge_inputs(np.concatenate(self._x, dtype=float), first) if self._x else None

@@ -169,6 +169,10 @@ class Clusters:
             raise ValueError("the stored sketch is damaged: its arrays do not fit one another")
         vars(self).update(found)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the latest row, which is still in the kernels' working space."""
+        return vars(self) | {"_work": tuple(map(np.zeros_like, self._work))}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied, since joblib may have mapped the arrays read-only."""
         vars(self).update(state)
