@@ -230,3 +230,20 @@ def test_large_images_are_known_by_their_features_and_a_trunk_runs_once(converte
     for module in ("module_route", "familiarity"):
         monkeypatch.setattr(f"bayesfly.inference.prepared.{module}._VALUES_AT_ONCE", 50_000)
     np.testing.assert_allclose(score(model, images[2000:]), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("tasks", [2, 5, 20])
+def test_a_threshold_keeps_its_meaning_through_many_changes(mnist, fashion, tasks):
+    stream = bayesfly.data.permuted(mnist, tasks=tasks, seed=3)
+    model = trained(models.BayesianMLP([784, 50, 10], seed=0), stream, rule="mesu", evaluate=0)
+    assert alarms(model, stream[-1].transform(fashion)) > 0.85
+    assert 0.03 < alarms(model, stream[-1].test[0]) < 0.075
+    assert 0.02 < alarms(model, stream[max(tasks - 3, 0)].test[0]) < 0.09
+
+
+def test_narrow_rows_that_keep_moving_keep_their_rate():
+    shifts = 4 * np.random.default_rng(0).standard_normal((6, 5))
+    stream = [(blobs(1500, seed=i)[0] + s, blobs(1500, seed=i)[1]) for i, s in enumerate(shifts)]
+    model, test = trained(fly("dirichlet"), stream), blobs(1500, seed=9)[0]
+    assert 0.015 < alarms(model, test + shifts[-1]) < 0.09
+    assert alarms(model, test + shifts[-1] + 2) > 0.85

@@ -10,27 +10,29 @@ from bayesfly.models.sketch.layout import AGE, MASS, PICKED, REST, SEEN, TOTAL, 
 
 _NO_LABELS, _NO_PROBS = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
 _KEPT_MEASURES, _KEPT_AT_LEAST = 1536, 24  # shared among the classes, and for each cluster
-_ARRAYS = {"vectors": np.float32, "stats": np.float64, "clock": np.float64, "history": np.float32}
+_ARRAYS = dict.fromkeys(("vectors", "history", "drift"), "f4") | {"stats": "f8", "clock": "f8"}
 
 
 class Pace(NamedTuple):
     """How much of the stream is looked at.
 
     Attributes:
-        class_rows: A class is sampled at the rate ``class_rows`` / (its remembered rows), plus
+        class_rows: A class is sampled at the rate ``class_rows`` / (its cluster's rows), plus
         stream_rows: this over all the remembered rows.
         least: The rate below which the sample is not thinned.
         recency: How many times its due the newest row counts. Above 1, the first rough estimates
             fade sooner.
-        patience: After so many far rows in succession, a class starts a new cluster in the place
-            of its stalest. With 0, its first rows start all its clusters.
+        shift: A class starts a new cluster once its latest rows' mean offset, squared, is this
+            share of its variance, and more than chance explains. 0 is never.
+        seeds: The clusters that a class's first rows start.
     """
 
     class_rows: float
     stream_rows: float
     least: float
     recency: float
-    patience: int = 0
+    shift: float = 0
+    seeds: int = 0
 
 
 class Clusters:
@@ -50,6 +52,7 @@ class Clusters:
         stats: A row a cluster, as in `layout`.
         clock: The rows that have passed, and the same in windows.
         history: The measures of each cluster's latest rows before it learned them, newest first.
+        drift: For each class, a running mean of its latest rows' offsets from their clusters.
     """
 
     def __init__(self, width: int, rank: int, per_class: int, shortlist: int) -> None:
@@ -58,6 +61,7 @@ class Clusters:
         self.stats: np.ndarray = np.zeros((0, VARIANCES + min(rank, width)))
         self.clock = np.zeros(2)
         self.history = np.zeros((0, _KEPT_MEASURES * bool(shortlist), layout.MEASURES), np.float32)
+        self.drift: np.ndarray = np.zeros((0, width * bool(shortlist)), np.float32)
         self._work = np.zeros((2, width), np.float32), np.zeros((2, shortlist))
         self._latest = np.zeros((1, layout.MEASURES), np.float32)
 
@@ -79,6 +83,18 @@ class Clusters:
                 np.concatenate([part, np.zeros((missing, *part.shape[1:]), part.dtype)])
                 for part in (self.vectors, self.stats, self.history[:, :kept])
             )
+            self.drift = np.pad(self.drift, ((0, classes - len(self.drift)), (0, 0)))
+
+    def widen(self, per_class: int) -> None:
+        """Have so many clusters for each class."""
+        if per_class <= self.per_class:
+            return
+        for name in ("vectors", "stats", "history"):
+            part = getattr(self, name)
+            wider = np.zeros((len(part) // self.per_class, per_class, *part.shape[1:]), part.dtype)
+            wider[:, : self.per_class] = part.reshape(len(wider), self.per_class, *part.shape[1:])
+            setattr(self, name, wider.reshape(-1, *part.shape[1:]))
+        self.per_class = per_class
 
     def learn(
         self,
@@ -88,18 +104,21 @@ class Clusters:
         gain: np.ndarray,
         window: float,
         pace: np.ndarray,
-    ) -> bool:
-        """Learn from ``x * gain``, with a window in rows. Returns whether any row was sampled."""
+        most_per_class: int = 0,
+    ) -> None:
+        """Learn from ``x * gain``, with a window in rows."""
         from bayesfly.models.sketch import kernels
 
-        return kernels.learn(
-            x,
-            _NO_LABELS if labels is None else labels,
-            _NO_PROBS if probs is None else probs,
-            gain,
+        labels = _NO_LABELS if labels is None else labels
+        probs = _NO_PROBS if probs is None else probs
+        while taken := kernels.learn(
+            *(x, labels, probs, gain),
             *(self.vectors, self.stats, self.clock, *self._work, self.history, self._latest),
-            *(self.per_class, 1 / window, pace),
-        )
+            self.drift,
+            *(self.per_class, int(self.per_class < most_per_class), 1 / window, pace),
+        ):
+            self.widen(self.per_class + 1)
+            x, labels, probs = x[taken:], labels[taken:], probs[taken:]
 
     def measure(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
         """The measures of ``x * gain``, (rows, MEASURES), with the doubt left open."""
@@ -113,9 +132,10 @@ class Clusters:
     def merge(self, other: Self) -> None:
         """Add what ``other`` remembers, as if its rows had come after these."""
         self.make_room(len(other.stats) // other.per_class)
+        self.widen(max(other.per_class, 3))  # so that shards of other regimes can stay apart
         theirs, rows = other.masses, self.clock[layout.ROWS]
         for source in np.flatnonzero(theirs).tolist():
-            first = source - source % self.per_class
+            first = source // other.per_class * self.per_class
             mine, means = (a[first : first + self.per_class] for a in (self.masses, self.vectors))
             gaps = np.square(means[:, 0] - other.vectors[source, 0], dtype=float).sum(1)
             # A free cluster takes it, unless it nearly coincides with one that is in use.
@@ -157,12 +177,15 @@ class Clusters:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Take a copy of stored arrays. Their shapes are checked, since the kernels trust them."""
+        clusters, drifts = len(arrays["stats"]), len(arrays["stats"]) // self.per_class
+        still = np.zeros((drifts, self.width * bool(self._work[1].size)))
+        arrays = {"drift": still, **arrays}  # which an older sketch lacks
         found = {name: np.array(arrays[name], kind, order="C") for name, kind in _ARRAYS.items()}
-        clusters = len(found["stats"])
         wanted = {
             "vectors": (clusters, *self.vectors.shape[1:]),
             "stats": (clusters, self.stats.shape[1]),
             "clock": (2,),
+            "drift": still.shape,
             "history": (clusters, *found["history"].shape[1:2], layout.MEASURES),
         }
         if clusters % self.per_class or any(found[k].shape != wanted[k] for k in wanted):

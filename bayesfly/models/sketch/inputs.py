@@ -5,19 +5,22 @@ from typing import Any, Self
 
 import numpy as np
 
+from bayesfly.common import checks
 from bayesfly.likelihoods.conformal import ConformalScores
 from bayesfly.models.sketch.clusters import Clusters, Pace
+from bayesfly.models.sketch.layout import ROWS, SEEN
 from bayesfly.models.sketch.ranks import Ranks
 
 _RANK = 16
 _WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
 _MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
+_MOST_PER_CLASS = 16  # regimes that are kept apart. A further one replaces the stalest.
 _LEAST_WINDOW = 256  # rows. A shorter memory would hold too few of them to rank against.
 # Wide rows are costly, and few to their width: a class has one cluster until its inputs change.
-_WIDE_PACE = Pace(class_rows=96, stream_rows=512, least=1 / 16, recency=2, patience=5)
-_NARROW_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 16, recency=2)
+_WIDE_PACE = Pace(class_rows=96, stream_rows=512, least=1 / 32, recency=2, shift=0.1)
+_NARROW_PACE = Pace(class_rows=64, stream_rows=2048, least=1 / 16, recency=2, shift=2, seeds=4)
 # A network's own features move as it learns, and only a sample of them arrives here.
-_FEATURE_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 4, recency=4)
+_FEATURE_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 4, recency=4, shift=0.25)
 
 
 class InputSketch:
@@ -34,15 +37,14 @@ class InputSketch:
     def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
         self.kind = width, labelled, of_features
         self._wide = width >= _WIDE
-        per_class, pace = (3, _WIDE_PACE) if self._wide else (4, _NARROW_PACE)
-        if of_features:  # what the network once made of its inputs is not worth keeping
-            per_class, pace = 1, _FEATURE_PACE
-        if not labelled:
-            per_class, pace = 8, pace._replace(patience=0)
+        pace = _FEATURE_PACE if of_features else _WIDE_PACE if self._wide else _NARROW_PACE
+        pace = pace if self._wide else pace._replace(shift=_NARROW_PACE.shift)
+        pace = pace if labelled else pace._replace(seeds=8)
+        per_class = max(pace.seeds, 1)
         self._pace = np.array(pace, np.float64)
         self._clusters = Clusters(width, _RANK, per_class, shortlist=3 if self._wide else 8)
-        numbers = per_class * (1 + _RANK) * width
-        self._most_classes = max(1, min(_MOST_CLASSES, _MOST_NUMBERS // numbers))
+        most = _MOST_NUMBERS // ((1 + _RANK) * width)
+        self._most_classes = max(1, min(_MOST_CLASSES, most // max(per_class, 3)))
         self._ones = np.ones(width, np.float32)
         self._ranks: Ranks | None = None
 
@@ -75,7 +77,10 @@ class InputSketch:
         if labels is not None and probs is not None:
             self.conformal = self.conformal.extended(probs[np.arange(len(labels)), labels])
         gain, window = self._gain(gain), max(window, _LEAST_WINDOW)
-        if self._clusters.learn(x, labels, probs, gain, window, self._pace):
+        clusters = self._clusters
+        room = _MOST_NUMBERS * clusters.per_class // clusters.vectors.size
+        clusters.learn(x, labels, probs, gain, window, self._pace, min(room, _MOST_PER_CLASS))
+        if clusters.stats[:, SEEN].max() > clusters.clock[ROWS] - len(x):  # a row was sampled
             self._ranks = None
 
     def measure(self, x: np.ndarray, gain: np.ndarray | None = None) -> np.ndarray:
@@ -93,15 +98,19 @@ class InputSketch:
         self._ranks = None
 
     def arrays(self) -> dict[str, np.ndarray]:
-        found = {"kind": np.array(self.kind, np.float64), **self._clusters.arrays()}
+        kind = np.array([*self.kind, self._clusters.per_class], np.float64)
+        found = {"kind": kind, **self._clusters.arrays()}
         return found | {"conformal": np.append(*self.conformal)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history"}:
             raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
-        _, labelled, of_features = arrays["kind"].tolist()
+        _, labelled, of_features, *per_class = arrays["kind"].tolist()
         sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
+        if not per_class:  # stored when their number was fixed
+            per_class = [8 if not labelled else 1 if of_features else 3 if sketch._wide else 4]
+        sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class[0]))
         sketch._clusters.restore(arrays)
         *hits, seen = arrays.get("conformal", [0])
         sketch.conformal = ConformalScores(np.array(hits, np.float32), int(seen))
@@ -112,5 +121,8 @@ class InputSketch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
-            state, _ranks=None, _ones=np.array(state["_ones"]), _pace=np.array(state["_pace"])
+            state,
+            _ranks=None,
+            _ones=np.array(state["_ones"]),
+            _pace=np.array(Pace(*state["_pace"])),
         )

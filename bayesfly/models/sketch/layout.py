@@ -8,7 +8,7 @@ AGE = 1  # the clock's age at its latest row
 SEEN = 2  # the clock's rows at its latest row
 PICKED = 3  # the rows that it has learned from, as of AGE
 SKIP = 4  # in a class's first cluster: the share of that class's rows that is passed over
-STREAK = 5  # likewise: how many of the class's rows in succession were far from all its clusters
+LATELY = 5  # about how many of its class's latest few rows it took
 TOTAL = 6  # the mean squared distance from its mean
 REST = 7  # the part of TOTAL that lies outside its directions
 VARIANCES = 8  # from here on, the variance along each direction
@@ -18,11 +18,13 @@ SIZE = 0  # log Mahalanobis distance from the nearest cluster
 ANGLE = 1  # log of the share of its squared length that the best cluster cannot rebuild
 MARGIN = 2  # log of that residual over the second best cluster's
 DOUBT = 3  # 1 less the largest probability that the model itself predicted
-MISS = 4  # at first the best cluster. In a history, 1 if that was not of the row's class.
+BEST = 4  # the cluster that leaves the least residual
+MISS = 4  # in a history instead: 1 if that cluster was not of the row's class
 MEASURES = 5
 # Finite, so that two equal state dicts compare as equal.
 UNKNOWN = -1.0  # the doubt of a head that does not predict while it learns
 FAR = 1e100  # the distance from no cluster at all
+VOID = 230.0  # a SIZE from which on a history's entry does not count. It is about log(FAR).
 
 # The clock.
 ROWS = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -11,19 +11,19 @@ import torch
 
 from bayesfly.models.sketch import layout
 from bayesfly.models.sketch.clusters import Clusters
-from bayesfly.models.sketch.layout import ANGLE, DOUBT, MARGIN, MISS, SIZE
+from bayesfly.models.sketch.layout import ANGLE, BEST, DOUBT, MARGIN, MISS, SIZE
 
 _LATEST = 1 / 4  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
 _ENOUGH = 10  # rows to rank against
 UNDECIDED = 0.5  # the score until there are so many
-_RECENT, _MIXED = 0.15, 0.75  # see `_classes_are_mixed`
+_RECENT, _MIXED = 0.15, 0.75  # see `Ranks`
+_GROUP = 100  # rows, for a group of clusters to be ranked by itself
 # The weights of the measures' surprises. Few features leave no residual, and so no angle.
 _WIDE = {ANGLE: 1.0, MARGIN: 0.25, DOUBT: 0.5}
 _NARROW = {SIZE: 1.0, DOUBT: 0.3}
 # An angle is blind to scale, so for wide rows a size among the largest 5% counts as well.
 _SIZE_COUNTS_FROM, _SIZE_WEIGHT = -math.log(0.05), 1.5
 _HEADS_MISSES = 0.5  # about how many rows a head gets wrong for each one that the sketch does
-_STAND_IN = 0.3  # below the weight of the doubt, which follows the other measures less closely
 _SLOWS_FROM = 10.0  # a surprise
 
 Table = Callable[[np.ndarray], np.ndarray]
@@ -71,75 +71,87 @@ class _Tables(NamedTuple):
 
 
 class Ranks:
-    """The stream's measures at one moment. It sorts them only when a score is first asked for."""
+    """The stream's measures at one moment. It sorts them only when a score is first asked for.
+
+    A row is ranked among the settled rows of the present regime if its best cluster is one of
+    those, and else among the rows of the earlier regimes. Doubt about the label counts in the
+    present regime alone, since the model has moved on from the others. Nor does it count while
+    most classes are absent: an early one had few rivals when its rows were measured.
+    """
 
     def __init__(self, clusters: Clusters, wide: bool) -> None:
         self._history, self._stats = clusters.history.copy(), clusters.stats.copy()
         self._wide, self._per_class = wide, clusters.per_class
-        self._tables: dict[bool, _Tables | None] = {}
+        self._tables: dict[tuple[bool, bool], _Tables | None] = {}
 
     def score(self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool) -> np.ndarray:
         """The share of the stream's rows that were more familiar.
 
         ``calibrated`` says whether a doubt can be taken for the chance of an error.
         """
-        if calibrated not in self._tables:
-            self._tables[calibrated] = self._sorted(calibrated)
-        tables = self._tables[calibrated]
-        if tables is None or (doubt is None and DOUBT in tables.of_measures):
-            return np.full(len(measures), UNDECIDED)
-        measures = measures.astype(np.float64)
+        measures, found = measures.astype(np.float64), np.full(len(measures), UNDECIDED)
         measures[:, DOUBT] = layout.UNKNOWN if doubt is None else doubt
-        surprise = tables.joined(self._join(tables.of_measures, measures))
-        # The share above, exp(-surprise), would round the far rows' scores to 1.
-        excess = np.maximum(surprise - _SLOWS_FROM, 0)
-        return 1 - np.exp(excess - surprise) / (1 + excess)
+        groups = self._present[measures[:, BEST].astype(int)]
+        for present in set(groups.tolist()):
+            if (key := (present, calibrated)) not in self._tables:
+                self._tables[key] = self._sorted(present, calibrated)
+            if (tables := self._tables[key]) is None:
+                continue
+            rows = groups == present
+            surprise = tables.joined(self._join(tables.of_measures, measures[rows]))
+            # The share above, exp(-surprise), would round the far rows' scores to 1.
+            excess = np.maximum(surprise - _SLOWS_FROM, 0)
+            found[rows] = 1 - np.exp(excess - surprise) / (1 + excess)
+        return found
 
-    @property
-    def _clock(self) -> np.ndarray:
+    @cached_property
+    def classes_are_mixed(self) -> bool:
+        """Whether most remembered rows belong to classes that have had a row lately."""
+        latest = self._stats[:, layout.SEEN].reshape(-1, self._per_class).max(1)
+        waited, masses = (latest.max() - latest).repeat(self._per_class), self._masses
+        return bool(masses[waited <= _RECENT * masses.sum()].sum() >= _MIXED * masses.sum())
+
+    @cached_property
+    def _masses(self) -> np.ndarray:
         """As of the latest sampled row, so that it does not matter when the ranks were taken."""
-        return self._stats[:, [layout.SEEN, layout.AGE]].max(0, initial=0)
+        return layout.masses(self._stats, self._stats[:, [layout.SEEN, layout.AGE]].max(0))
 
-    def _sorted(self, calibrated: bool) -> _Tables | None:
-        masses = layout.masses(self._stats, self._clock)
-        sample, weights = self._sample(masses)
+    @cached_property
+    def _used(self) -> np.ndarray:
+        """The entries that count: each cluster's latest, (clusters, kept)."""
+        counts = np.ceil(_LATEST * self._stats[:, layout.PICKED]) * (self._masses > 0)
+        used = np.arange(self._history.shape[1]) < counts[:, None]
+        return used & (self._history[..., SIZE] < layout.VOID)
+
+    @cached_property
+    def _present(self) -> np.ndarray:
+        """The clusters that still get rows. All count as such unless both groups are large."""
+        masses, seen = self._masses, self._stats[:, layout.SEEN]
+        of_class = masses.reshape(-1, self._per_class).sum(1).repeat(self._per_class)
+        present = (seen.max() - seen) * of_class <= _RECENT * masses * masses.sum()
+        sizes = self._used[present].sum(), self._used[~present].sum()
+        return present | (min(sizes) < _GROUP or not self.classes_are_mixed)
+
+    def _sorted(self, present: bool, calibrated: bool) -> _Tables | None:
+        used = self._used & (self._present == present)[:, None]
+        sample = self._history[used].astype(np.float64)
+        weights = (self._masses / used.sum(1).clip(1))[np.nonzero(used)[0]]
         if len(sample) < _ENOUGH:
             return None
         found = {i: Surprise(sample[:, i], weights) for i in (SIZE, ANGLE, MARGIN, DOUBT)}
         tables: dict[int, Table] = {SIZE: found[SIZE], ANGLE: found[ANGLE]}
-        mixed, error_rate = (
-            self._classes_are_mixed(masses),
-            weights @ sample[:, MISS] / weights.sum(),
-        )
+        mixed = present and self.classes_are_mixed
         if mixed:
             tables[MARGIN] = found[MARGIN].within
             if (sample[:, DOUBT] != layout.UNKNOWN).all():
                 tables[DOUBT] = found[DOUBT].within
-        joined = self._join(tables, sample)
+        joined, error_rate = self._join(tables, sample), weights @ sample[:, MISS] / weights.sum()
         if mixed and calibrated and self._wide and DOUBT not in tables and error_rate > 0:
             # A head that does not predict while it learns has left no doubts of its own to rank
             # against. In the sample, the sketch's margin stands in for them.
             tables[DOUBT] = partial(expected_surprise, _HEADS_MISSES * error_rate)
-            joined += _STAND_IN * found[MARGIN].within(sample[:, MARGIN])
+            joined += _WIDE[DOUBT] * found[MARGIN].within(sample[:, MARGIN])
         return _Tables(tables, Surprise(joined, weights))
-
-    def _sample(self, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each cluster's latest measures, and the rows of the stream that each stands for."""
-        history, picked = self._history, self._stats[:, layout.PICKED]
-        counts = np.minimum(np.ceil(_LATEST * picked), history.shape[1])
-        used = (np.arange(history.shape[1]) < counts[:, None]) & (masses > 0)[:, None]
-        used &= history[..., SIZE] < math.log(layout.FAR) - 1
-        return history[used].astype(np.float64), (masses / counts.clip(1))[np.nonzero(used)[0]]
-
-    def _classes_are_mixed(self, masses: np.ndarray) -> bool:
-        """Whether most remembered rows belong to classes that have had a row lately.
-
-        If not, the classes came in turn, and an early one had few rivals when its rows were
-        measured. Doubt about the label was then less than it is now, and is no yardstick.
-        """
-        latest = self._stats[:, layout.SEEN].reshape(-1, self._per_class).max(1)
-        waited = (self._clock[layout.ROWS] - latest).repeat(self._per_class)
-        return bool(masses[waited <= _RECENT * masses.sum()].sum() >= _MIXED * masses.sum())
 
     def _join(self, tables: dict[int, Table], measures: np.ndarray) -> np.ndarray:
         """Fisher's method, with weights: a sum of surprises."""

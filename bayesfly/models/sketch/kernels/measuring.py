@@ -70,18 +70,20 @@ class Sketch:
         for span in self.spans():
             self.rest[span] = self.row[span] - self.mean(c)[span]
 
-    def measure(self, x: Pointer, out: Pointer) -> None:
-        """Take up a row, and measure it against the few clusters with the nearest means."""
-        code = self.code
+    def take_up(self, x: Pointer) -> None:
         for span in self.spans():
             self.row[span] = x[span] * self.gain[span]
+
+    def measure(self, out: Pointer, wanted: Callable[[Value], Value]) -> None:
+        """Measure the row against those few of the wanted clusters whose means are nearest."""
+        code = self.code
         size, best, second = (code.variable(code.constant(FAR, F64)) for _ in range(3))
-        for at in code.range(0, self._list_nearest()):
+        for at in code.range(0, self._list_nearest(wanted)):
             c = self._near_clusters[at].to(I64)
             distance, residual = self._distance(c)
             size.value = distance.min(size.value)
             closer = residual < best.value
-            out[layout.MISS] = closer.select(c, out[layout.MISS])
+            out[layout.BEST] = closer.select(c, out[layout.BEST])
             second.value = closer.select(best.value, residual.min(second.value))
             best.value = residual.min(best.value)
         length = self.dot(self.row, self.row)
@@ -89,12 +91,13 @@ class Sketch:
         out[layout.ANGLE] = ((best.value + TINY) / (length + TINY)).call("log")
         out[layout.MARGIN] = ((best.value + TINY) / (second.value + TINY)).call("log")
 
-    def _list_nearest(self) -> Value:
+    def _list_nearest(self, wanted: Callable[[Value], Value]) -> Value:
         """An insertion sort of the living clusters, whose last entry may fall off the list."""
         code, squares, clusters = self.code, self._near_squares, self._near_clusters
         listed = code.variable(code.constant(0, I64))
         for c in code.range(0, (self.shortlist > 0).select(self.clusters, 0)):
-            with code.when((self.stats(c)[PICKED] > 1) & (self.idle(c) <= LIFETIME)):
+            living = (self.stats(c)[PICKED] > 1) & (self.idle(c) <= LIFETIME)
+            with code.when(living & wanted(c)):
                 square, number = code.variable(self.square_from_mean(c)), code.variable(c.to(F64))
                 inserted = code.variable(c < 0)
                 for at in code.range(0, (listed.value + 1).min(self.shortlist)):
@@ -138,7 +141,8 @@ def _measure(
 ) -> None:
     sketch = Sketch(code, arrays, shape, shortlist)
     for row in code.range(start, stop):
-        sketch.measure(x + row * sketch.width, out + (row - start) * layout.MEASURES)
+        sketch.take_up(x + row * sketch.width)
+        sketch.measure(out + (row - start) * layout.MEASURES, lambda c: c >= 0)
 
 
 @entry
