@@ -6,6 +6,8 @@ copied, and a learner of streams would take either for news about the world.
 
 import numpy as np
 
+from bayesfly.tables.columns import calendar
+from bayesfly.tables.columns.fields import Field
 from bayesfly.tables.columns.layout import Events, Layout
 from bayesfly.tables.columns.text import TIME
 
@@ -34,21 +36,55 @@ def without_copies(events: Events, y: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return rows[stands_for == rows], stands_for
 
 
-def is_sorted(layout: Layout, numbers: np.ndarray, y: np.ndarray) -> bool:
-    """Whether the rows are grouped by class, or sorted by the target or by a measurement.
+def is_sorted(layout: Layout, events: Events, y: np.ndarray, by_class: bool) -> bool:
+    """Whether the rows are sorted by a column or the target, or grouped by a category.
 
-    A counter or a time beside other columns says that this is the order of events.
+    ``by_class`` says whether rows that are grouped by their class count. A clock beside other
+    columns says that this is the order of events, whatever else it is.
     """
-    if y.ndim == 1 and 0 < np.count_nonzero(np.diff(y)) < len(np.unique(y)):
+    times = [
+        at + calendar.NUMBERS - 1 for field, at, *_ in layout.places.values() if _is_time(field)
+    ]
+    numbers = [events.numbers[:, at] for at, c in enumerate(layout.owners) if c.kind != TIME]
+    rising = [column for column in numbers if _is_monotone(column)]
+    dated = any(_is_monotone(events.numbers[:, at]) for at in times)
+    if len(layout.places) > 1 and (dated or any(map(_is_counter, rising))):
+        return False
+    if y.ndim == 1 and _is_grouped(y):
+        return by_class
+    if rising or any(_is_monotone(abs(column)) for column in numbers):
         return True
-    if y.ndim > 1 and any(map(_is_monotone, y.T)):
-        return True
-    kinds = [column.kind for column in layout.owners]
-    found = [column for column in numbers.T if _is_monotone(column)]
-    counts = any((column % 1 == 0).all() and np.diff(column).all() for column in found)
-    return bool(found) and not (len(layout.columns) > 1 and (counts or TIME in kinds))
+    if not by_class:
+        return y.ndim > 1 and any(map(_is_monotone, y.T))
+    slots = [place.slot for place in layout.places.values() if place.field.category]
+    return any(map(_is_grouped, events.keys.T[slots])) or (
+        y.ndim > 1 and any(map(_is_monotone, y.T))
+    )
+
+
+def _is_time(field: Field) -> bool:
+    return field.quantity is not None and field.quantity.kind == TIME
+
+
+def _steps(column: np.ndarray) -> np.ndarray:
+    return np.diff(column[~np.isnan(column)])
 
 
 def _is_monotone(column: np.ndarray) -> bool:
-    steps = np.diff(column[~np.isnan(column)])
-    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
+    """Nearly, so that a table of sorted pages counts."""
+    steps = _steps(column)
+    up, down = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
+    return bool(up + down and min(up, down) <= 0.05 * (up + down))
+
+
+def _is_counter(column: np.ndarray) -> bool:
+    """Whether it moves at nearly every row, by whole or equal steps."""
+    steps = _steps(column)
+    even = np.isclose(steps, np.median(steps), rtol=0.05, atol=0) | (steps % 1 == 0)
+    return bool(np.mean(even & (steps != 0)) > 0.9)
+
+
+def _is_grouped(column: np.ndarray) -> bool:
+    """Whether each of its values comes in one run."""
+    runs, values = 1 + np.count_nonzero(np.diff(column)), len(np.unique(column))
+    return bool(1 < runs <= values <= len(column) / 2)

@@ -105,10 +105,10 @@ class OneRow:
             pipeline.encoder.targets.floor[0] = -np.inf
         answer = self.answer(True)
         self._backlog.append((self._row.inputs.tobytes(), y, answer))
-        if len(self._backlog) == _BACKLOG or self._outcome == scale.WANTS_RANGE:
+        if len(self._backlog) == _BACKLOG or self._outcome == scale.WANTS_MORE:
             self.catch_up()
-        if self._outcome == scale.WANTS_RANGE:
-            pipeline.add_ranges()
+        if self._outcome == scale.WANTS_MORE:
+            pipeline.add_inputs()
         return answer, self._alarm[-1] > alarms
 
     def catch_up(self) -> None:

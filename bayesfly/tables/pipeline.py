@@ -119,11 +119,11 @@ class Pipeline:
                 self.warm_up.hold(events.numbers[part], batch)
                 if len(batch.x) == size:
                     self._rescale(self.warm_up.rows(layout.numbers))
-            self.add_ranges()
+            self.add_inputs()
         return np.concatenate(hits)
 
-    def add_ranges(self) -> None:
-        """Give the ranges that want one a scale, and the model an input for it."""
+    def add_inputs(self) -> None:
+        """Add the scales that are due, and give the model an input for each."""
         self._add_scales()
         self._grow(self.encoder.width)
 
@@ -153,7 +153,7 @@ class Pipeline:
         return Batch(padded([part.x for part in parts], 0), categories=categories)
 
     def _add_scales(self) -> None:
-        self.encoder.add_ranges(room=self.fits(self.model.n_classes, 2 * self.encoder.width))
+        self.encoder.add_scales(room=self.fits(self.model.n_classes, 2 * self.encoder.width))
 
     def _relative(self, weights: np.ndarray) -> np.ndarray:
         """For a head whose windows count rows, each weight over the mean of those so far."""
@@ -180,14 +180,19 @@ class Pipeline:
         weight = None if (batch.weight == 1).all() else batch.weight
         batch, hits = batch._replace(y=self._targets(batch.y), weight=weight), np.zeros(len(kept))
         if kept.any():
-            hits[kept] = self.learner.learn(batch if kept.all() else batch.rows(kept), together)
+            batch = batch if kept.all() else batch.rows(kept)
+            hits[kept] = self.learner.trainer.learn_batch(batch, together, clean=True)
         return hits
 
     def _targets(self, y: np.ndarray) -> np.ndarray:
         if not self.config.regression:
             return y
         found = self.encoder.targets.standardised(y)
-        return found.clip(-_FARTHEST, _FARTHEST) if self.model.head.layers() else found
+        return (
+            found.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
+            if self.model.head.layers()
+            else found
+        )
 
     def _grow(self, numbers: int) -> None:
         self.model.make_room(numbers, self.encoder.vocabulary.room, self.config.seed)

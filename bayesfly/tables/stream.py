@@ -95,7 +95,7 @@ class Stream:
                 merged = (merged > 0).astype(float)
             weights = np.zeros(len(y))
             weights[chosen] = merged
-        if not pipeline.encoder.follows or not arranging.is_sorted(layout, events.numbers, y):
+        if not arranging.is_sorted(layout, events, y, by_class=pipeline.encoder.follows):
             return iter(listed), y, weights
         order = np.random.default_rng(pipeline.config.seed).permutation(len(y))
         parts = (order[start : start + BLOCK] for start in range(0, len(y), BLOCK))

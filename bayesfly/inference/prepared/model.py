@@ -216,6 +216,7 @@ class PreparedModel:
     def _read_layout(self) -> list[int]:
         """This runs at every live step, hence loops that stay inside the interpreter's C code."""
         return [
+            0 if self.structure.head is None else self.structure.head.out_features,
             *map(id, itertools.chain(*self._tables)),
             *map(Tensor.data_ptr, self.tensors),
             *map(Tensor.numel, self.tensors),

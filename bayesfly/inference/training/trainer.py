@@ -132,15 +132,21 @@ class Trainer:
                 return found[0] if len(found) == 1 else np.concatenate(found)
             block = _part(block, steps, None)
 
-    def learn_batch(self, batch: Batch, together: bool) -> np.ndarray:
-        """A step for each row. Returns whether each was predicted, or NaN."""
+    def learn_batch(self, batch: Batch, together: bool, clean: bool = False) -> np.ndarray:
+        """A step for each row. Returns whether each was predicted, or NaN.
+
+        A ``clean`` batch is known to be sound, and to have the types that the model takes.
+        """
         with self.turns:
             engines, likelihood, task = self.engines(), self.state.likelihood, batch.task
             prepared = engines.binding.prepared
             x, categories = prepared.unpack(batch)
             try:
-                rows = prepared.intake.pair(x, batch.y, True, task, likelihood)
-                rows = prepared.intake.clean(rows, likelihood)
+                if clean:
+                    rows = Rows(x, cast(np.ndarray, batch.y), prepared.intake.shaped(x, task)[1])
+                else:
+                    rows = prepared.intake.pair(x, batch.y, True, task, likelihood)
+                    rows = prepared.intake.clean(rows, likelihood)
                 weights = _clean_weights(batch.weight, len(x), prepared.structure.learns_itself)
                 scores = self.learn(
                     engines,

@@ -17,7 +17,7 @@ from bayesfly.tables.columns.tables import Blocks
 
 # How the first rows came: by name in a table or a dict, or by position, dense or wide and sparse.
 NAMED, DICTS, POSITIONS, LOOSE = "table", "dicts", "array", "sparse"
-_SETTLED = 10  # rows that show whether dicts keep their keys, and late keys that show they do not
+_SETTLED = 10  # rows that show whether dicts keep their keys
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _check_keys(rows: Sequence[Mapping[Any, Any]], columns: Columns, seen: int) 
                     f"so its keys are 0 to {columns.width - 1}"
                 )
     known = columns.names
-    open_ended = seen < _SETTLED or len(known) > columns.width + _SETTLED
+    open_ended = seen < _SETTLED or len(known) >= 2 * columns.width
     for keys in dict.fromkeys(map(tuple, rows)):
         names = [str(key) for key in keys]
         _check_distinct(names)

@@ -55,16 +55,15 @@ class TableEncoder:
         return Batch(self.numbers(events.numbers), categories=self._categories(events, False))
 
     def learn(self, events: Events) -> Batch:
-        """Encode rows, and count them. It stops early at a row after which `add_ranges` is due."""
+        """Encode rows, and count them. It stops early at a row after which `add_scales` is due."""
         x = np.zeros((len(events.numbers), self.width), np.float32)
         numbers = np.ascontiguousarray(events.numbers)
         done, _ = scale.standardise(self.scales, numbers, True, self.follows, x)
         return Batch(x[:done], categories=self._categories(events.rows(slice(done)), True))
 
-    def add_ranges(self, room: bool) -> None:
-        """Give a scale to each range that wants one. Without ``room``, they go on as they are."""
-        if self.scales["wanted"].any():
-            self.scales = scale.with_ranges(self.scales, room)
+    def add_scales(self, room: bool) -> None:
+        """Those that new ranges and sentinels are due."""
+        self.scales = scale.with_added(self.scales, room)
 
     def numbers(self, numbers: np.ndarray) -> np.ndarray:
         assert numbers.shape[1] == self.columns.layout.numbers

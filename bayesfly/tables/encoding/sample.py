@@ -28,8 +28,10 @@ def rounded(value: float) -> float:
 
 
 @part
-def checksum(value: float) -> float:
-    return float(int(math.frexp(value)[0] * 2.0**48) % 251)
+def checksum(value: float, prime: int) -> float:
+    """From 1 to ``prime``."""
+    fraction, exponent = math.frexp(value)
+    return float(1 + (int(fraction * 2.0**48) + 7919 * exponent) % prime)
 
 
 @part

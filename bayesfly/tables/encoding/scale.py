@@ -7,7 +7,8 @@ are skewed and span orders of magnitude is read on a logarithmic scale.
 
 When a column stays for long in a range that its scale cannot resolve, as after a change of unit or
 level, that range gets a scale of its own beside the old one. Its input is 0 outside the range, so
-what a model knows of the old values goes on holding.
+what a model knows of the old values goes on holding. A far value that keeps coming back, such as
+-9999, gets a flag of its own in the same way, and counts as missing for the rest.
 """
 
 import math
@@ -20,9 +21,9 @@ from bayesfly.common.records import record
 from bayesfly.tables.encoding import sample
 
 # A column's own scale; one that comes standardised, as the calendar's numbers do; that of a range;
-# and checkpoint format 1's, which is not squashed.
-OWN, GIVEN, RANGE, LINEAR = range(4)
-UNCHANGED, CHANGED, WANTS_RANGE = range(3)
+# checkpoint format 1's, which is not squashed; and a flag for a sentinel.
+OWN, GIVEN, RANGE, LINEAR, SENTINEL = range(5)
+UNCHANGED, CHANGED, WANTS_MORE = range(3)
 
 _SPAN = 10_000  # rows over which the statistics are averaged
 _CLIP = 8.0  # deviations
@@ -30,6 +31,11 @@ _LARGEST = 6.0  # of a squashed value
 _YOUTH = 64  # rows after a column's first change, for which it is held exactly, at most
 _SAMPLE_WORTH = 1024  # rows times distinct values, at which a sample is complete
 _UNRESOLVED = 0.3  # the squashed width of a range, below which it needs its own scale
+_COARSE = 16.0  # the width of a range in spreads, above which most of it is squashed flat
+_FAR, _RECURS = 6.0, 3  # deviations and times, that make a value a sentinel
+_SENTINELS = 3  # of one column
+_HASHES = 1_000_003
+_FLAG = 2.0
 _PATIENCE = 192  # rows in such a range. It doubles with each scale that the column gains.
 
 SCALE = record(
@@ -39,7 +45,7 @@ SCALE = record(
     centre=(),  # the two that are applied. The spread of a constant column is 0.
     spread=(),
     emphasis=(),  # a factor on the result
-    reach=(),  # of a range, from its centre
+    reach=(),  # of a range, from its centre. It also leaves out `deviation` about `mean`.
     rows=(),
     mean=(),
     deviation=(),
@@ -52,6 +58,9 @@ SCALE = record(
     stay=(),  # for how many rows
     ranges=(),  # that have a scale of their own
     wanted=(),  # whether the present one is due for that
+    sentinels=_SENTINELS,  # their hashes
+    suspect=(),  # the hash of the latest far value
+    recurred=(),
 )
 
 
@@ -70,6 +79,16 @@ def _squashed(scale: Any, bent: float) -> float:
 
 
 @part
+def _is_sentinel(scale: Any, value: float) -> bool:
+    if not scale.sentinels[0]:
+        return False
+    found, hashed = False, sample.checksum(value, _HASHES)
+    for sentinel in scale.sentinels:
+        found |= sentinel == hashed
+    return found
+
+
+@part
 def _standardised(scale: Any, value: float) -> float:
     """A missing value is 0. So is any value of a column that has had none."""
     if math.isnan(value):
@@ -78,8 +97,14 @@ def _standardised(scale: Any, value: float) -> float:
         return value
     if scale.kind == LINEAR:
         return min(max((value - scale.centre) / scale.spread, -1e9), 1e9) if scale.spread else 0.0
+    if scale.kind == SENTINEL:
+        return _FLAG if _is_sentinel(scale, value) else 0.0
     bent = _bent(scale, value)
-    if not scale.rows or (scale.kind == RANGE and abs(bent - scale.centre) > scale.reach):
+    if not scale.rows or _is_sentinel(scale, value):
+        return 0.0
+    if scale.kind == RANGE and (
+        abs(bent - scale.centre) > scale.reach or abs(bent - scale.mean) < scale.deviation
+    ):
         return 0.0
     return float(_squashed(scale, bent) * scale.emphasis)
 
@@ -158,7 +183,9 @@ def _follow_range(scale: Any) -> None:
     middle = (low + high) / 2
     if scale.size > 1 and not too_coarse:
         wider = min(low, scale.low), max(high, scale.high)
-        if scale.stay and _squashed(scale, wider[1]) - _squashed(scale, wider[0]) < _UNRESOLVED:
+        narrow = _squashed(scale, wider[1]) - _squashed(scale, wider[0]) < _UNRESOLVED
+        overlaps = low <= scale.high and high >= scale.low  # as no two samples of a counter do
+        if scale.stay and overlaps and (narrow or high - low > _COARSE * scale.spread):
             low, high = wider
             scale.wanted = scale.stay + scale.sampled >= _PATIENCE * 2**scale.ranges
         else:
@@ -172,11 +199,15 @@ def _follow_range(scale: Any) -> None:
 @part
 def _observe(scale: Any, value: float, follows: bool) -> None:
     scale.rows += 1
+    known = scale.grown or scale.size >= 8
+    if known and abs(_bent(scale, value) - scale.mean) > _FAR * scale.deviation:
+        hashed = sample.checksum(value, _HASHES)
+        scale.recurred, scale.suspect = scale.recurred + 1 if hashed == scale.suspect else 1, hashed
     if not scale.grown:
         _observe_young(scale, value, follows)
         return
     distance = min(max((_bent(scale, value) - scale.anchor) / scale.deviation, -1e150), 1e150)
-    sample.add(scale, sample.rounded(distance), sample.checksum(value))
+    sample.add(scale, sample.rounded(distance), sample.checksum(value, 251))
     scale.sampled += 1
     if scale.sampled * scale.size >= _SAMPLE_WORTH or scale.size == sample.SIZE:
         _follow_range(scale)
@@ -193,7 +224,7 @@ def standardise(
     """Write each row's standardised values to ``out``, and then count it if ``learn``.
 
     Unless the scales ``follows`` their statistics, they stay as they are once a column is grown.
-    Returns the rows done, which end at one that wants `with_ranges`, and what became of ``out``.
+    Returns the rows done, which end at one that wants `with_added`, and what became of ``out``.
     """
     outcome = UNCHANGED
     for row in range(len(numbers)):
@@ -204,18 +235,18 @@ def standardise(
             if found != out[row, column]:
                 outcome = max(outcome, CHANGED)
             out[row, column] = found
-            if learn and scale.kind == OWN and not math.isnan(value):
+            if learn and scale.kind == OWN and value == value and not _is_sentinel(scale, value):
                 _observe(scale, value, follows)
-                if scale.wanted:
-                    outcome = WANTS_RANGE
-        if outcome == WANTS_RANGE:
+                if scale.wanted or (scale.recurred >= _RECURS and not scale.sentinels[-1]):
+                    outcome = WANTS_MORE
+        if outcome == WANTS_MORE:
             return row + 1, outcome
     return len(numbers), outcome
 
 
 def extended(scales: np.ndarray, given: list[bool]) -> np.ndarray:
     """With a fresh scale for each further number. ``given`` covers the old numbers too."""
-    old = np.count_nonzero(scales["kind"] != RANGE)
+    old = np.count_nonzero(~np.isin(scales["kind"], (RANGE, SENTINEL)))
     if old == len(given):
         return scales
     new = np.zeros(len(given) - old, SCALE)
@@ -224,24 +255,45 @@ def extended(scales: np.ndarray, given: list[bool]) -> np.ndarray:
     return np.concatenate([scales, new])
 
 
-def with_ranges(scales: np.ndarray, room: bool) -> np.ndarray:
-    """With a scale for each range that is wanted, unless an earlier one resolves it."""
-    ranges, new = scales[scales["kind"] == RANGE], []
+def with_added(scales: np.ndarray, room: bool) -> np.ndarray:
+    """With the ranges and the sentinels' flags that are due. Without ``room``, they are dropped."""
+    new = []
     for at in np.flatnonzero(scales["wanted"]):
         own = scales[at]
         own["wanted"] = own["stay"] = 0
-        middle, width = (own["low"] + own["high"]) / 2, own["high"] - own["low"]
-        earlier = ranges[ranges["source"] == own["source"]]
-        near = np.abs(middle - earlier["centre"]) < 4 * earlier["spread"]
-        if room and width > 0 and not (near & (width > _UNRESOLVED * earlier["spread"])).any():
+        if room and (scale := _range(own, scales)) is not None:
             own["ranges"] += 1
-            gap = abs(middle - own["centre"]) - 4 * own["spread"]
-            scale = np.zeros(1, SCALE)
-            scale[["kind", "source", "knee"]] = RANGE, own["source"], own["knee"]
-            scale[["centre", "spread", "reach"]] = middle, width / 3, max(2 * width, gap / 2)
-            scale["rows"] = scale["emphasis"] = 1
             new.append(scale)
+    for at in np.flatnonzero(scales["recurred"] >= _RECURS):
+        own = scales[at]
+        own["recurred"] = 0
+        if room and not own["sentinels"][-1]:
+            own["sentinels"][np.count_nonzero(own["sentinels"])] = own["suspect"]
+            new.append(_beside(own, SENTINEL))
+            new[-1]["sentinels"][0, 0] = own["suspect"]
     return np.concatenate([scales, *new]) if new else scales
+
+
+def _beside(own: Any, kind: int) -> np.ndarray:
+    scale = np.zeros(1, SCALE)
+    scale[["kind", "source", "knee", "rows", "emphasis"]] = kind, own["source"], own["knee"], 1, 1
+    return scale
+
+
+def _range(own: Any, scales: np.ndarray) -> np.ndarray | None:
+    """A scale for the range in which a column has stayed, unless an earlier one resolves it."""
+    middle, width = (own["low"] + own["high"]) / 2, own["high"] - own["low"]
+    earlier = scales[(scales["kind"] == RANGE) & (scales["source"] == own["source"])]
+    near = np.abs(middle - earlier["centre"]) < 4 * earlier["spread"]
+    fitting = (width > _UNRESOLVED * earlier["spread"]) & (width < _COARSE * earlier["spread"])
+    if width <= 0 or (near & fitting).any():
+        return None
+    scale, old = _beside(own, RANGE), 4 * own["spread"]
+    scale[["centre", "spread", "reach"]] = middle, width / 3, 2 * width
+    if abs(middle - own["centre"]) > old or width > 2 * old:  # the old values lie elsewhere
+        scale[["mean", "deviation"]] = own["centre"], old
+        scale["reach"] = max(2 * width, abs(middle - own["centre"]) / 2)
+    return scale
 
 
 def refix(scales: np.ndarray) -> None:

@@ -78,11 +78,13 @@ def adjust_widths(trust: Any, then: Any, ratio: float, share: float, horizon: in
 
 
 @part
-def track(trust: Any, error: float, spread: float, rows: float) -> None:
+def track(trust: Any, error: float, spread: float, rows: float, share: float, horizon: int) -> None:
     """Update the means of recent errors. One wild error moves them little, and a run much."""
     usual = max(trust.fast_error, trust.slow_error) if rows > 2 else math.inf
-    trust.fast_error += max(0.2, 1 / rows) * (min(error, 20 * usual) - trust.fast_error)
-    trust.slow_error += max(0.02, 1 / rows) * (min(error, 5 * usual) - trust.slow_error)
+    fast = max(share / (5 + horizon / 2), 1 / rows)
+    slow = max(share / (50 + horizon), 1 / rows)
+    trust.fast_error += fast * (min(error, 20 * usual) - trust.fast_error)
+    trust.slow_error += slow * (min(error, 5 * usual) - trust.slow_error)
     if rows <= FIRST_TARGETS:  # an early wild error is forgiven once the scale has seen through it
         trust.fast_error = min(trust.fast_error, 3 * spread)
         trust.slow_error = min(trust.slow_error, 3 * spread)

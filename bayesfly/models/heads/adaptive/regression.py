@@ -20,6 +20,7 @@ from bayesfly.models.heads.adaptive.state import (
     FIRST_TARGETS,
     FURTHER,
     GRADIENTS,
+    JUDGE,
     LAST,
     MEAN,
     MEANS,
@@ -80,16 +81,25 @@ def _answer(
 
 @part
 def _judge(
-    stack: Any, trust: Any, past: Any, given: float, weight: float, horizon: int, c: int, work: Work
+    stack: Any,
+    trust: Any,
+    past: Any,
+    given: float,
+    weight: float,
+    variance: float,
+    horizon: int,
+    together: bool,
+    c: int,
+    work: Work,
 ) -> None:
     """The stack learns from the scores that the row had when it was predicted.
 
-    Its loss is the squared error, so it aims at the mean however skewed the targets are. A
-    score's weight drifts less the worse that score is beside the stack, since it must be known
-    all the more exactly.
+    Its loss is the squared error, so it aims at the mean however skewed the targets are, and a row
+    counts less if a large ``variance`` was predicted for it. A score's weight drifts less the worse
+    that score is beside the stack, since it must be known all the more exactly.
     """
     scores, spread = work.scores[c], targets.spread_of(past)
-    target, rate = (given - past.centre) / spread, 1 / min(past.weight, 500)
+    target, rate = (given - past.centre) / spread, min(weight, 1.0) / min(past.weight, 500)
     error = target - _stacked(trust, scores)
     stack.noise += rate * (error**2 + 1e-12 - stack.noise)
     plain_error = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
@@ -99,15 +109,49 @@ def _judge(
         stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
         drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
         stacking.loosen(stack.covariance, i, drift)
-    precision = weight / stack.noise
-    gradient = precision * error
+    direction, precision = scores, weight / stack.noise
+    if together:
+        direction = work.terms[0]
+        centred, share = _centre(work.batch[c], scores, target, weight, direction)
+        error, precision = centred - _stacked(trust, direction), precision * share
+    elif not horizon:
+        precision = weight / (0.2 * stack.noise + 0.8 * variance / spread**2)
     stacking.kalman_step(
-        trust.weights, stack.covariance, scores, gradient, precision, work.terms[1]
+        trust.weights, stack.covariance, direction, precision * error, precision, work.terms[1]
     )
     for readout in range(READOUTS):
         loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
         stack.readout_losses[readout] += stacking.READOUT_RATE * (
             loss - stack.readout_losses[readout]
+        )
+
+
+@part
+def _centre(
+    batch: np.ndarray, scores: np.ndarray, target: float, weight: float, direction: np.ndarray
+) -> tuple[float, float]:
+    """A row's scores and target less the means of the batch's earlier rows, and its share.
+
+    Rows that were predicted together share one error of level. Taken row by row, the stack would
+    fit that with the scores that stood still, and be sure of it. So it counts once, in `_close`.
+    """
+    batch[-1] += weight
+    rate, centred = weight / batch[-1], target - batch[SCORES]
+    batch[SCORES] += rate * centred
+    for i in range(SCORES):
+        direction[i] = scores[i] - batch[i]
+        batch[i] += rate * direction[i]
+    return centred, 1 - rate
+
+
+@part
+def _close(stack: Any, trust: Any, batch: np.ndarray, work: Work) -> None:
+    """Learn from a batch's means, as from one row."""
+    if batch[-1]:
+        error = batch[SCORES] - _stacked(trust, batch)
+        precision = 1 / (stack.noise / batch[-1] + error**2)
+        stacking.kalman_step(
+            trust.weights, stack.covariance, batch, precision * error, precision, work.terms[1]
         )
 
 
@@ -174,17 +218,31 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     _score(past, own[category], fired[category] > 0, scores)
                     _answer(past, work.trust[c], loudness, count, c, work, out[row])
                 if answers and mode != PREDICT and past.weight:
-                    miss = abs(given - out[row, MEAN, c])
+                    miss, share = abs(given - out[row, MEAN, c]), min(weight, 1.0)
+                    variance = out[row, NOISE, c] + out[row, EPISTEMIC, c]
                     if past.weight > 2:
-                        deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
-                        ratio, share = noise.DEVIATION * miss / deviation, min(weight, 1.0)
+                        ratio = noise.DEVIATION * miss / math.sqrt(variance)
                         noise.learn(stack, trust, loudness, count, ratio, share, horizon, work)
                         noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
-                    noise.track(trust, miss, spread, past.weight)
+                    noise.track(trust, miss, spread, past.weight, share, horizon)
                     if not targets.is_stray(past, given):
                         if past.variance and past.weight >= targets.ENOUGH:
-                            _judge(stack, trust, past, given, weight, horizon, c, work)
+                            together = mode == JUDGE
+                            _judge(
+                                stack,
+                                trust,
+                                past,
+                                given,
+                                weight,
+                                variance,
+                                horizon,
+                                together,
+                                c,
+                                work,
+                            )
                         _choose_group(stack, trust, own, fired, categories, given, past.last)
+                if mode == JUDGE and number == len(out) - 1:
+                    _close(stack, trust, work.batch[c], work)
                 if learns:
                     if copy == 0 and past.weight:
                         miss = abs((given - past.centre) / spread - scores[SETTLED])

@@ -115,4 +115,5 @@ class Work(NamedTuple):
     target: np.ndarray  # (outputs,): one-hot, or standardised
     stacked: np.ndarray  # (outputs,): the stack's prediction
     terms: np.ndarray  # (3, SCORES): scratch for the stack's filters
+    batch: np.ndarray  # (stacks, SCORES + 2): a batch's mean scores, mean target and weight so far
     trust: np.ndarray  # (stacks,): as it was when the row was predicted

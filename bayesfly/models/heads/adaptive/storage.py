@@ -130,6 +130,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         target=np.zeros(sizes.outputs),
         stacked=np.zeros(sizes.outputs),
         terms=np.zeros((3, layout.SCORES)),
+        batch=np.zeros((sizes.stacks, layout.SCORES + 2)),
         trust=np.zeros(sizes.stacks, layout.TRUST),
     )
 

@@ -42,12 +42,12 @@ def remember(
 ) -> float:
     """Note a target and what was predicted for it. Returns it in standard units.
 
-    A stray is clipped. A run of them that lie close together is a new level, to which the centre
+    A stray counts as what was predicted for it. A run of them that lie close together is a new level, to which the centre
     jumps, so that all that the readouts know goes on holding. Any other run is a new spread.
     """
     if past.weight == 0:
         past.centre = past.last = past.smooth = given
-    reach, spread, stray = _reach(past), spread_of(past), is_stray(past, given)
+    spread, stray = spread_of(past), is_stray(past, given)
     together = stray and past.far > 0 and abs(given - past.given) < FAR * spread
     if not together:
         strays.note(past.largest, abs(given - past.centre))
@@ -57,7 +57,7 @@ def remember(
         past.far = past.level = 0
     target, centre, past.given = given, past.centre, given
     if past.far and past.far <= _RUN:
-        target = min(max(given, centre - reach), centre + reach)
+        target = centre + spread * scores[0]
     past.said[0], past.said[1] = centre + spread * scores[0], centre + spread * scores[1]
     past.said[2] = centre + spread * scores[FILTERED]
     for category in categories:
