@@ -50,16 +50,14 @@ def is_sorted(layout: Layout, events: Events, y: np.ndarray, by_class: bool) -> 
     dated = any(_is_monotone(events.numbers[:, at]) for at in times)
     if len(layout.places) > 1 and (dated or any(map(_is_counter, rising))):
         return False
-    if y.ndim == 1 and _is_grouped(y):
-        return by_class
     if rising or any(_is_monotone(abs(column)) for column in numbers):
         return True
+    if y.ndim > 1 and any(map(_is_monotone, y.T)):
+        return True
     if not by_class:
-        return y.ndim > 1 and any(map(_is_monotone, y.T))
+        return False
     slots = [place.slot for place in layout.places.values() if place.field.category]
-    return any(map(_is_grouped, events.keys.T[slots])) or (
-        y.ndim > 1 and any(map(_is_monotone, y.T))
-    )
+    return any(map(_is_grouped, events.keys.T[slots])) or (y.ndim == 1 and _is_grouped(y))
 
 
 def _is_time(field: Field) -> bool:

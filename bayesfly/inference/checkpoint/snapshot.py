@@ -208,7 +208,10 @@ def _check_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
     )
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else None for side in (own, weights))
-        resizes = name.endswith(("mu_prior", "_extra_state", ".past")) and None not in (here, there)
+        resizes = name.endswith(("mu_prior", "_extra_state", ".past", ".stacks")) and None not in (
+            here,
+            there,
+        )
         if here != there and not resizes and not name.startswith(optional):
             raise CheckpointError(
                 f"the checkpoint does not fit the model: the shape of {name} is "

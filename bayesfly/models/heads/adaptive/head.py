@@ -275,8 +275,7 @@ class AdaptiveHead(Head):
         return self  # its arrays stay in host memory, and keep their types
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if (past := state.get(prefix + "past")) is not None:
-            state[prefix + "past"] = storage.upgraded_past(past)
+        storage.upgrade(state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 
 

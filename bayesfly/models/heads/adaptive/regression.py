@@ -3,7 +3,7 @@
 The readouts learn targets that are standardised by the earlier ones. Each output has its own stack:
 a Kalman filter over the readouts' predictions, the latest targets, and what the readouts had
 predicted for those, which lets it carry their errors forward. While repeating a last target does
-better, that takes its place.
+better, that takes its place. When labels come late, `convex` gives the weights.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from bayesfly.common.alarm import listen
 from bayesfly.common.lean import entry, part
-from bayesfly.models.heads.adaptive import job, noise, readouts, stacking, targets
+from bayesfly.models.heads.adaptive import convex, job, noise, readouts, stacking, targets
 from bayesfly.models.heads.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
@@ -37,6 +37,7 @@ from bayesfly.models.heads.adaptive.state import (
 )
 
 _PRIOR = 0.5  # the variance of the mean-field readouts' weights
+_CLIP = 0.5  # deviations, beyond which an error's pull on the stack grows no further
 _BEFORE_LAST, _SAID = FURTHER, FURTHER + 1
 
 
@@ -80,78 +81,71 @@ def _answer(
 
 
 @part
+def _filter(
+    stack: Any,
+    trust: Any,
+    target: float,
+    weight: float,
+    rate: float,
+    deviation: float,
+    horizon: int,
+    c: int,
+    work: Work,
+) -> None:
+    """A step of the stack's Kalman filter, given the ``deviation`` that was predicted for the row.
+
+    A large error counts less. What that takes off the errors is put back on average, so the stack
+    aims at the mean however skewed the targets are. A score's weight drifts less the worse that
+    score is beside the stack, since it must be known all the more exactly.
+    """
+    scores = work.scores[c]
+    own_miss = target - work.stacked[c]
+    plain_miss = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
+    gain = 0.05 * (own_miss**2 - plain_miss**2) / stack.noise
+    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
+    for i in range(SCORES):
+        stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
+        drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
+        stacking.loosen(stack.covariance, i, drift)
+    deviation = math.sqrt(0.5 * stack.noise + 0.5 * deviation**2)
+    error = (target - _stacked(trust, scores)) / deviation
+    share = 1 / max(1.0, abs(error) / _CLIP)
+    stack.skew += rate * (min(max(error * (1 - share), -30.0), 30.0) - stack.skew)
+    gradient, curvature = (error * share + stack.skew) / deviation, share / deviation**2
+    stacking.kalman_step(
+        trust.weights,
+        stack.covariance,
+        scores,
+        weight * gradient,
+        weight * curvature,
+        work.terms[1],
+    )
+
+
+@part
 def _judge(
     stack: Any,
     trust: Any,
     past: Any,
     given: float,
     weight: float,
-    variance: float,
+    deviation: float,
     horizon: int,
-    together: bool,
     c: int,
     work: Work,
 ) -> None:
-    """The stack learns from the scores that the row had when it was predicted.
-
-    Its loss is the squared error, so it aims at the mean however skewed the targets are, and a row
-    counts less if a large ``variance`` was predicted for it. A score's weight drifts less the worse
-    that score is beside the stack, since it must be known all the more exactly.
-    """
+    """The stack learns from the scores that the row had when it was predicted."""
     scores, spread = work.scores[c], targets.spread_of(past)
     target, rate = (given - past.centre) / spread, min(weight, 1.0) / min(past.weight, 500)
-    error = target - _stacked(trust, scores)
-    stack.noise += rate * (error**2 + 1e-12 - stack.noise)
-    plain_error = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
-    gain = 0.05 * ((target - work.stacked[c]) ** 2 - plain_error**2) / stack.noise
-    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
-    for i in range(SCORES):
-        stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
-        drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
-        stacking.loosen(stack.covariance, i, drift)
-    direction, precision = scores, weight / stack.noise
-    if together:
-        direction = work.terms[0]
-        centred, share = _centre(work.batch[c], scores, target, weight, direction)
-        error, precision = centred - _stacked(trust, direction), precision * share
-    elif not horizon:
-        precision = weight / (0.2 * stack.noise + 0.8 * variance / spread**2)
-    stacking.kalman_step(
-        trust.weights, stack.covariance, direction, precision * error, precision, work.terms[1]
-    )
+    stack.noise += rate * ((target - _stacked(trust, scores)) ** 2 + 1e-12 - stack.noise)
+    if horizon >= convex.LONG:
+        convex.note(stack, scores, target, weight, horizon)
+    else:
+        _filter(stack, trust, target, weight, rate, deviation / spread, horizon, c, work)
     for readout in range(READOUTS):
         loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
         stack.readout_losses[readout] += stacking.READOUT_RATE * (
             loss - stack.readout_losses[readout]
-        )
-
-
-@part
-def _centre(
-    batch: np.ndarray, scores: np.ndarray, target: float, weight: float, direction: np.ndarray
-) -> tuple[float, float]:
-    """A row's scores and target less the means of the batch's earlier rows, and its share.
-
-    Rows that were predicted together share one error of level. Taken row by row, the stack would
-    fit that with the scores that stood still, and be sure of it. So it counts once, in `_close`.
-    """
-    batch[-1] += weight
-    rate, centred = weight / batch[-1], target - batch[SCORES]
-    batch[SCORES] += rate * centred
-    for i in range(SCORES):
-        direction[i] = scores[i] - batch[i]
-        batch[i] += rate * direction[i]
-    return centred, 1 - rate
-
-
-@part
-def _close(stack: Any, trust: Any, batch: np.ndarray, work: Work) -> None:
-    """Learn from a batch's means, as from one row."""
-    if batch[-1]:
-        error = batch[SCORES] - _stacked(trust, batch)
-        precision = 1 / (stack.noise / batch[-1] + error**2)
-        stacking.kalman_step(
-            trust.weights, stack.covariance, batch, precision * error, precision, work.terms[1]
         )
 
 
@@ -219,30 +213,19 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     _answer(past, work.trust[c], loudness, count, c, work, out[row])
                 if answers and mode != PREDICT and past.weight:
                     miss, share = abs(given - out[row, MEAN, c]), min(weight, 1.0)
-                    variance = out[row, NOISE, c] + out[row, EPISTEMIC, c]
+                    deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
                     if past.weight > 2:
-                        ratio = noise.DEVIATION * miss / math.sqrt(variance)
+                        ratio = noise.DEVIATION * miss / deviation
                         noise.learn(stack, trust, loudness, count, ratio, share, horizon, work)
                         noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
                     noise.track(trust, miss, spread, past.weight, share, horizon)
                     if not targets.is_stray(past, given):
                         if past.variance and past.weight >= targets.ENOUGH:
-                            together = mode == JUDGE
-                            _judge(
-                                stack,
-                                trust,
-                                past,
-                                given,
-                                weight,
-                                variance,
-                                horizon,
-                                together,
-                                c,
-                                work,
-                            )
+                            _judge(stack, trust, past, given, weight, deviation, horizon, c, work)
                         _choose_group(stack, trust, own, fired, categories, given, past.last)
-                if mode == JUDGE and number == len(out) - 1:
-                    _close(stack, trust, work.batch[c], work)
+                    due = number == len(out) - 1 if mode == JUDGE else now % convex.LONG == 0
+                    if due and horizon >= convex.LONG:
+                        convex.solve(stack, trust, work.terms[0])
                 if learns:
                     if copy == 0 and past.weight:
                         miss = abs((given - past.centre) / spread - scores[SETTLED])

@@ -68,6 +68,8 @@ STACK = record(
     group_gains=GROUPS,  # how much better than a plain guess each column's last targets have been
     lag=(),  # the log odds that a plain guess is better than the stack
     readout_losses=READOUTS,
+    skew=(),  # the mean of what clipping takes off the errors, in deviations
+    errors=(SCORES + 1, SCORES + 1),  # see `convex`
 )
 COUNTERS = record(rows=(), regression=(), groups=(), forgetting=())  # the last is 1 / N
 
@@ -114,6 +116,5 @@ class Work(NamedTuple):
     scores: np.ndarray  # (outputs, SCORES)
     target: np.ndarray  # (outputs,): one-hot, or standardised
     stacked: np.ndarray  # (outputs,): the stack's prediction
-    terms: np.ndarray  # (3, SCORES): scratch for the stack's filters
-    batch: np.ndarray  # (stacks, SCORES + 2): a batch's mean scores, mean target and weight so far
+    terms: np.ndarray  # (3, SCORES + 1): scratch for the stack's filters
     trust: np.ndarray  # (stacks,): as it was when the row was predicted

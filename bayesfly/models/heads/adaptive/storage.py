@@ -105,15 +105,15 @@ def grown(state: State, held: Rows, before: Sizes, after: Sizes) -> tuple[State,
     return new_state, new_held
 
 
-def upgraded_past(past: torch.Tensor) -> torch.Tensor:
-    """A stored ``past``, with the fields that format 2 lacks, and without the first targets."""
-    missing = layout.PAST.itemsize // 8 - past.shape[-1]
-    if missing <= 0:
-        return past
-    past = torch.nn.functional.pad(past.cpu(), (0, missing))
-    found = as_records(past.numpy(), layout.PAST)
-    found["first"][found["weight"] >= layout.FIRST_TARGETS] = 0
-    return past
+def upgrade(tensors: dict[str, torch.Tensor], prefix: str) -> None:
+    """Give stored records the fields that format 2 lacks, and erase the first targets."""
+    for name in ("past", "stacks"):
+        stored, kind = tensors.get(prefix + name), RECORDS[name]
+        if stored is not None and (missing := kind.itemsize // 8 - stored.shape[-1]) > 0:
+            tensors[prefix + name] = stored = torch.nn.functional.pad(stored.cpu(), (0, missing))
+            if name == "past":
+                past = as_records(stored.numpy(), kind)
+                past["first"][past["weight"] >= layout.FIRST_TARGETS] = 0
 
 
 def work_for(sizes: Sizes, slots: int) -> Work:
@@ -129,8 +129,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         scores=np.zeros((sizes.outputs, layout.SCORES)),
         target=np.zeros(sizes.outputs),
         stacked=np.zeros(sizes.outputs),
-        terms=np.zeros((3, layout.SCORES)),
-        batch=np.zeros((sizes.stacks, layout.SCORES + 2)),
+        terms=np.zeros((3, layout.SCORES + 1)),
         trust=np.zeros(sizes.stacks, layout.TRUST),
     )
 

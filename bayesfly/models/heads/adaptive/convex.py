@@ -1,0 +1,52 @@
+"""A regression's stack for labels that come long after their rows were predicted.
+
+All rows of a batch meet the same readouts, so a few batches say little about weights of either
+sign that would cancel the readouts' errors. The weights are therefore those of the best convex
+combination of the scores and the running mean (stacked regression, after Breiman). With E the mean
+product of their errors, they are v / sum(v), where v >= 0 minimises v E v / 2 - sum(v).
+"""
+
+from typing import Any
+
+import numpy as np
+
+from bayesfly.common.lean import part
+from bayesfly.models.heads.adaptive.state import SCORES
+
+LONG = 32  # the horizon from which this takes the place of the Kalman filter
+_MEMORY = 10  # horizons
+_CAUTION = 0.3  # the share by which a score's excess over the best one's error is overstated
+_SWEEPS = 60
+
+
+@part
+def note(stack: Any, scores: np.ndarray, target: float, weight: float, horizon: int) -> None:
+    """Errors count relative to the stack's own of late, so that a bad spell cannot dominate."""
+    errors, keep = stack.errors, 1 - 1 / (_MEMORY * horizon)
+    for i in range(SCORES + 1):
+        error = (target - scores[i] if i < SCORES else target) * weight / stack.noise
+        for j in range(SCORES):
+            errors[i, j] = keep * errors[i, j] + error * (target - scores[j])
+        errors[i, SCORES] = keep * errors[i, SCORES] + error * target
+
+
+@part
+def solve(stack: Any, trust: Any, shares: np.ndarray) -> None:
+    """By coordinate descent, in the scratch ``shares``."""
+    errors, best = stack.errors, stack.errors[0, 0]
+    for i in range(SCORES + 1):
+        best, shares[i] = min(best, errors[i, i]), 0.0
+    if not best > 0:
+        return
+    total = 0.0
+    for _ in range(_SWEEPS):
+        total = 0.0
+        for i in range(SCORES + 1):
+            pull = best
+            for j in range(SCORES + 1):
+                pull -= errors[i, j] * shares[j] if j != i else 0.0
+            shares[i] = max(pull, 0.0) / (errors[i, i] + _CAUTION * (errors[i, i] - 0.99 * best))
+            total += shares[i]
+    for i in range(SCORES):
+        trust.weights[i] = shares[i] / total
+    trust.fallback = 0.0
