@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from bayesfly.models.record import records_in
+
 _Module = TypeVar("_Module", bound=nn.Module)
-# The attribute under which a rule's state stays on a model. It is of no use to a changed copy.
-RULE_STATE = "_bayesfly_rule_state"
 
 
 def copy_of(module: _Module) -> _Module:
@@ -22,6 +22,6 @@ def copy_of(module: _Module) -> _Module:
         for value in (*vars(part).values(), *part.buffers(recurse=False))
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    if RULE_STATE in vars(module):
-        copied[id(vars(module)[RULE_STATE])] = {}
+    # A rule's state and a replay's memory are of no use to a copy that is about to be changed.
+    copied |= {id(record.training): None for record in records_in(module)}
     return copy.deepcopy(module, copied)

@@ -29,8 +29,7 @@ class Record:
         steps: The clock that times forgetting and keys the noise.
         likelihood: The one under which it last learned.
         columns: The names of the features, if the model has learned from a table.
-        stateful_rule: The rule whose state the last ``fit_stream`` call held in its learner.
-        replay: The replay whose memory that call held in its learner.
+        training: The rule, options, seed and replay with which it last learned, and their state.
         sketch_queue: Holds `sketch`, and the rows that it has yet to take in.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
         turns: The lock that every call on the model takes.
@@ -39,8 +38,7 @@ class Record:
     steps: int = 0
     likelihood: Likelihood = field(default_factory=Categorical)
     columns: list[str] | None = None
-    stateful_rule: str | None = None
-    replay: str | None = None
+    training: Any = None
     sketch_queue: SketchQueue = field(default_factory=SketchQueue)
     loads: int = 0
     turns: Turns = field(default_factory=Turns)
@@ -107,6 +105,11 @@ def record_of(model: nn.Module) -> Record:
         lender = _lender(model)
         record = vars(model).setdefault(_ATTRIBUTE, record_of(lender) if lender else Record())
     return record
+
+
+def records_in(model: nn.Module) -> list[Record]:
+    """Those that the model and its parts have so far."""
+    return [vars(part)[_ATTRIBUTE] for part in model.modules() if _ATTRIBUTE in vars(part)]
 
 
 def _lender(model: nn.Module) -> nn.Module | None:

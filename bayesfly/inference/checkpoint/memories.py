@@ -21,6 +21,7 @@ def take(state: LearnerState) -> tuple[dict[str, Any] | None, dict[str, Tensor]]
     tensors = {} if state_dict_has_sketch(model) else record_of(model).sketch_tensors(SKETCH)
     if rehearsal is None:
         return None, tensors
+    rehearsal.catch_up()
     tensors |= {_MEMORY + name: torch.tensor(a) for name, a in rehearsal.replay.memory.items()}
     if rehearsal.x is not None and rehearsal.y is not None:
         tensors |= {
@@ -39,7 +40,7 @@ def restore_rehearsal(
     stored: dict[str, Any] | None, tensors: dict[str, Tensor], given: replays.Choice
 ) -> Rehearsal | None:
     if stored is None:
-        if given is not None:
+        if given:
             raise CheckpointError("the checkpoint has no replay, and replay= was given")
         return None
     try:

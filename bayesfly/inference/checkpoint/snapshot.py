@@ -106,7 +106,7 @@ def restore(
         for name, module in model.named_modules():
             module.training = (prefix + name).rstrip(".") not in evaluating
         for name, record in _records(model).items():
-            for field in ("steps", "likelihood", "columns", "stateful_rule"):
+            for field in ("steps", "likelihood", "columns"):
                 setattr(record, field, getattr(records[name], field))
 
         if not memories.state_dict_has_sketch(model):
@@ -134,14 +134,13 @@ def _describe(record: Record) -> Contents:
         "steps": record.steps,
         "likelihood": likelihoods.describe(record.likelihood),
         "columns": record.columns,
-        "stateful_rule": record.stateful_rule,
     }
 
 
 def _record(stored: Contents, given: likelihoods.Choice) -> Record:
     steps = checks.count("steps", stored["steps"], minimum=0)
     likelihood = _likelihood(stored["likelihood"], given)
-    return Record(steps, likelihood, stored["columns"], stored["stateful_rule"])
+    return Record(steps, likelihood, stored["columns"])
 
 
 def _likelihood(stored: Contents, given: likelihoods.Choice) -> Likelihood:

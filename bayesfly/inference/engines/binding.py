@@ -15,7 +15,6 @@ from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.models.copying import RULE_STATE
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import Record, record_of
@@ -42,8 +41,6 @@ class Binding:
         self.weights = list(self._by_source.values())
         if not self.weights and not prepared.structure.learns_itself:
             raise ValueError("the model has no trainable weights: are they all frozen?")
-        if rule.state_stays_on_model and not earlier:
-            earlier = vars(model).get(RULE_STATE, {})
         self.slots: Slots = {w.name: w.start(earlier.get(w.name, {})) for w in self.weights}
         self.recycler = None
         if isinstance(rule, ContinualBackprop):
@@ -78,12 +75,7 @@ class Binding:
         return self.model
 
     def mark_sampling(self) -> None:
-        """Tell the Gaussians whether their sigma takes part, as the rule decides.
-
-        This comes before each block, so it also leaves on the model what the next learner takes up.
-        """
-        if self.rule.state_stays_on_model:
-            vars(self.model)[RULE_STATE] = self.slots
+        """Tell the Gaussians whether their sigma takes part, as the rule decides."""
         for gaussian in self._trained:
             if gaussian.stochastic != self.rule.bayesian:
                 gaussian.stochastic = self.rule.bayesian

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.common.inputs import Inputs
 from bayesfly.likelihoods.base import Likelihood
 
 MAX_ROWS = 1000
@@ -21,6 +22,7 @@ class Learned(NamedTuple):
         chance: A uniform random number for each row, fixed by the seed and its place in the stream.
         window: The rule's memory window, in rows.
         probs: What the model predicted for class labels before it learned them, else None.
+        batch: The rows of a step.
     """
 
     x: np.ndarray
@@ -29,6 +31,7 @@ class Learned(NamedTuple):
     chance: np.ndarray
     window: float
     probs: np.ndarray | None
+    batch: int = 1
 
 
 class Replay(ABC):
@@ -57,6 +60,7 @@ class Replay(ABC):
 
     name: ClassVar[str] = "replay"
     ahead: ClassVar[int] = 32  # the most real rows for which rehearsed ones are drawn at once
+    period: ClassVar[int] = 1  # it starts or stops `resting` only at multiples of so many rows
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -90,6 +94,25 @@ class Replay(ABC):
     def rehearsed(self) -> int:
         # The rows that a step gains for each real one.
         return self.rows
+
+    @property
+    def resting(self) -> bool:
+        # Whether the next step rehearses nothing.
+        return not self.seen
+
+    def steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
+        # How many of the steps with these targets come before `resting` changes.
+        return 1 if self.resting else len(y) // batch
+
+    def accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
+        # Whether it takes part in the steps of these rows. It may also refuse them, by raising.
+        if not isinstance(x, np.ndarray):
+            raise ValueError(
+                "replay needs each input as one array, not a dict or tuple. Behind a frozen "
+                "encoder, a fly model rehearses that encoder's features"
+            )
+        self.check(x, y)
+        return True
 
     def check(self, x: np.ndarray, y: np.ndarray) -> None:  # noqa: B027
         # Refuse rows that cannot be remembered, before they are learned.

@@ -9,7 +9,6 @@ from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
 from bayesfly.models.sketch import layout
 from bayesfly.models.sketch.clusters import Clusters, Pace
 
-_PACE = np.array(Pace(class_rows=256, stream_rows=0, least=1 / 8, recency=2))
 _MOST_NUMBERS = 2**28  # a gigabyte
 
 
@@ -33,6 +32,7 @@ class GaussianReplay(Replay):
 
     name = "gaussian"
     ahead = 128
+    least_share = 1 / 8  # of a class's rows, which its Gaussian learns from
 
     def __init__(self, rank: int = 64, rows: int = 3) -> None:
         super().__init__(rows)
@@ -62,7 +62,8 @@ class GaussianReplay(Replay):
         clusters = self._current(rows.shape[1])
         clusters.make_room(int(learned.y.max()) + 1)
         ones = np.ones(rows.shape[1], np.float32)
-        clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), _PACE)
+        pace = Pace(class_rows=256, stream_rows=0, least=self.least_share, recency=2)
+        clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), np.array(pace))
         self.memory = clusters.arrays() | {"shape": np.array(learned.x.shape[1:], np.int64)}
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

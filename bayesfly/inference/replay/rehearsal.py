@@ -1,12 +1,12 @@
 """Put rehearsed rows into the steps of real ones, and score the real ones alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
-from bayesfly.common.inputs import Inputs
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
@@ -15,6 +15,7 @@ from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.models.multihead import MultiHead
 
 _DRAWS, _CHANCES = 1, 2  # keys of the two streams of random numbers
+_NO_CHANCE = np.zeros(0)
 
 
 @dataclass
@@ -28,6 +29,14 @@ class Rehearsal:
     replay: Replay
     x: np.ndarray | None = None
     y: np.ndarray | None = None
+    _waiting: list[Learned] = field(default_factory=list)
+
+    @staticmethod
+    def suits(prepared: PreparedModel) -> bool:
+        """Whether the model forgets by gradients, and has one output layer for all rows."""
+        return not (
+            prepared.structure.learns_itself or isinstance(prepared.caller.model, MultiHead)
+        )
 
     def loss(self, prepared: PreparedModel, likelihood: Likelihood) -> Likelihood:
         """What the engines are to descend, if this model can rehearse at all."""
@@ -44,24 +53,41 @@ class Rehearsal:
             raise ValueError(f"replay={self.replay.name!r} needs a head with one compartment")
         return loss
 
-    def check(self, x: Inputs, y: np.ndarray) -> None:
-        if not isinstance(x, np.ndarray):
-            raise ValueError(
-                "replay needs each input as one array, not a dict or tuple. Behind a frozen "
-                "encoder, a fly model rehearses that encoder's features"
-            )
-        self.replay.check(x, y)
-
     def steps_ahead(self, engine: Engine, block: Block) -> int:
         """The steps that `run` can take at once. It draws rows if none are left."""
+        self.catch_up()
         replay, needed = self.replay, block.batch * self.replay.rehearsed
-        if not replay.seen:
-            return 1
-        if self.y is None or len(self.y) < needed:
-            steps = max(1, min(replay.seen // 8, replay.ahead) // block.batch)
-            rng = np.random.default_rng([engine.seed, _DRAWS, replay.seen])
-            self.x, self.y = _checked(replay.draw(steps * needed, rng), steps * needed, block)
-        return len(self.y) // needed if _scores_from_probs(engine, block) else 1
+        steps = len(block.y) // block.batch
+        if replay.resting:
+            self.x = self.y = None
+        else:
+            if self.y is None or len(self.y) < needed:
+                count = needed * max(1, min(replay.seen // 8, replay.ahead) // block.batch)
+                rng = np.random.default_rng([engine.seed, _DRAWS, replay.seen])
+                self.x, self.y = _checked(replay.draw(count, rng), count, block)
+            steps = min(steps, len(self.y) // needed if _scores_from_probs(engine, block) else 1)
+        window = engine.binding.rule.window * block.batch
+        return replay.steps_alike(block.y[: steps * block.batch], block.batch, window)
+
+    def note(self, x: np.ndarray, y: np.ndarray, window: float) -> None:
+        """Take a single row that was learned at rest. It waits until the rest could end."""
+        self._waiting.append(Learned(x, y, 0, _NO_CHANCE, window, None))
+        if (self.replay.seen + len(self._waiting)) % self.replay.period == 0:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if waiting := self._waiting:
+            x, y = (np.concatenate([row[i] for row in waiting]) for i in range(2))
+            self._waiting = []
+            self.replay.remember(waiting[0]._replace(x=x, y=y, before=self.replay.seen))
+            self.replay.seen += len(y)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.catch_up()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _waiting=[])
 
     def joined(self, engine: Engine, block: Block) -> Block:
         """Each step's real rows, followed by its rehearsed ones."""
@@ -106,7 +132,8 @@ class Rehearsal:
         window = engine.binding.rule.window * block.batch
         probs = None if block.probs is None else block.probs[:rows]
         assert isinstance(block.x, np.ndarray)
-        replay.remember(Learned(block.x[:rows], block.y[:rows], replay.seen, chance, window, probs))
+        x, y = block.x[:rows], block.y[:rows]
+        replay.remember(Learned(x, y, replay.seen, chance, window, probs, block.batch))
         replay.seen += rows
 
 

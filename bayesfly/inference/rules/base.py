@@ -94,11 +94,6 @@ class Rule:
         """Whether `update` reads ``grad_sigma``. If not, an engine may leave it out."""
         return self.bayesian
 
-    @property
-    def state_stays_on_model(self) -> bool:
-        """Whether a new learner of the same model goes on with the slots of the last one."""
-        return False
-
     def start(self, p: Synapses) -> Changes:
         """Set what does not start at zero, before the first step."""
         return {}

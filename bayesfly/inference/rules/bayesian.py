@@ -86,10 +86,6 @@ class BayesianRule(Rule):
     def needs_grad_sigma(self) -> bool:
         return not self.adaptive
 
-    @property
-    def state_stays_on_model(self) -> bool:
-        return bool(self.adaptive)
-
     def suited_to(self, gaussians: Collection[GaussianParameter]) -> Self:
         """The rule with the adaptive step, if that was left open and these weights call for it."""
         papers_step = (self.lr_mu, self.lr_sigma, self.max_step) != (1, 1, None)

@@ -26,23 +26,28 @@ def fit_stream(
     likelihood: likelihoods.Choice = None,
     noise: float | None = None,
     seed: int | None = None,
-    engine: str = "auto",
+    engine: str | None = None,
     progress: bool | None = None,
     evaluate: int | str | None = None,
     callback: Callable[[Learner], object] | None = None,
     every: int | None = None,
-    on_bad: str = "raise",
+    on_bad: str | None = None,
     budget: float | None = None,
     replay: replays.Choice = None,
     **rule_options: Any,
 ) -> FitResult[Learner]:
     """Train ``model`` in place on a stream, in order, on the model's device.
 
+    The model keeps its rule with that rule's options and state, its replay, and ``batch_size``,
+    ``samples``, ``seed``, ``engine``, ``on_bad`` and ``budget``. A further call goes on with them,
+    exactly as one call would. An argument that is given replaces the kept one.
+
     Args:
         model: Any ``nn.Module`` that maps rows to (rows, outputs).
         stream: A tuple ``(X, y)`` of arrays, an iterable of ``(x, y)`` samples or batches, or a
             `Scenario`. An iterable's next item is pulled only after the last one is learned.
-        rule: A rule's name, or a `Rule`. None is the model's own.
+        rule: A rule's name, or a `Rule`. None is the model's own, with rehearsal of any class
+            that stops appearing. A named rule is that rule alone.
         batch_size: Samples a step. By default 1, or the size of each batch that is yielded.
         epochs: Passes over the stream, or over each task of a scenario.
         batched: Whether an iterable's items are batches, for when their shapes leave it open.
@@ -53,18 +58,18 @@ def fit_stream(
             keeps the model's.
         noise: In regression, the targets' standard deviation. By default it is learned.
         seed: Keys the noise. By default it is drawn from torch's generator.
-        engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
+        engine: ``"auto"``, the default, ``"fused"`` or ``"autograd"``.
         progress: Whether to show a bar. By default, in terminals and notebooks only.
         evaluate: After each task, test the last so many, or ``"all"``. By default all in a scenario
             of up to 20 tasks, else the last five.
         callback: Called with the learner every ``every`` steps, or else at each task's end.
         every: Steps between callbacks.
-        on_bad: ``"raise"`` keeps the steps before a bad batch and raises. ``"skip"`` counts the
-            batch and goes on. Either way that batch changes nothing.
+        on_bad: ``"raise"``, the default, keeps the steps before a bad batch and raises. ``"skip"``
+            counts the batch and goes on. Either way that batch changes nothing.
         budget: The share of the labels to learn from. The rows that the model doubts most are
             chosen as they pass, and the others' labels are never read.
         replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
-            the stream's, so that old classes are kept.
+            the stream's, so that old classes are kept. False is none.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly import data, models
@@ -88,20 +93,6 @@ def fit_stream(
         replay=replay,
         **rule_options,
     )
-    record, chosen = learner.trainer.record, learner.rule
-    loses_state = bool(chosen.slots) and not chosen.state_stays_on_model
-    if loses_state and record.stateful_rule == chosen.name:
-        checks.warn(
-            f"The rule {chosen.name!r} starts afresh: its state from the last fit_stream call is "
-            "lost. To keep it, go on with result.learner.fit(stream)."
-        )
-    memory = learner.replay
-    if memory is not None and not memory.seen and record.replay == memory.name:
-        checks.warn(
-            f"replay={memory.name!r} starts empty: its memory from the last fit_stream call is "
-            "lost. To keep it, go on with result.learner.fit(stream), or pass "
-            "replay=result.learner.replay."
-        )
     result = learner.fit(
         stream,
         epochs=epochs,
@@ -112,11 +103,9 @@ def fit_stream(
         callback=callback,
         every=every,
     )
-    record.stateful_rule = chosen.name if loses_state else None
-    record.replay = None if memory is None else memory.name
-    if chosen.needs_boundaries and not learner.tasks:
+    if learner.rule.needs_boundaries and not learner.tasks:
         checks.warn(
-            f"The rule {chosen.name!r} acts at task boundaries, and this stream had none. Pass a "
-            "data.Scenario, or call result.learner.end_task() and go on with that learner."
+            f"The rule {learner.rule.name!r} acts at task boundaries, and this stream had none. "
+            "Pass a data.Scenario, or call result.learner.end_task()."
         )
     return result

@@ -40,7 +40,9 @@ class Lane:
     @staticmethod
     def suits(engines: Engines, state: LearnerState, block: Block) -> bool:
         structure = engines.binding.prepared.structure
-        plain = not structure.has_front and state.rehearsal is None and block.probs is not None
+        replay = None if state.rehearsal is None else state.rehearsal.replay
+        at_rest = replay is None or (replay.period > 1 and replay.resting and bool(replay.memory))
+        plain = not structure.has_front and at_rest and block.probs is not None
         if not plain or block.y.shape != (1,) or block.y.dtype.kind != "i":
             return False
         narrow = structure.widths is not None and structure.widths[0] <= _WIDEST
@@ -66,6 +68,8 @@ class Lane:
 
     def _accept(self, x: Any, y: Any) -> np.ndarray | None:
         """The input as a new float32 row, if the sample is plainly clean."""
+        if (rehearsal := self._state.rehearsal) is not None and not rehearsal.replay.resting:
+            return None
         if type(x) is not np.ndarray or x.size != self._features or x.dtype.char not in "fd":
             return None
         if not isinstance(y, _WHOLE_NUMBERS) or not 0 <= int(y) < self._classes:
@@ -85,6 +89,8 @@ class Lane:
         state.task_samples[""] += 1
         if self._head is not None and self._head.observes:
             self._head.observe(probs, y)
+        if state.rehearsal is not None:
+            state.rehearsal.note(row, y, self._window)
         gain = self._reader.gain
         record.sketch_queue.add(Lesson(row, y, self._classes, self._window, probs, gain, False))
         return True

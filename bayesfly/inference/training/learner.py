@@ -16,13 +16,11 @@ from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.inference.replay import catalogue as replays
 from bayesfly.inference.replay.base import Replay
-from bayesfly.inference.replay.rehearsal import Rehearsal
-from bayesfly.inference.rules import catalogue as rules
 from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.training.budget import Budget
+from bayesfly.inference.training.continuation import continued
 from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.run import Options, Run
-from bayesfly.inference.training.state import LearnerState, Settings
+from bayesfly.inference.training.state import LearnerState
 from bayesfly.inference.training.trainer import Trainer
 from bayesfly.likelihoods import catalogue as likelihoods
 from bayesfly.likelihoods.prediction import Prediction
@@ -33,12 +31,12 @@ class Learner:
     """Trains a model in place, a stream or a step at a time.
 
     A run repeats bit for bit on the same engine, device and thread count, however the stream is
-    cut into calls.
+    cut into calls. A new learner goes on from the model's last one, as `fit_stream` does.
 
     Args:
         model: Any ``nn.Module`` that maps rows to (rows, outputs).
         rule: A rule's name, or a `Rule`. None is the model's own: ``"mesu"`` for Gaussian layers,
-            ``"exact"`` for conjugate heads, else ``"sgd"``.
+            ``"exact"`` for conjugate heads, else ``"sgd"``, with rehearsal of absent classes.
         batch_size: The default of `fit`.
         samples: Draws from the posterior at each step. By default 10 for linear layers and fly
             heads, where they are almost free, and 1 for other modules.
@@ -51,7 +49,7 @@ class Learner:
         budget: The share of the labels to learn from. The rows that the model doubts most are
             chosen as they pass, and the others' labels are never read.
         replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
-            the stream's, so that old classes are kept.
+            the stream's, so that old classes are kept. False is none.
         **rule_options: The rule's hyper-parameters, such as ``N`` or ``lr``.
 
     >>> from bayesfly.models import BayesianMLP
@@ -72,8 +70,8 @@ class Learner:
         likelihood: likelihoods.Choice = None,
         noise: float | None = None,
         seed: int | None = None,
-        engine: str = "auto",
-        on_bad: str = "raise",
+        engine: str | None = None,
+        on_bad: str | None = None,
         budget: float | None = None,
         replay: replays.Choice = None,
         **rule_options: Any,
@@ -82,19 +80,14 @@ class Learner:
         calling.placement(inner)
         record = record_of(inner)
         with record.turns:
-            state = LearnerState(
-                inner,
-                rules.resolve(rule, rule_options, inner),
-                likelihoods.resolve(likelihood, noise, record.likelihood),
-                Settings(batch_size, samples, checks.draw_seed(seed), engine, on_bad),
-                budget=None if budget is None else Budget(budget),
-            )
-            if (chosen := replays.resolve(replay)) is not None:
-                state.rehearsal = Rehearsal(chosen)
+            given: dict[str, Any] = {"batch_size": batch_size, "samples": samples, "seed": seed}
+            given |= {"engine": engine, "on_bad": on_bad}
+            chosen = likelihoods.resolve(likelihood, noise, record.likelihood)
+            state = continued(inner, rule, rule_options, chosen, given, budget, replay)
             self.trainer = Trainer(state)
             _warn_of_idle_layers(self.trainer.engines().binding.prepared.structure, inner)
             if not record.steps:  # a trained model keeps its own until this learner has taught it
-                record.likelihood = state.likelihood
+                record.likelihood = chosen
 
     @classmethod
     def from_state(cls, state: LearnerState, wrapped: nn.Module | None = None) -> Self:
@@ -103,6 +96,7 @@ class Learner:
         learner.trainer = Trainer(state)
         with learner.trainer.turns:
             learner.trainer.engines()
+            learner.trainer.record.training = state.training()
         return learner
 
     @property
@@ -118,8 +112,11 @@ class Learner:
     @property
     def replay(self) -> Replay | None:
         """The replay, with what it remembers."""
-        rehearsal = self.trainer.state.rehearsal
-        return None if rehearsal is None else rehearsal.replay
+        if (rehearsal := self.trainer.state.rehearsal) is None:
+            return None
+        with self.trainer.turns:
+            rehearsal.catch_up()
+        return rehearsal.replay
 
     @property
     def seed(self) -> int:

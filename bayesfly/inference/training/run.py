@@ -237,6 +237,7 @@ class Run:
                 except BadRowError as error:
                     return index, BadRowError(int(chosen[error.row]), error.fault)
             state.budget = spent
+            self._trainer.leave_on_model()
             self._result.unlabelled += batch - len(chosen)
             self._advance(batch)
             if len(chosen):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,13 +18,14 @@ from bayesfly.likelihoods.base import Likelihood
 
 @dataclass
 class Settings:
-    """The learner's arguments of the same names, checked."""
+    """The learner's arguments of the same names, checked, and whether no rule was named."""
 
     batch_size: int | None
     samples: int | None
     seed: int
     engine: str
     on_bad: str
+    rule_is_default: bool = False
 
     def __post_init__(self) -> None:
         if self.samples is not None:
@@ -34,6 +35,18 @@ class Settings:
         checks.one_of("on_bad", self.on_bad, ("raise", "skip"))
         if self.batch_size is not None:
             self.batch_size = checks.count("batch_size", self.batch_size)
+
+
+class Training(NamedTuple):
+    """What a model keeps of its latest learner's state, for the next one to go on with."""
+
+    rule: Rule
+    settings: Settings
+    slots: Slots
+    task_samples: Counter[str]
+    tasks: int
+    budget: Budget | None
+    rehearsal: Rehearsal | None
 
 
 @dataclass
@@ -62,3 +75,7 @@ class LearnerState:
     extra: Any = None
     budget: Budget | None = None
     rehearsal: Rehearsal | None = None
+
+    def training(self) -> Training:
+        progress = self.slots, self.task_samples, self.tasks
+        return Training(self.rule, self.settings, *progress, self.budget, self.rehearsal)

@@ -17,6 +17,7 @@ from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
+from bayesfly.inference.replay.rehearsal import Rehearsal
 from bayesfly.inference.training import streams
 from bayesfly.inference.training.glimpse import Glimpse
 from bayesfly.inference.training.lane import Lane
@@ -73,6 +74,10 @@ class Trainer:
             self._engines, state.slots = engines, state.slots | binding.slots
         return engines
 
+    def leave_on_model(self) -> None:
+        """Let the model's next prediction, and its next learner, go on from this one."""
+        self.record.likelihood, self.record.training = self.state.likelihood, self.state.training()
+
     def lane(self) -> Lane | None:
         """The short way for single rows, if it is open for the model as it is now."""
         lane = self._lane
@@ -107,8 +112,9 @@ class Trainer:
         prepared, likelihood = binding.prepared, self.state.likelihood
         x, y = prepared.features(rows.x, batch), rows.y
         prepared.check_learning(likelihood, rows)
-        if self.state.rehearsal is not None:
-            self.state.rehearsal.check(x, y)
+        rehearsal = self.state.rehearsal
+        if rehearsal is not None and not rehearsal.replay.accepts(x, y, rows.outputs[0]):
+            rehearsal = None
         if self.scale.watching:
             self.scale.look(binding, x, y)
         probs = None
@@ -118,19 +124,18 @@ class Trainer:
             probs.fill(np.nan)  # which stays if the engine has none to give
         block = Block(x, y, batch, task, weights, probs, keep_outputs, categories, together)
         likelihood.begin(y, rows.outputs)
-        if len(y) == batch and self.state.rehearsal is None:
-            scores = self._run(engine, block, rows)
-            if not self.scale.watching and Lane.suits(engines, self.state, block):
-                self._lane = Lane(engines, self.state, block)
-            return scores
-        found = []
+        found, rest = [], block
         while True:
-            steps = self._steps_at_once(engine, block)
-            whole = steps * batch >= len(block.y)
-            found.append(self._run(engine, block if whole else _part(block, 0, steps), rows))
+            steps = self._steps_at_once(engine, rest, rehearsal)
+            whole = steps * batch >= len(rest.y)
+            part = rest if whole else _part(rest, 0, steps)
+            found.append(self._run(engine, part, rows, rehearsal))
             if whole or len(found[-1]) < steps:
-                return found[0] if len(found) == 1 else np.concatenate(found)
-            block = _part(block, steps, None)
+                break
+            rest = _part(rest, steps, None)
+        if not self.scale.watching and Lane.suits(engines, self.state, block):
+            self._lane = Lane(engines, self.state, block)
+        return found[0] if len(found) == 1 else np.concatenate(found)
 
     def learn_batch(self, batch: Batch, together: bool, clean: bool = False) -> np.ndarray:
         """A step for each row. Returns whether each was predicted, or NaN.
@@ -163,19 +168,21 @@ class Trainer:
                 raise error.located(0) from None
             return scores[:, 1]
 
-    def _steps_at_once(self, engine: Engine, block: Block) -> int:
+    def _steps_at_once(self, engine: Engine, block: Block, rehearsal: Rehearsal | None) -> int:
         """Those before rehearsed rows run out, or the model's features have to be read again."""
         reader, steps = engine.binding.prepared.reader, len(block.y) // block.batch
         if reader.needs_features(block.x):
             period = reader.period(block.batch)
             steps = min(steps, period - self.record.steps % period)
-        if self.state.rehearsal is not None:
-            steps = min(steps, self.state.rehearsal.steps_ahead(engine, block))
+        if rehearsal is not None:
+            steps = min(steps, rehearsal.steps_ahead(engine, block))
         return steps
 
-    def _run(self, engine: Engine, block: Block, rows: Rows) -> np.ndarray:
+    def _run(
+        self, engine: Engine, block: Block, rows: Rows, rehearsal: Rehearsal | None
+    ) -> np.ndarray:
         """One call of the engine, and all that is noted of its steps."""
-        binding, record, rehearsal = engine.binding, self.record, self.state.rehearsal
+        binding, record = engine.binding, self.record
         joined = block if rehearsal is None else rehearsal.joined(engine, block)
         if not engine.is_ready(joined):
             with self.turns.interruptible():
@@ -191,7 +198,7 @@ class Trainer:
         finally:  # a user's module may raise after some steps of the block have been taken
             if steps := record.steps - before:
                 learned, head = steps * block.batch, binding.prepared.structure.head
-                record.likelihood = self.state.likelihood
+                self.leave_on_model()
                 record.columns = record.columns or rows.columns
                 if head is not None and head.observes and block.probs is not None:
                     classes = cast(np.ndarray, record.likelihood.class_numbers(block.y[:learned]))
@@ -260,6 +267,7 @@ class Trainer:
                     weights.end_task(samples=samples, grad_squared=given)
             state.task_samples.clear()
             state.tasks += 1
+            self.leave_on_model()
 
     def test(self, data: Any, task: TaskKey) -> float:
         """The likelihood's score on a test set: accuracy, or R^2 in regression."""

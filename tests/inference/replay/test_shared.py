@@ -130,13 +130,11 @@ def test_images_keep_their_shape_and_the_callers_arrays_are_not_kept(replay):
     assert memory.draw(4, np.random.default_rng(0))[0].shape == (4, 1, 3, 3)
 
 
-def test_a_second_call_says_that_the_memory_is_lost(replay):
+def test_a_second_call_goes_on_with_the_memory(replay):
     model = mlp()
-    memory = bayesfly.fit_stream(model, blobs(), replay=replay).learner.replay
-    bayesfly.fit_stream(model, blobs(), replay=memory)
-    assert memory.seen == 120 and isinstance(memory, inference.Replay)
-    with pytest.warns(UserWarning, match="starts empty"):
-        bayesfly.fit_stream(model, blobs(), replay=replay)
+    for _ in range(2):
+        result = bayesfly.fit_stream(model, blobs(), replay=replay)
+    assert result.learner.replay.seen == 120
 
 
 def test_what_cannot_rehearse_is_refused_by_name(replay):

@@ -116,12 +116,11 @@ def test_each_model_has_its_own_rule_and_names_those_that_suit_it():
             Learner(model, rule)
 
 
-def test_missing_boundaries_and_lost_state_are_warned_of():
+def test_missing_boundaries_are_warned_of():
     model = plain()
     with pytest.warns(UserWarning, match="boundaries"):
         fit_stream(model, blobs(), "ewc")
-    with pytest.warns(UserWarning, match="state .* is lost"):
-        fit_stream(model, data.Scenario([blobs()]), "ewc")
+    assert fit_stream(model, data.Scenario([blobs()]), "ewc").learner.tasks == 1
 
 
 def test_plain_parameters_take_sgd_steps_under_a_bayesian_rule():

@@ -1,0 +1,72 @@
+"""What a learner rehearses when neither a rule nor a replay is named."""
+
+import numpy as np
+
+from bayesfly.common.inputs import Inputs
+from bayesfly.inference.replay.base import Learned, are_class_labels
+from bayesfly.inference.replay.gaussian import GaussianReplay
+from bayesfly.models.sketch.layout import LIFETIME
+
+_MOST_NUMBERS, _LEAST_RANK = 2**24, 4  # wide rows of many classes get a lower rank, or no replay
+
+
+class AutomaticReplay(GaussianReplay):
+    """Gaussian replay that rests while every class keeps appearing, and refuses no stream.
+
+    Where absent classes tend to come back soon, it rehearses one row for each real one: more would
+    slow the model down in following the stream.
+    """
+
+    name = "auto"
+    period = 32
+    least_share = 1 / 16
+
+    def accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
+        if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or not are_class_labels(y):
+            return False
+        if self.memory and tuple(self.memory["shape"]) != x.shape[1:]:
+            if x.ndim > 2:  # images of many sizes
+                return False
+            self.memory = {}  # the model has gained inputs
+        if not self.memory:
+            rank = min(self.rank, _MOST_NUMBERS // max(classes * x[0].size, 1) - 1)
+            if rank < _LEAST_RANK or not x[0].size:
+                return False
+            self.rank = rank
+        return True
+
+    @property
+    def resting(self) -> bool:
+        return not self.memory or not self.memory["verdict"][0]
+
+    @property
+    def rehearsed(self) -> int:
+        from bayesfly.inference.replay import absence
+
+        return 1 if not self.resting and self.memory["verdict"] == absence.RECURRING else self.rows
+
+    def steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
+        return self._tally(self._table(y), y, self.seen, batch, window)[0]
+
+    def remember(self, learned: Learned) -> None:
+        table, y = self._table(learned.y), learned.y
+        verdict = self._tally(table, y, learned.before, learned.batch, learned.window)[1]
+        super().remember(learned)
+        self.memory |= {"classes": table, "verdict": np.array([verdict])}
+
+    def _table(self, y: np.ndarray) -> np.ndarray:
+        """A copy of the classes' tallies, with room for these labels."""
+        from bayesfly.inference.replay import absence
+
+        old = self.memory.get("classes", np.zeros((0, absence.FIELDS)))
+        table = np.zeros((max(len(old), int(y.max()) + 1), absence.FIELDS))
+        table[: len(old)] = old
+        return table
+
+    def _tally(
+        self, table: np.ndarray, y: np.ndarray, seen: int, batch: int, window: float
+    ) -> tuple[int, int]:
+        from bayesfly.inference.replay import absence
+
+        age, verdict = LIFETIME * window, 0 if self.resting else int(self.memory["verdict"][0])
+        return absence.tally(table, y, seen, batch, self.period, age, verdict)
