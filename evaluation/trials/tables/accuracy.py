@@ -18,10 +18,15 @@ def clean_losses(subject: Subject, stream: Stream, seed: int) -> np.ndarray:
     return subject.losses(subject.fitted(train, seed), test)
 
 
+@cache
+def _reference_losses(stream: Stream, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    train, test = stream.split(seed)
+    return references.mean_losses(train, test), references.linear_losses(train, test)
+
+
 def near_the_references(subject: Subject, stream: Stream, seed: int) -> None:
     """It gains most of what a linear fit gains over the mean."""
-    train, test = stream.split(seed)
-    mean, linear = references.mean_losses(train, test), references.linear_losses(train, test)
+    mean, linear = _reference_losses(stream, seed)
     gain = max(mean.mean() - linear.mean(), 0)
     margin = 2 * subject.margin + (0.15 if subject.precise else 0.4) * gain
     best, name = (linear, "a linear fit") if gain else (mean, "the mean")
@@ -32,7 +37,8 @@ def survives(subject: Subject, stream: Stream, mishap: mishaps.Mishap, seed: int
     rows = stream.draw(seed)
     mishap.change(rows, np.random.default_rng([seed, 1]))
     train, test = rows[:TRAIN], rows[TRAIN:]
-    options = {"kenyon_cells": 1000} if mishap.dilutes and not subject.forgets else {}
+    more_cells = {"kenyon_cells": 1000 if subject.precise else None}  # None is the default
+    options = more_cells if mishap.dilutes and not subject.forgets else {}
     try:
         estimator = subject.fitted(train, seed, **options)
     except oracles.REFUSALS:
@@ -83,12 +89,11 @@ def trials() -> Iterator[tuple[str, Trial]]:
 
 
 def _trials_of(subject: Subject) -> Iterator[tuple[str, Trial]]:
-    regression, variants = subject.regression, None if subject.precise else 1
+    regression, variants = subject.regression, None if subject.default or subject.forgets else 1
     streams = [Stream(regression, columns) for columns in COLUMNS]
+    kinds = ("normal", "mixed") if subject.default else ("normal",)
     for target in [*(TARGETS if regression else CLASSES)][1:]:
-        streams += [
-            Stream(regression, columns, target) for columns in ("normal", "mixed")[:variants]
-        ]
+        streams += [Stream(regression, columns, target) for columns in kinds]
     for stream in streams:
         yield f"reference/{stream}", partial(near_the_references, subject, stream)
     of_targets = mishaps.OF_TARGETS if regression else mishaps.OF_CLASSES
@@ -99,6 +104,7 @@ def _trials_of(subject: Subject) -> Iterator[tuple[str, Trial]]:
         for name, order in orders.ORDERS.items():
             yield f"order/{name}", partial(ignores_the_order, subject, order)
     for name, form in forms.TEXT.items():
-        yield f"text/{name}", partial(reads_text, subject, form)
+        if subject.default or name in forms.FOR_EVERY_HEAD:
+            yield f"text/{name}", partial(reads_text, subject, form)
     for name, feed in feeding.FEEDS.items():
         yield f"feed/{name}", partial(takes_the_feed, subject, feed)

@@ -91,11 +91,12 @@ CODES = {
 def trials() -> Iterator[tuple[str, Trial]]:
     for subject in SUBJECTS:
         for name, form in forms.TYPED.items():
-            yield f"tables/form/{name}/{subject.name}", partial(in_another_form, subject, form)
+            if subject.default or name in forms.FOR_EVERY_HEAD:
+                yield f"tables/form/{name}/{subject.name}", partial(in_another_form, subject, form)
         for name, between in feeding.INTERRUPTIONS.items():
             yield f"tables/same/{name}/{subject.name}", partial(interrupted, subject, between)
         for name, pair in CODES.items():
             yield f"tables/code/{name}/{subject.name}", partial(with_codes_retyped, subject, *pair)
-        for trial in (fitted_again, with_weights_of_one, asked_otherwise):
+        for trial in [with_weights_of_one, asked_otherwise] + [fitted_again] * subject.default:
             name = trial.__name__.replace("_", "-")
             yield f"tables/same/{name}/{subject.name}", partial(trial, subject)

@@ -50,6 +50,7 @@ def _in_zone(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(when=frame["when"].dt.as_unit("ns").dt.tz_localize("UTC"))
 
 
+FOR_EVERY_HEAD = {"dicts", "array", "csv-integers", "csv-starts-with-NA", "iso-times"}
 # These hold the very same values, and so get the very same answers.
 TYPED = {
     "dicts": Form(dicts),

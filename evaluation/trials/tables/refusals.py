@@ -40,6 +40,7 @@ BAD_CALLS: dict[str, BadCall] = {
     "array-too-narrow": lambda model, X, y: model.partial_fit(X[["x0", "x1"]].to_numpy(), y),
     "no-known-key": lambda model, X, y: model.predict(forms.dicts(X.rename(columns=str.upper))),
 }
+FOR_EVERY_HEAD = {"missing-target", "nested-value", "no-known-key"}
 
 
 def _answers(subject: Subject, call: BadCall | None, seed: int) -> np.ndarray:
@@ -77,6 +78,10 @@ def outgrows_the_limit(subject: Subject, seed: int) -> None:
 def trials() -> Iterator[tuple[str, Trial]]:
     for subject in SUBJECTS:
         for name, call in BAD_CALLS.items():
-            yield f"tables/refusal/{name}/{subject.name}", partial(leaves_no_trace, subject, call)
+            if subject.precise or name in FOR_EVERY_HEAD:
+                yield (
+                    f"tables/refusal/{name}/{subject.name}",
+                    partial(leaves_no_trace, subject, call),
+                )
         if subject.forgets and not subject.regression:
             yield f"tables/refusal/too-large/{subject.name}", partial(outgrows_the_limit, subject)

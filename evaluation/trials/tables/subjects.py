@@ -22,6 +22,8 @@ class Subject:
         any_order: Whether it is meant for sorted rows.
         precise: Whether it should come close to a linear fit on a few thousand rows, and be
             calibrated. The others are held to wider margins.
+        default: Whether it is the estimator's default head. Only that is tried on every form
+            of input, since all heads read their input alike.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Subject:
     forgets: bool = False
     any_order: bool = True
     precise: bool = True
+    default: bool = False
 
     @property
     def margin(self) -> float:
@@ -61,9 +64,9 @@ def _subject(regression: bool, head: str, cells: int | None = None, **design: bo
 
 SUBJECTS = (
     _subject(False, "adaptive", forgets=True),
-    _subject(False, "full", 300),
+    _subject(False, "full", 300, default=True),
     _subject(False, "dirichlet", 500, precise=False),
     _subject(False, "mean-field", 300, precise=False, any_order=False),
-    _subject(True, "adaptive", forgets=True),
+    _subject(True, "adaptive", forgets=True, default=True),
     _subject(True, "full", 300),
 )
