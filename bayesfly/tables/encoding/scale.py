@@ -32,7 +32,7 @@ _YOUTH = 64  # rows after a column's first change, for which it is held exactly,
 _SAMPLE_WORTH = 1024  # rows times distinct values, at which a sample is complete
 _UNRESOLVED = 0.3  # the squashed width of a range, below which it needs its own scale
 _COARSE = 16.0  # the width of a range in spreads, above which most of it is squashed flat
-_FAR, _RECURS = 6.0, 3  # deviations and times, that make a value a sentinel
+_FAR, _RECURS = 5.0, 3  # deviations and times, that make a value a sentinel
 _SENTINELS = 3  # of one column
 _HASHES = 1_000_003
 _FLAG = 2.0
@@ -61,6 +61,7 @@ SCALE = record(
     sentinels=_SENTINELS,  # their hashes
     suspect=(),  # the hash of the latest far value
     recurred=(),
+    variety=(),  # the most distinct values that a sample has had
 )
 
 
@@ -163,7 +164,7 @@ def _merge(scale: Any) -> None:
     rows = total = squares = kept = 0.0
     for i in range(int(scale.size)):
         value = scale.values[i]
-        if abs(offset + value) <= _CLIP or (scale.size > 2 and low <= value <= high):
+        if abs(offset + value) <= _CLIP or low <= value <= high:
             u = min(max(offset + value, -_CLIP), _CLIP)
             rows, total = rows + scale.repeats[i], total + scale.repeats[i] * u
             squares, kept = squares + u * u, kept + 1
@@ -199,8 +200,9 @@ def _follow_range(scale: Any) -> None:
 @part
 def _observe(scale: Any, value: float, follows: bool) -> None:
     scale.rows += 1
-    known = scale.grown or scale.size >= 8
-    if known and abs(_bent(scale, value) - scale.mean) > _FAR * scale.deviation:
+    scale.variety = max(scale.variety, scale.size)
+    far = _FAR * (1 + (16 / max(scale.variety, 1)) ** 2)  # few values show little of the range
+    if scale.deviation and abs(_bent(scale, value) - scale.mean) > far * scale.deviation:
         hashed = sample.checksum(value, _HASHES)
         scale.recurred, scale.suspect = scale.recurred + 1 if hashed == scale.suspect else 1, hashed
     if not scale.grown:

@@ -123,7 +123,8 @@ def _judge(
             gradient += probs[c] * (scores[label, i] - scores[c, i])
         direction[i] = gradient / max(missed, 1e-12)
         stacking.loosen(stack.covariance, i, drift)
-    weights, pull = trust.weights[:_USED], weight * missed
+    # Rows that were predicted before any of their labels came share their errors, and count less.
+    weights, pull = trust.weights[:_USED], weight * missed / (1 + horizon / 10)
     curvature = pull * max(probs[label], 0.1)
     stacking.kalman_step(weights, stack.covariance, direction, pull, curvature, work.terms[1])
     for readout in range(READOUTS):
