@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from bayesfly import data, evaluation, inference, models
 from bayesfly.compiling import compile_kernels
-from bayesfly.inference import FitResult, Learner, Prediction, adapt, fit_stream, predict
+from bayesfly.inference import (
+    FitResult,
+    Learner,
+    Prediction,
+    adapt,
+    fit_posterior,
+    fit_stream,
+    predict,
+)
 from bayesfly.loading import load
 
 if TYPE_CHECKING:
@@ -24,6 +32,7 @@ __all__ = [
     "compile_kernels",
     "data",
     "evaluation",
+    "fit_posterior",
     "fit_stream",
     "inference",
     "load",

@@ -1,5 +1,6 @@
 """Data sets, tasks, and the scenarios that string tasks together."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -51,7 +52,8 @@ class Task:
         train: A stream in any form, or a function that returns one when it is needed.
         test: The test set in the same forms, or None.
         name: What results call the task.
-        head: Its head in a `MultiHead`. By default, its position in the scenario.
+        head: Its head in a `MultiHead`. By default, its position in the first scenario that
+            holds it, which slices therefore keep.
         transform: The function that takes other inputs into this task's domain, for reference.
             It is not applied to ``train`` or ``test``.
     """
@@ -97,7 +99,7 @@ class Scenario(Sequence[Task]):
     """
 
     def __init__(self, tasks: Iterable[Any]) -> None:
-        self._tasks = [_as_task(task) for task in tasks]
+        self._tasks = [_with_head(_as_task(task), place) for place, task in enumerate(tasks)]
         if not self._tasks:
             raise ValueError("the scenario is empty: it needs at least one task")
 
@@ -113,6 +115,13 @@ class Scenario(Sequence[Task]):
 
     def __repr__(self) -> str:
         return f"Scenario({len(self)} tasks)"
+
+
+def _with_head(task: Task, head: int) -> Task:
+    if task.head is None:
+        task = copy.copy(task)
+        task.head = head
+    return task
 
 
 def _as_task(task: Any) -> Task:

@@ -22,6 +22,7 @@ from bayesfly.inference.rules import (
 )
 from bayesfly.inference.training.fit import fit_stream
 from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.posterior import fit_posterior
 from bayesfly.inference.training.result import FitResult
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
@@ -52,6 +53,7 @@ __all__ = [
     "ShrinkPerturb",
     "StreamingEWC",
     "adapt",
+    "fit_posterior",
     "fit_stream",
     "predict",
     "step_seed",

@@ -39,6 +39,7 @@ class Likelihood:
     fusable: ClassVar[bool] = False  # whether `kernel` names its loss in the fused engine
     needs_standard_targets: ClassVar[bool] = False
     reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
+    shift_invariant: ClassVar[bool] = False  # whether only the logits' differences count
     state: np.ndarray = np.zeros(0)
 
     def __init_subclass__(cls) -> None:
@@ -125,6 +126,32 @@ class Likelihood:
     def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
         # Update the state after a step, unless that step overflowed.
         return
+
+    @property
+    def estimates_errors(self) -> bool:
+        # Whether the state follows the model's errors, and so must not see a learned row again.
+        return False
+
+    def standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # If it `estimates_errors`: their sizes in predictive deviations, (rows, outputs).
+        raise NotImplementedError
+
+    @contextmanager
+    def holding_state(self) -> Iterator[None]:
+        # Leave the state as it is, for a block of rows that the model has learned before.
+        yield
+
+    def refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
+        # If it `estimates_errors`: take the state from blocks of predictions and their targets,
+        # which were not learned. Returns their standard errors under the new state, flat.
+        raise NotImplementedError
+
+    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # A random direction in the outputs, of mean 0, whose covariance is the loss's curvature.
+        with torch.enable_grad():
+            leaf = outputs.clone().requires_grad_()
+            found = self.distribution(leaf)
+            return torch.autograd.grad(found.log_prob(found.sample()).sum(), leaf)[0]
 
     def frozen(self) -> Self:
         # The likelihood as it is now, which later steps leave alone.

@@ -31,7 +31,7 @@ class Categorical(Likelihood):
 
     name = "categorical"
     fusable = True
-    reads_logits = True
+    reads_logits = shift_invariant = True
 
     def __init__(self, axis: int | None = None) -> None:
         if axis not in (None, 1, -1):
@@ -121,6 +121,13 @@ class Categorical(Likelihood):
         if novelty is None:
             novelty = parts.epistemic if outputs.stochastic else parts.total
         return {"probs": probs, "labels": probs.argmax(1), **parts._asdict(), "novelty": novelty}
+
+    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # Drawn labels would nearly always be the predicted ones, and tell little.
+        axis = self.axis or -1
+        probs = outputs.softmax(axis)
+        noise = probs.sqrt() * torch.randn_like(probs).sign()
+        return noise - probs * noise.sum(axis, keepdim=True)
 
     def doubt(self, prediction: Prediction) -> np.ndarray:
         return labels.closeness(prediction.probs)

@@ -1,7 +1,7 @@
 """Real targets under Gaussian noise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from bayesfly.common import checks, inputs
 from bayesfly.common.inputs import Shape
 from bayesfly.likelihoods.base import Likelihood, moment_fields, reshaped, variance_of_draws
 from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.likelihoods.prediction import Fields
+from bayesfly.likelihoods.prediction import Fields, Prediction
 
 
 def next_noise(variance: Any, squared_error: Any, seen: Any, rows: int) -> Any:
@@ -103,6 +103,29 @@ class Gaussian(Likelihood):
             error = error if error.ndim == 1 else error.mean()
             new = torch.cat([seen + len(y), next_noise(state[1:], error, seen, len(y))])
             self._device_state = torch.where(healthy, new, state)
+
+    @property
+    def estimates_errors(self) -> bool:
+        return self.noise is None
+
+    def standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        variance = self._variances(outputs) + outputs.var(0, correction=0)
+        return (outputs.mean(0) - y).abs() / variance.sqrt()
+
+    @contextmanager
+    def holding_state(self) -> Iterator[None]:
+        seen, self.state[0] = self.state[0], math.inf
+        try:
+            yield
+        finally:
+            self.state[0] = seen
+
+    def refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
+        width = len(self.state) - 1
+        errors = np.concatenate([p.mean.ravel() - y.ravel() for p, y in tested]).reshape(-1, width)
+        epistemic = np.concatenate([p.epistemic.ravel() for p, _ in tested]).reshape(-1, width)
+        self.state = np.r_[max(self.state[0], len(errors)), np.square(errors).mean(0) + 1e-20]
+        return (np.abs(errors) / np.sqrt(self.state[1:] + epistemic)).ravel()
 
     def _variances(self, outputs: Tensor) -> Tensor:
         if self._device_state is not None:

@@ -29,6 +29,14 @@ class Scorer:
         """`Prediction.sets`."""
         return sets_by_mass(fields["probs"], level)
 
+    def half_width(self, level: float) -> float:
+        """Of a central interval, in predictive standard deviations."""
+        return NormalDist().inv_cdf((1 + level) / 2)
+
+    def excess(self, fields: Fields) -> np.ndarray | None:
+        """In regression, the variance that rows far from the data have beyond the model's own."""
+        return None
+
 
 class Prediction:
     """NumPy arrays with one row for each input row.
@@ -51,6 +59,14 @@ class Prediction:
             raise AttributeError(f"this prediction has no {name}, only {', '.join(self._fields)}")
         return self._fields[name]
 
+    def _widened(self, name: str) -> np.ndarray:
+        return self._get(name) if self._excess is None else self._get(name) + self._excess
+
+    @cached_property
+    def _excess(self) -> np.ndarray | None:
+        scorer = self._scorer
+        return scorer.excess(self._fields) if scorer and "mean" in self._fields else None
+
     @property
     def probs(self) -> np.ndarray:
         """Class probabilities, averaged over the posterior, (n, classes)."""
@@ -69,7 +85,7 @@ class Prediction:
     @property
     def total(self) -> np.ndarray:
         """All of the uncertainty."""
-        return self._get("total")
+        return self._widened("total")
 
     @property
     def aleatoric(self) -> np.ndarray:
@@ -78,8 +94,8 @@ class Prediction:
 
     @property
     def epistemic(self) -> np.ndarray:
-        """The part that comes from not knowing the weights."""
-        return self._get("epistemic")
+        """The part that comes from not knowing the weights, or from being far from the data."""
+        return self._widened("epistemic")
 
     @property
     def novelty(self) -> np.ndarray:
@@ -107,13 +123,19 @@ class Prediction:
         return (self._scorer or Scorer()).sets(self._fields, level)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Regression only: the lower and upper ends of the central predictive interval."""
+        """Regression only: the lower and upper ends of the central predictive interval.
+
+        Its width in standard deviations is the one that held ``level`` of the stream's latest
+        targets before they were learned.
+        """
         _check_level(level)
-        half = (self._interval_scale or _normal_scale)(level) * np.sqrt(self.total)
+        half = (self._interval_scale or (self._scorer or Scorer()).half_width)(level) * np.sqrt(
+            self.total
+        )
         return self.mean - half, self.mean + half
 
     def __len__(self) -> int:
-        return len(self.total)
+        return len(self._get("total"))
 
     def __repr__(self) -> str:
         return f"Prediction({len(self)} rows: {', '.join(self._fields)})"
@@ -162,6 +184,12 @@ class _Joined(Scorer):
     def sets(self, fields: Fields, level: float) -> np.ndarray:
         return _padded([part.sets(level) for part in self._parts], False)
 
+    def half_width(self, level: float) -> float:
+        return (self._parts[0]._scorer or Scorer()).half_width(level)
+
+    def excess(self, fields: Fields) -> np.ndarray:
+        return _padded([part.total - part._get("total") for part in self._parts], np.nan)
+
 
 def concatenate(parts: Sequence[Prediction]) -> Prediction:
     """Rows of unequal lengths are padded: labels with `IGNORED`, and all else with NaN."""
@@ -184,7 +212,3 @@ def _padded(arrays: list[np.ndarray], filler: float) -> np.ndarray:
 def _check_level(level: float) -> None:
     if not 0 < checks.real("level", level) < 1:
         raise ValueError(f"level must lie between 0 and 1, got {level}")
-
-
-def _normal_scale(level: float) -> float:
-    return NormalDist().inv_cdf((1 + level) / 2)

@@ -65,10 +65,13 @@ class Record:
         of_features: bool = False,
     ) -> None:
         """`InputSketch.learn`. Rows of another kind than the earlier ones start a new sketch."""
-        if len(x) == 1:  # it will wait, and a live source may fill the same buffers again
-            x, labels = x.copy(), None if labels is None else labels.copy()
-            probs = None if probs is None else probs.copy()
-        self.sketch_queue.add(Lesson(x, labels, classes, window, probs, gain, of_features))
+        self.teach(Lesson(x, labels, classes, window, probs, gain, of_features))
+
+    def teach(self, lesson: Lesson) -> None:
+        if len(lesson.x) == 1:  # it will wait, and a live source may fill the same buffers again
+            given = ((name, getattr(lesson, name)) for name in ("x", "labels", "probs", "targets"))
+            lesson = lesson._replace(**{name: a.copy() for name, a in given if a is not None})
+        self.sketch_queue.add(lesson)
 
     def merge_sketch(self, other: "Record") -> None:
         """Add another shard's, before its steps are added. A sketch of only a part is dropped."""

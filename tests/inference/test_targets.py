@@ -143,15 +143,17 @@ def test_one_output_from_a_users_own_loop():
 
 
 @pytest.mark.parametrize(
-    ("last", "likelihood", "word"),
-    [(nn.Softmax(1), None, "softmax"), (nn.Sigmoid(), "bernoulli", "sigmoid")],
+    ("last", "likelihood"),
+    [(nn.Softmax(1), None), (nn.Sigmoid(), "bernoulli"), (nn.Sigmoid(), None)],
 )
-def test_a_network_that_squashes_its_outputs_is_told(last, likelihood, word):
-    model = nn.Sequential(*mlp(), last)
-    with pytest.warns(UserWarning, match=f"ends in a {word}"):
-        predict(model, X, likelihood=likelihood)
-    with pytest.warns(UserWarning, match=f"ends in a {word}"):
-        fit_stream(model, (X[:2], np.eye(3)[Y[:2]]), likelihood=likelihood)
+@pytest.mark.parametrize("rule", ["sgd", "ewc-stream"])
+def test_a_final_softmax_or_sigmoid_changes_nothing(last, likelihood, rule):
+    found = []
+    for end in (last, nn.Identity()):
+        model = nn.Sequential(models.to_deterministic(mlp()), end)
+        fit_stream(model, (X, np.eye(3)[Y]), rule, likelihood=likelihood, batch_size=4, lr=0.1)
+        found.append(predict(model, X).probs)
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("error")

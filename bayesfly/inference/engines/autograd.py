@@ -64,6 +64,8 @@ class AutogradEngine(Engine):
                     if healthy.is_cpu and not healthy:
                         break
                     self._update(grads, squares, batch, clocks, healthy)
+                    if block.errors is not None:
+                        probs.append(binding.likelihood.standard_errors(outputs, y[rows]))
                     binding.likelihood.observe(outputs, y[rows], healthy)
                     scores[attempted] = torch.where(healthy, score, torch.nan)
                 attempted += 1
@@ -74,8 +76,8 @@ class AutogradEngine(Engine):
         done = int(np.isfinite(found[:, 0]).sum())
         for clock in clocks:
             clock.steps -= attempted - done
-        if block.probs is not None and probs:
-            block.probs[: attempted * batch] = torch.cat(probs).numpy(force=True)
+        if (kept := block.errors if block.probs is None else block.probs) is not None and probs:
+            kept[: attempted * batch] = torch.cat(probs).numpy(force=True)
         return found[:done]
 
     def outputs(self) -> Outputs:
@@ -135,7 +137,7 @@ class AutogradEngine(Engine):
             of_mean = [delta / len(y) for delta in deltas] if rule.bayesian else deltas
             squares = fisher.from_calls(calls, of_mean)
         elif rule.needs_fisher:
-            squares = fisher.of_module(binding.trained, leaves, x, y, binding.likelihood, task)
+            squares = fisher.of_module(binding, leaves, x, y, task)
         return torch.cat(kept), grads, squares
 
     def _passes(
@@ -154,7 +156,7 @@ class AutogradEngine(Engine):
             with passes.running(this), trunk.one_pass(), fused_search():
                 # A copy, since the first layer may work in place.
                 outputs = calling.call(model, tree_map(Tensor.clone, x), task)
-            yield outputs[None]
+            yield binding.prepared.logits(outputs, task, binding.likelihood)[None]
         trunk.finish()
 
     def _noise(self, mean: Tensor) -> Tensor:

@@ -21,6 +21,9 @@ class Block(NamedTuple):
         keep_outputs: Whether `Engine.outputs` will be asked for.
         categories: A table's, for a head that reads them beside the code.
         together: Whether the labels of all rows came at once.
+        repeated: Whether the model has learned these rows before, so that they tell nothing of its
+            errors.
+        errors: In the place of ``probs``, receives `Likelihood.standard_errors`.
     """
 
     x: Inputs
@@ -32,6 +35,8 @@ class Block(NamedTuple):
     keep_outputs: bool = False
     categories: Categories | None = None
     together: bool = False
+    repeated: bool = False
+    errors: np.ndarray | None = None
 
 
 class Engine(ABC):

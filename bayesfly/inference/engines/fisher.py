@@ -14,7 +14,6 @@ from bayesfly.inference.engines.backward import Differentiator
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.codes import fused_search
-from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.expansion import Code, FlyExpansion
 from bayesfly.models.modes import evaluating
 from bayesfly.models.multihead import MultiHead
@@ -47,19 +46,21 @@ def from_calls(calls: Sequence[LayerCall], deltas: Sequence[Tensor]) -> dict[Ten
 
 
 def of_module(
-    model: nn.Module,
+    binding: Binding,
     leaves: Sequence[Tensor],
     x: calling.Tensors,
     y: Tensor,
-    likelihood: Likelihood,
     task: TaskKey,
 ) -> dict[Tensor, Tensor]:
     """For any module. Evaluation mode keeps the samples independent."""
+    model, likelihood = binding.trained, binding.likelihood
 
     def loss(rows: slice) -> Tensor:
         with sampling(False), fused_search():
             outputs = calling.call(model, tree_map(lambda t: t[rows].clone(), x), task)
-        return likelihood.nll(outputs[None], y[rows]).mean()
+        return likelihood.nll(
+            binding.prepared.logits(outputs, task, likelihood)[None], y[rows]
+        ).mean()
 
     with evaluating(model), calling.recurrent_backward(model), torch.enable_grad():
         if _is_transparent(model) and (found := _layer_by_layer(model, loss, len(y))) is not None:
@@ -158,7 +159,7 @@ def second_pass(
                     calls, torch.autograd.grad(loss, [call.output for call in calls])
                 )
         else:
-            squares = of_module(binding.trained, leaves, x, y, likelihood, task)
+            squares = of_module(binding, leaves, x, y, task)
         for leaf, square in squares.items():
             totals[leaf] = totals.get(leaf, 0) + square * len(y)
         rows += len(y)

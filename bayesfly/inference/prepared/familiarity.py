@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ _MOST_RAW = 1024  # numbers in a general module's input, beyond which its featur
 _EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
 # A large call to `predict` only copies its rows, since many callers never read the score.
 _DEFERRED_FROM_ROWS, _DEFERRED_BYTES = 128, 2**26
+_WIDENS_BETWEEN = 0.98, 0.995  # the scores over which a regression band gives way
 
 
 class Reader:
@@ -89,6 +91,7 @@ class Scorer(prediction.Scorer):
     def __init__(self, sketch: InputSketch | None, gain: np.ndarray | None, rows: int) -> None:
         self._ranks = None if sketch is None else sketch.ranks()
         self._conformal = None if sketch is None else sketch.conformal
+        self._targets = None if sketch is None else sketch.targets
         self._measures: list[np.ndarray] = []
         self._deferred: list[np.ndarray] = []
         self._uncalibrated: list[Outputs | np.ndarray] = []
@@ -132,22 +135,43 @@ class Scorer(prediction.Scorer):
         return self
 
     def __call__(self, fields: Fields) -> np.ndarray:
-        measures = self._measures
-        if self._sketch is not None and self._deferred:
-            measures = [self._sketch.measure(rows, self._gain) for rows in self._deferred]
         if self._ranks is None:
             return super().__call__(fields)
-        if not measures:
+        if not len(measures := self._all_measures):
             return np.zeros(0)
         probs = self._probs(fields)
         doubt = None if probs is None else 1 - probs.max(1)
-        return self._ranks.score(np.concatenate(measures), doubt, self._calibrated)
+        return self._ranks.score(measures, doubt, self._calibrated)
 
     def sets(self, fields: Fields, level: float) -> np.ndarray:
         probs = self._probs(fields)
         if probs is None or self._conformal is None or not self._conformal.seen:
             return super().sets(fields, level)
         return self._conformal.sets(probs, level)
+
+    def half_width(self, level: float) -> float:
+        scale = None if self._conformal is None else self._conformal.interval_scale
+        return (scale or super().half_width)(level)
+
+    def excess(self, fields: Fields) -> np.ndarray | None:
+        """An unfamiliar row's target may be anything that targets are, and more so further out."""
+        mean, targets = fields["mean"], self._targets
+        if self._ranks is None or targets is None or not len(self._all_measures):
+            return None
+        width = targets.sums.shape[1]
+        if width not in (1, mean[0].size):  # the model has grown since
+            return None
+        share = np.interp(self(fields), _WIDENS_BETWEEN, (0, 1))[:, None]
+        spread = targets.variance * self._ranks.reach(self._all_measures)[:, None]
+        gaps = mean.reshape(len(mean), -1) - targets.mean
+        return (share * (spread + gaps**2)).reshape(mean.shape)
+
+    @cached_property
+    def _all_measures(self) -> np.ndarray:
+        measures = self._measures
+        if self._sketch is not None and self._deferred:
+            measures = [self._sketch.measure(rows, self._gain) for rows in self._deferred]
+        return np.concatenate(measures) if measures else np.zeros(0)
 
     def _probs(self, fields: Fields) -> np.ndarray | None:
         """Each row's, of the kind that the stream's rows got."""
@@ -180,6 +204,12 @@ class StepScorer(prediction.Scorer):
 
     def sets(self, fields: Fields, level: float) -> np.ndarray:
         return self._resolved().sets(fields, level)
+
+    def excess(self, fields: Fields) -> np.ndarray | None:
+        return self._resolved().excess(fields)
+
+    def half_width(self, level: float) -> float:
+        return self._resolved().half_width(level)
 
     def __getstate__(self) -> dict[str, Any]:
         self._resolved()

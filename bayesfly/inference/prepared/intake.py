@@ -30,6 +30,7 @@ class Rows(NamedTuple):
         outputs: The shape of the model's output for one row.
         columns: The names of the features, if they came as a table.
         intake: The one that shaped them. Its model may have changed since.
+        task: The head that they are for.
     """
 
     x: Inputs
@@ -37,6 +38,7 @@ class Rows(NamedTuple):
     outputs: Shape
     columns: list[str] | None = None
     intake: "Intake | None" = None
+    task: TaskKey = None
 
     def part(self, start: int, stop: int | None = None) -> "Rows":
         return Rows(self.x[start:stop], self.y[start:stop], *self[2:])
@@ -47,7 +49,7 @@ class Intake:
 
     Attributes:
         model_draws_noise: Whether the model was seen to be random in evaluation mode.
-        model_ends_in: The softmax or sigmoid that the model was seen to end in, if any.
+        endings: For each task, the softmax or sigmoid that the model was seen to end in, if any.
     """
 
     def __init__(self, caller: Caller, structure: Structure, front: Front | None) -> None:
@@ -57,10 +59,12 @@ class Intake:
         self._target_floats = np.float64 if structure.learns_itself else self._floats
         self._core_widths = structure.widths
         self._widths = None if front else structure.widths
-        self._embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
+        self._takes_integers = any(
+            isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules()
+        )
         self._probed: dict[Hashable, Probed | BadInputError] = {}
         self.model_draws_noise = False
-        self.model_ends_in: str | None = None
+        self.endings: dict[TaskKey, str] = {}
         # A head that is more than one layer counts classes, and has no gradient for soft labels.
         self._counts_classes = structure.head is not None and isinstance(structure.stack, str)
 
@@ -102,7 +106,7 @@ class Intake:
             if error.row:
                 self.clean_inputs(rows.x[: error.row], rows.columns)  # an earlier fault comes first
             raise
-        return Rows(self.clean_inputs(rows.x, rows.columns), y, rows.outputs, rows.columns)
+        return Rows(self.clean_inputs(rows.x, rows.columns), y, *rows[2:])
 
     def clean_inputs(self, x: Inputs, columns: list[str] | None = None) -> Inputs:
         if isinstance(x, Bundle):
@@ -131,7 +135,7 @@ class Intake:
         return x.reshape(len(x), features), (width,)
 
     def _clean(self, x: np.ndarray, columns: list[str] | None) -> np.ndarray:
-        if x.dtype.kind in "iu" and self._embeds:
+        if x.dtype.kind in "iu" and self._takes_integers:
             return x.astype(np.int64)
         return inputs.clean_numbers(x, self._floats, names=columns)
 
@@ -183,7 +187,7 @@ class Intake:
         if not len(y):
             raise BadInputError("the stream is empty: there are no samples to learn from")
         x, outputs = self.shaped(x, task)
-        return Rows(x, likelihood.shape_targets(y, outputs), outputs, columns, self)
+        return Rows(x, likelihood.shape_targets(y, outputs), outputs, columns, self, task)
 
     def _probe(self, x: Inputs, task: TaskKey) -> Probed:
         arrays = x.arrays if isinstance(x, Bundle) else [x]
@@ -194,15 +198,33 @@ class Intake:
                 model.head(task)
             try:
                 with self._record.turns:
-                    found = probe(x, lambda trial: self._try(self.clean_inputs(trial), task))
+                    found = self._probe_anew(x, task)
             except BadInputError as error:
                 found = BadInputError(str(error))  # without the frames, which hold the model
+                if any(array.dtype.kind in "iu" for array in arrays):  # tried with their own values
+                    raise
             if len(self._probed) == _KEPT_SHAPES:
                 self._probed.clear()
             self._probed[key] = found
         if isinstance(found, BadInputError):
             raise BadInputError(str(found))
         return found
+
+    def _probe_anew(self, x: Inputs, task: TaskKey) -> Probed:
+        """Integers are passed as they are if the model takes them so. Bytes are read as pixels."""
+
+        def run(trial: Inputs) -> Shape:
+            return self._try(self.clean_inputs(trial), task)
+
+        kinds = [array.dtype for array in (x.arrays if isinstance(x, Bundle) else [x])]
+        if self._takes_integers or not any(k.kind in "iu" and k.itemsize > 1 for k in kinds):
+            return probe(x, run)
+        self._takes_integers = True
+        try:
+            return probe(x, run)
+        except (BadInputError, TypeError):
+            self._takes_integers = False
+        return probe(x, run)
 
     def _try(self, trial: Inputs, task: TaskKey) -> Shape:
         if self._front is not None and self._core_widths is not None:
@@ -212,7 +234,8 @@ class Intake:
         with self._caller.evaluating(), sampling(False), Watch(self._caller.device) as watch:
             outputs = self._caller(trial, task)
         self.model_draws_noise |= watch.drew_noise
-        self.model_ends_in = watch.squashing(outputs)
+        if (ending := watch.squashing(outputs)) is not None:
+            self.endings[task] = ending
         return tuple(outputs.shape)
 
 

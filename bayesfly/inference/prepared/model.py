@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.inputs import BadInputError, BadRowError, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
@@ -20,6 +20,7 @@ from bayesfly.inference.prepared.features import FeatureTap
 from bayesfly.inference.prepared.front import Front
 from bayesfly.inference.prepared.head_route import HeadRoute
 from bayesfly.inference.prepared.intake import Intake, Rows
+from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
 from bayesfly.inference.prepared.stack_route import StackRoute
@@ -29,6 +30,7 @@ from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Calibration, DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction
 from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.multihead import MultiHead
 from bayesfly.models.record import record_of
 from bayesfly.models.stack import Stack
 
@@ -97,32 +99,72 @@ class PreparedModel:
     def calibration(self) -> Calibration | None:
         return None if self.structure.head is None else self.structure.head.calibration()
 
+    def logits(self, outputs: Tensor, task: TaskKey, likelihood: Likelihood) -> Tensor:
+        """Undo the softmax or sigmoid that the model ends in, if the likelihood applies its own."""
+        if not likelihood.reads_logits or (ending := self.intake.endings.get(task)) is None:
+            return outputs
+        limits = torch.finfo(outputs.dtype)
+        logs = outputs.clamp_min(limits.tiny).log()
+        if ending == "softmax" and likelihood.shift_invariant:
+            return logs
+        return logs - (1 - outputs).clamp_min(limits.eps / 2).log()
+
     def check(self, likelihood: Likelihood) -> None:
         if self.structure.head is not None:
             self.structure.head.check(likelihood)
 
     def check_learning(self, likelihood: Likelihood, rows: Rows) -> None:
         if self.structure.head is None:
-            self._check_outputs(likelihood, rows.outputs)
+            likelihood.check_outputs(rows.outputs)
         else:  # a head may start with one class, and grow
             self.structure.head.check(likelihood)
         if self.front is not None:
             self.front.check_targets(rows.y)
 
-    def predict(
+    def task_of(self, named: TaskKey, own: TaskKey) -> TaskKey:
+        """The head for rows that bring a task of their own, which only a `MultiHead` heeds."""
+        return own if named is None and isinstance(self.caller.model, MultiHead) else named
+
+    def predict_all(
         self, x: Any, samples: int, seed: int, task: TaskKey, likelihood: Likelihood
     ) -> Prediction:
-        """The caller has the model's turn."""
+        """`predict` on rows, or on a loader."""
+        return predict_all(
+            x,
+            lambda rows, own: self.predict(
+                rows, samples, seed, self.task_of(task, own), likelihood
+            ),
+        )
+
+    def predict(
+        self,
+        x: Any,
+        samples: int,
+        seed: int,
+        task: TaskKey,
+        likelihood: Likelihood,
+        raw: bool = False,
+    ) -> Prediction:
+        """The caller has the model's turn. ``raw`` leaves out all that the stream has to add."""
         self.check(likelihood)
         categories = None
         if isinstance(x, Batch):
             task, (x, categories) = task if x.task is None else x.task, self.unpack(x)
         rows, shape, columns = self.intake.rows(x, task)
         if self.structure.head is None or (shape == (1,) and self._trained_elsewhere()):
-            self._check_outputs(likelihood, shape)
+            likelihood.check_outputs(shape)
         parts: list[Fields | DeferredOutputs] = []
-        scale, scorer = None, Scorer(self.record.sketch, self.reader.gain, len(rows))
+        sketch = None if raw else self.record.sketch
+        scale, scorer = None, Scorer(sketch, self.reader.gain, len(rows))
+        calibration = None if raw else self.calibration()
+        if sketch is not None and self.structure.head is None and len(shape) == 1:
+            calibration = sketch.conformal.calibration
         for outputs in self._outputs(rows, shape, columns, samples, seed, task, scorer, categories):
+            if isinstance(outputs, Outputs):
+                outputs = outputs._replace(calibration=calibration)
+                if task in self.intake.endings:
+                    draws = self.logits(torch.from_numpy(outputs.draws), task, likelihood)
+                    outputs = outputs._replace(draws=draws.numpy())
             scorer.add_outputs(outputs)
             if isinstance(outputs, DeferredOutputs):
                 parts.append(outputs)
@@ -149,7 +191,7 @@ class PreparedModel:
         axis = last_layers_axis(self.caller.model, shape) if len(shape) > 1 else None
         if not len(rows):
             yield Outputs(np.zeros((1, 0, *shape)), last_layers_axis=axis)
-        stochastic, calibration = self.stochastic, self.calibration()
+        stochastic = self.stochastic
         samples = samples if stochastic else 1
         size = self.route.rows_at_once(samples)
         if scorer.wants_rows and len(rows) and self.reader.needs_features(rows):
@@ -168,20 +210,10 @@ class PreparedModel:
                         outputs = self.front.finish(x, outputs)
                 if isinstance(outputs, Outputs):
                     _check_finite(outputs.draws)
-                    outputs = outputs._replace(
-                        stochastic=stochastic, calibration=calibration, last_layers_axis=axis
-                    )
+                    outputs = outputs._replace(stochastic=stochastic, last_layers_axis=axis)
             except BadRowError as error:
                 raise error.located(start) from None
             yield outputs
-
-    def _check_outputs(self, likelihood: Likelihood, shape: Shape) -> None:
-        likelihood.check_outputs(shape)
-        if likelihood.reads_logits and (last := self.intake.model_ends_in):
-            checks.warn(
-                f"The model ends in a {last}, and the {likelihood.name} likelihood squashes its "
-                f"outputs again, so the probabilities are far too flat. Remove the {last}."
-            )
 
     def _trained_elsewhere(self) -> bool:
         """An optimizer leaves no steps on the record, but it does move a head's means off zero."""

@@ -8,7 +8,6 @@ from torch import nn
 from bayesfly.common import checks
 from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.prepared.calling import unwrapped
-from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.likelihoods import catalogue
 from bayesfly.likelihoods.prediction import Prediction
@@ -57,4 +56,4 @@ def predict(
     with record.turns:
         chosen = catalogue.resolve(likelihood, noise, record.likelihood)
         prepared = prepare(model)
-        return predict_all(x, lambda rows: prepared.predict(rows, samples, seed, task, chosen))
+        return prepared.predict_all(x, samples, seed, task, chosen)

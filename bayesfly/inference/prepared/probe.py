@@ -1,8 +1,10 @@
 """Find out by trying how a general module takes its samples, and what it puts out."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +32,15 @@ class Watch(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self.drew_noise = device, False
-        self._squashed: list[tuple[str, Tensor]] = []
+        self._squashed: list[tuple[str, Tensor, Tensor]] = []
 
     def squashing(self, outputs: Tensor) -> str | None:
         """The softmax or sigmoid whose result these outputs are, if they are one."""
         memory = outputs.untyped_storage().data_ptr()
-        found = (name for name, t in self._squashed if t.untyped_storage().data_ptr() == memory)
-        return next(found, None)
+        for name, result, copy in self._squashed:  # a later step may have worked in place
+            if result.untyped_storage().data_ptr() == memory and torch.equal(result, copy):
+                return name
+        return None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,16 +53,24 @@ class Watch(TorchDispatchMode):
         with own_randomness(self._device) if random else nullcontext():
             result = func(*args, **(kwargs or {}))
         if (name := func.overloadpacket.__name__.strip("_")) in ("softmax", "sigmoid"):
-            self._squashed.append((name, result))
+            self._squashed.append((name, result, result.clone()))
         return result
 
 
 def probe(x: Inputs, run: Callable[[Inputs], Shape]) -> Probed:
-    """Try two made-up rows like those of ``x``. ``run`` gives the shape of their outputs."""
+    """Try two rows like those of ``x``. ``run`` gives the shape of their outputs.
+
+    Real numbers are made up, since they may be faulty. Tokens are the user's own, which a model may
+    need, or else made up too.
+    """
     first: Exception | None = None
-    for layout in [None] if isinstance(x, Bundle) else _layouts(x.shape[1:]):
+    arrays = x.arrays if isinstance(x, Bundle) else [x]
+    tokens = len(x) and any(array.dtype.kind in "iu" for array in arrays)
+    layouts = [None] if isinstance(x, Bundle) else _layouts(x.shape[1:])
+    for layout, own in itertools.product(layouts, (True, False) if tokens else (False,)):
+        rows = partial(_two_rows, shape=layout, own=own)
         try:
-            shape = run(x.map(_two_rows) if isinstance(x, Bundle) else _two_rows(x, layout))
+            shape = run(x.map(rows) if isinstance(x, Bundle) else rows(x))
             if len(shape) >= 2 and shape[0] == 2:
                 return Probed(layout, shape[1:])
             raise ValueError(f"two rows gave the shape {shape}, not (2, outputs)")
@@ -86,6 +98,8 @@ def _layouts(shape: Shape) -> list[Shape | None]:
     return [None, *others]
 
 
-def _two_rows(like: np.ndarray, shape: Shape | None = None) -> np.ndarray:
-    dtype = like.dtype if like.dtype.kind in "biu" else float
-    return np.ones((2, *(shape or like.shape[1:])), dtype)
+def _two_rows(like: np.ndarray, shape: Shape | None, own: bool) -> np.ndarray:
+    whole, shape = like.dtype.kind in "biu", (2, *(shape or like.shape[1:]))
+    if whole and own:
+        return like[[0, 0]].reshape(shape)
+    return np.ones(shape, like.dtype if whole else float)

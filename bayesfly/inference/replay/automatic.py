@@ -14,7 +14,8 @@ class AutomaticReplay(GaussianReplay):
     """Gaussian replay that rests while every class keeps appearing, and refuses no stream.
 
     Where absent classes tend to come back soon, it rehearses one row for each real one: more would
-    slow the model down in following the stream.
+    slow the model down in following the stream. What the model learned elsewhere is kept as classes
+    of its own, before the stream's, which are therefore absent once the stream goes on.
     """
 
     name = "auto"
@@ -46,13 +47,30 @@ class AutomaticReplay(GaussianReplay):
         return 1 if not self.resting and self.memory["verdict"] == absence.RECURRING else self.rows
 
     def steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
+        y = y + self._past
         return self._tally(self._table(y), y, self.seen, batch, window)[0]
 
     def remember(self, learned: Learned) -> None:
+        self._remember(learned._replace(y=learned.y + self._past), self._past)
+
+    def remember_past(self, learned: Learned, classes: int) -> None:
+        past = self._past or classes
+        if learned.y.max() < past:  # else the model has grown since
+            self._remember(learned._replace(batch=len(learned.y)), past)
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        x, y = super().draw(count, rng)
+        return x, np.where(y < self._past, y, y - self._past)
+
+    @property
+    def _past(self) -> int:
+        return int(self.memory["past"][0]) if self.memory else 0
+
+    def _remember(self, learned: Learned, past: int) -> None:
         table, y = self._table(learned.y), learned.y
         verdict = self._tally(table, y, learned.before, learned.batch, learned.window)[1]
         super().remember(learned)
-        self.memory |= {"classes": table, "verdict": np.array([verdict])}
+        self.memory |= {"classes": table, "verdict": np.array([verdict]), "past": np.array([past])}
 
     def _table(self, y: np.ndarray) -> np.ndarray:
         """A copy of the classes' tallies, with room for these labels."""

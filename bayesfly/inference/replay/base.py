@@ -114,6 +114,10 @@ class Replay(ABC):
         self.check(x, y)
         return True
 
+    def remember_past(self, learned: Learned, classes: int) -> None:
+        # Take in rows that the model learned elsewhere, and that the stream may never bring.
+        self.remember(learned)
+
     def check(self, x: np.ndarray, y: np.ndarray) -> None:  # noqa: B027
         # Refuse rows that cannot be remembered, before they are learned.
         pass

@@ -101,7 +101,9 @@ class Rehearsal:
         from_probs = _scores_from_probs(engine, block)
         probs = np.full((len(y), classes), np.nan, np.float32) if from_probs else None
         keep = block.keep_outputs or not from_probs
-        return block._replace(x=x, y=y, batch=len(y) // steps, probs=probs, keep_outputs=keep)
+        return block._replace(
+            x=x, y=y, batch=len(y) // steps, probs=probs, keep_outputs=keep, errors=None
+        )
 
     def run(self, engine: Engine, block: Block, joined: Block, own: Likelihood) -> np.ndarray:
         """Learn from ``joined``. The scores, ``block.probs`` and any noise are the real rows'."""
@@ -123,18 +125,27 @@ class Rehearsal:
         own.state[:] = estimates
         return _rescored(engine, block, own)
 
+    def remember_past(self, block: Block, classes: int, window: float, seed: int) -> None:
+        """Hand the replay rows that the model learned elsewhere."""
+        self.catch_up()
+        if self.replay.accepts(block.x, block.y, classes):
+            self.replay.remember_past(self._learned(block, len(block.y), window, seed), classes)
+            self.replay.seen += len(block.y)
+
     def _remember(self, engine: Engine, block: Block, rows: int) -> None:
         replay, used = self.replay, rows * self.replay.rehearsed
         if self.x is not None and self.y is not None:
             self.x, self.y = self.x[used:], self.y[used:]
-        source = np.random.PCG64([engine.seed, _CHANCES]).advance(replay.seen)
-        chance = np.random.Generator(source).random(rows)
         window = engine.binding.rule.window * block.batch
+        replay.remember(self._learned(block, rows, window, engine.seed))
+        replay.seen += rows
+
+    def _learned(self, block: Block, rows: int, window: float, seed: int) -> Learned:
+        seen = self.replay.seen
+        chance = np.random.Generator(np.random.PCG64([seed, _CHANCES]).advance(seen)).random(rows)
         probs = None if block.probs is None else block.probs[:rows]
         assert isinstance(block.x, np.ndarray)
-        x, y = block.x[:rows], block.y[:rows]
-        replay.remember(Learned(x, y, replay.seen, chance, window, probs, block.batch))
-        replay.seen += rows
+        return Learned(block.x[:rows], block.y[:rows], seen, chance, window, probs, block.batch)
 
 
 def _scores_from_probs(engine: Engine, block: Block) -> bool:

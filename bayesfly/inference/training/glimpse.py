@@ -9,8 +9,10 @@ from bayesfly.common.inputs import Shape
 from bayesfly.inference.engines.base import Block
 from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.prepared.familiarity import StepScorer
+from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.prepared.trunk import extra_pass
 from bayesfly.inference.replay.base import are_class_labels
+from bayesfly.models.sketch.queue import Lesson
 
 
 class Glimpse:
@@ -42,18 +44,41 @@ class Glimpse:
         return StepScorer(self._binding.record, self._binding.prepared.reader.gain, rows)
 
     def remember(self, learned: int, outputs: Shape) -> None:
-        """Hand the sketch those of the block's first ``learned`` rows that it is to see."""
-        rows, y, probs = self._rows, self._block.y, self._block.probs
-        if rows is None or not self._due or not rows.shape[1]:
-            return
-        if learned < len(y) or len(rows) < len(y):
-            count = min(learned, len(rows))
-            rows, y, probs = rows[:count], y[:count], None if probs is None else probs[:count]
-        labels, classes = (y, outputs[0]) if are_class_labels(y) else (None, 1)
-        if labels is None and probs is not None:  # soft labels
-            labels, classes = y.argmax(1), outputs[0]
-        if probs is not None and math.isnan(probs[0, 0]):
-            probs = None
-        gain = self._binding.prepared.reader.gain
-        record = self._binding.record
-        record.remember(rows, labels, classes, self._window, probs, gain, self._of_features)
+        """Hand the sketch those of the block's first ``learned`` rows that it is to see.
+
+        Of rows that come again it wants only the features, which move as the model learns.
+        """
+        rows, block = self._rows, self._block
+        if rows is not None and self._due and (self._of_features or not block.repeated):
+            block = block._replace(probs=None) if block.repeated else block
+            remember(self._binding.prepared, rows[:learned], block, outputs, self._window)
+
+
+def remember(
+    prepared: PreparedModel, rows: np.ndarray | None, block: Block, outputs: Shape, window: float
+) -> None:
+    """Feed the model's sketch what its reader has made of the block's first rows."""
+    if rows is None or not rows.shape[1]:
+        return
+    y, probs = block.y[: len(rows)], None if block.probs is None else block.probs[: len(rows)]
+    labels, classes, targets = None, 1, None
+    if are_class_labels(y) or probs is not None:
+        labels, classes = y if y.ndim == 1 else y.argmax(1), outputs[0]
+    elif y.dtype.kind == "f":  # a target at each pixel or token counts by the row's mean
+        targets = y.reshape(len(y), -1)
+        targets = targets.mean(1, keepdims=True) if len(outputs) > 1 else targets
+    if probs is not None and math.isnan(probs[0, 0]):
+        probs = None
+    errors = None if block.errors is None or math.isnan(block.errors[0, 0]) else block.errors
+    lesson = Lesson(
+        rows,
+        labels,
+        classes,
+        window,
+        probs,
+        prepared.reader.gain,
+        prepared.reader.needs_features(block.x),
+    )
+    prepared.record.teach(
+        lesson._replace(targets=targets, errors=None if errors is None else errors[: len(rows)])
+    )

@@ -18,14 +18,16 @@ from bayesfly.inference.engines.choice import Engines
 from bayesfly.inference.prepared import front
 from bayesfly.inference.prepared.intake import Rows
 from bayesfly.inference.training import streams
+from bayesfly.inference.training.calibration import calibrate
+from bayesfly.inference.training.held_out import HeldOut
 from bayesfly.inference.training.progress import progress_bar
 from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.trainer import BLOCK_ROWS, OVERFLOW, Trainer
-from bayesfly.models.multihead import MultiHead
 
 _BLOCK_SECONDS = 0.1  # signals, and other threads, wait for a block
 _TEST_ALL_UP_TO = 20
 _TESTED_BY_DEFAULT = 5
+_FOR_NOISE, _FOR_CLASSES = 1 / 4, 1 / 10  # of a short stream, held out until the last pass
 
 _running: ContextVar[tuple["Run", ...]] = ContextVar("bayesfly_runs", default=())
 
@@ -70,6 +72,7 @@ class Run:
         self._task_hits = 0.0
         self._task_bar: Any = None
         self._sample_bar: Any = None
+        self._repeated = False
         self._last_fault: BadInputError | None = None
 
     def fit(self, stream: Any) -> None:
@@ -78,11 +81,11 @@ class Run:
         token = _running.set((*outer, self))
         try:
             self._advance(0)
-            if isinstance(stream, Scenario):
+            if isinstance(stream := streams.as_scenario(stream), Scenario):
                 self._task_bar = progress_bar(options.progress, len(stream), "task")
                 self._fit_scenario(stream)
             else:
-                total = (streams.length(stream) or 0) * options.epochs
+                total = (streams.length(stream) or 0) * self._epochs()
                 self._sample_bar = progress_bar(options.progress, total or None, "sample")
                 self._fit_part(stream, options.task)
                 self._call_back_at_end()
@@ -111,30 +114,47 @@ class Run:
         if self._sample_bar is not None:
             self._sample_bar.update(rows)
 
+    def _epochs(self) -> int:
+        """One pass is exact for a head that learns in closed form. More would count rows twice."""
+        with self._trainer.turns:
+            exact = self._trainer.engines().binding.prepared.structure.learns_itself
+        return 1 if exact else self._options.epochs
+
     def _fit_part(self, stream: Any, task: TaskKey) -> None:
-        options, before = self._options, self._position
+        options, state, before = self._options, self._trainer.state, self._position
         streams.check(stream, options.epochs)
-        pair = partial(self._trainer.pair, task=task)
-        plain = task is None and self._trainer.state.budget is None
-        shortcut = self._learn_in_lane if plain else None
-        for _ in range(options.epochs):
-            for chunk in streams.chunks(
-                stream, pair, options.batch_size, options.batched, shortcut
-            ):
-                behind = max(0, options.start - self._position)
-                if isinstance(chunk, streams.Fault):
-                    if behind:
-                        self._advance(1)
-                    else:
-                        self._refuse(chunk.error, 1)
-                    continue
-                rows = chunk.rows
-                if behind:
-                    self._advance(min(behind, len(rows.y)))
-                    rows = rows.part(behind)
-                self._learn(rows, chunk.batch, task)
+        epochs, held = self._epochs(), None
+        if epochs > 1 and (state.likelihood.estimates_errors or state.settings.rule_is_default):
+            share = _FOR_NOISE if state.likelihood.estimates_errors else _FOR_CLASSES
+            held = HeldOut(share, streams.length(stream), streams.is_arrays(stream))
+        for epoch in range(epochs):
+            self._repeated, last = epoch > 0, epoch == epochs - 1
+            intact = held is not None and epoch and held.next_pass()
+            due = self._position >= options.start and (last or state.likelihood.estimates_errors)
+            if held is not None and intact and due:
+                with self._trainer.turns:
+                    prepared = self._trainer.engines().binding.prepared
+                    calibrate(prepared, state.likelihood, held.parts, state.settings.seed)
+            self._fit_pass(stream, task, None if last else held, epochs == 1)
         if self._position == before:
             raise BadInputError("the stream is empty. Was it an iterator that had been used up?")
+
+    def _fit_pass(self, stream: Any, task: TaskKey, held: HeldOut | None, only: bool) -> None:
+        options, state = self._options, self._trainer.state
+        pair = partial(self._trainer.pair, task=task)
+        shortcut = self._learn_in_lane if only and task is None and state.budget is None else None
+        for chunk in streams.chunks(stream, pair, options.batch_size, options.batched, shortcut):
+            if isinstance(chunk, streams.Fault):
+                if self._position < options.start:
+                    self._advance(1)
+                else:
+                    self._refuse(chunk.error, 1)
+                continue
+            for rows in [chunk.rows] if held is None else held.withheld(chunk, state.likelihood):
+                if behind := max(0, options.start - self._position):
+                    self._advance(min(behind, len(rows.y)))
+                    rows = rows.part(behind)
+                self._learn(rows, chunk.batch, rows.task)
 
     def _learn_in_lane(self, x: Any, y: Any) -> bool:
         trainer = self._trainer
@@ -158,7 +178,9 @@ class Run:
             with trainer.turns:
                 engines = trainer.engines()
                 if engines.binding.prepared.intake is not rows.intake:  # the model has changed
-                    rows = trainer.pair(rows.x, rows.y, True, task)._replace(columns=rows.columns)
+                    rows = trainer.pair(rows.x, rows.y, True, None, task)._replace(
+                        columns=rows.columns
+                    )
                 learn = self._learn_block if trainer.state.budget is None else self._learn_chosen
                 before = trainer.record.steps
                 done, fault = learn(engines, rows, batch, task)
@@ -193,7 +215,7 @@ class Run:
                 try:
                     block = rows if steps * batch == len(rows.y) else rows.part(0, steps * batch)
                     clean = prepared.intake.clean(block, trainer.state.likelihood)
-                    scores = trainer.learn(engines, clean, batch, task)
+                    scores = trainer.learn(engines, clean, batch, task, repeated=self._repeated)
                     break
                 except BadRowError as error:
                     fault, steps = error, error.row // batch
@@ -246,7 +268,7 @@ class Run:
 
     def _learn_rows(self, engines: Engines, rows: Rows, task: TaskKey) -> None:
         clean = engines.binding.prepared.intake.clean(rows, self._trainer.state.likelihood)
-        scores = self._trainer.learn(engines, clean, len(rows.y), task)
+        scores = self._trainer.learn(engines, clean, len(rows.y), task, repeated=self._repeated)
         if not len(scores):
             raise BadRowError(0, OVERFLOW)
         self._book(scores, len(rows.y), engines.for_batch(len(rows.y)).name)
@@ -295,10 +317,7 @@ class Run:
                 self._task_bar.update()
 
     def _head(self, scenario: Scenario, index: int) -> TaskKey:
-        if self._options.task is not None or not isinstance(self._trainer.state.model, MultiHead):
-            return self._options.task
-        head = scenario[index].head
-        return index if head is None else head
+        return streams.head_of(scenario, index, self._options.task, self._trainer.state.model)
 
     def _test(self, scenario: Scenario, after: int) -> None:
         count = self._options.evaluate

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
-from bayesfly.common.inputs import BadInputError, Bundle
-from bayesfly.data.scenario import Dataset
+from bayesfly.common.inputs import BadInputError, Bundle, TaskKey
+from bayesfly.data.scenario import Dataset, Scenario, Task
 from bayesfly.inference.prepared.intake import Rows
+from bayesfly.inference.prepared.loaders import by_task
+from bayesfly.models.multihead import MultiHead
 
-# Makes one row a sample out of a raw x and y, given whether that is a batch.
-Pairing = Callable[[Any, Any, bool | None], Rows]
+# Makes one row a sample of a raw x and y, given whether that is a batch, and their own task.
+Pairing = Callable[[Any, Any, bool | None, TaskKey], Rows]
 
 
 class Chunk(NamedTuple):
@@ -34,6 +37,28 @@ def is_arrays(stream: Any) -> bool:
         return False
     pairs = all(isinstance(item, tuple) and len(item) == 2 for item in stream)
     return not (pairs and np.ndim(stream[1][0]) > 0)
+
+
+def as_scenario(stream: Any) -> Any:
+    """A task, or a list of them, as a scenario. Any other stream as it is."""
+    if isinstance(stream, Task):
+        return Scenario([stream])
+    listed = isinstance(stream, list | tuple) and stream and isinstance(stream[0], Task)
+    return Scenario(stream) if listed else stream
+
+
+def head_of(scenario: Scenario, index: int, task: TaskKey, model: nn.Module) -> TaskKey:
+    """The head that learns a scenario's task, unless the call has named one."""
+    return scenario[index].head if task is None and isinstance(model, MultiHead) else task
+
+
+def parts(stream: Any, task: TaskKey, model: nn.Module) -> Iterator[tuple[Any, TaskKey]]:
+    """Each task's stream with its head."""
+    if not isinstance(stream := as_scenario(stream), Scenario):
+        yield stream, task
+        return
+    for index, own in enumerate(stream):
+        yield own.train, head_of(stream, index, task, model)
 
 
 def check(stream: Any, epochs: int) -> None:
@@ -69,7 +94,7 @@ def chunks(
     Each item that may be a step of one sample is first offered to ``shortcut``, which may take it.
     """
     if is_arrays(stream):
-        yield Chunk(pair(stream[0], stream[1], True), batch_size or 1)
+        yield Chunk(pair(stream[0], stream[1], True, None), batch_size or 1)
         return
     if batched is None and isinstance(stream, DataLoader):
         batched = stream.batch_sampler is not None or None
@@ -79,32 +104,35 @@ def chunks(
         if shortcut and type(item) is tuple and len(item) == 2 and shortcut(*item):
             continue
         try:
-            rows = pair(*_x_and_y(item), batched)
+            x, y, tasks = _x_y_and_tasks(item)
+            found = [pair(part[0], part[1], batched, task) for task, part in by_task((x, y), tasks)]
         except BadInputError as error:
             yield Fault(BadInputError(f"item {number + 1} (index {number}): {error}"))
             continue
-        if len(rows.y) > 1 or (batch_size or 1) == 1:
-            if waiting:
+        for rows in found:
+            whole = len(rows.y) > 1 or (batch_size or 1) == 1
+            if waiting and (whole or rows.task != waiting[0].task):
                 yield _joined(waiting)
-            yield Chunk(rows, batch_size or len(rows.y))
-            continue
-        # Copied, since a live source may fill the same buffer again.
-        x = rows.x.map(np.copy) if isinstance(rows.x, Bundle) else rows.x.copy()
-        waiting.append(rows._replace(x=x, y=rows.y.copy()))
-        if len(waiting) == batch_size:
-            yield _joined(waiting)
+            if whole:
+                yield Chunk(rows, batch_size or len(rows.y))
+                continue
+            # Copied, since a live source may fill the same buffer again.
+            x = rows.x.map(np.copy) if isinstance(rows.x, Bundle) else rows.x.copy()
+            waiting.append(rows._replace(x=x, y=rows.y.copy()))
+            if len(waiting) == batch_size:
+                yield _joined(waiting)
     if waiting:
         yield _joined(waiting)
 
 
-def _x_and_y(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list) and len(item) == 2:
-        return item[0], item[1]
+def _x_y_and_tasks(item: Any) -> tuple[Any, Any, Any]:
+    if isinstance(item, tuple | list) and len(item) in (2, 3):
+        return item[0], item[1], item[2] if len(item) == 3 else None
     if isinstance(item, Mapping) and "labels" in item:
-        return {key: part for key, part in item.items() if key != "labels"}, item["labels"]
+        return {key: part for key, part in item.items() if key != "labels"}, item["labels"], None
     size = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
     raise BadInputError(
-        f"expected a pair (x, y), got {type(item).__name__}{size}. "
+        f"expected a pair (x, y) or a triple (x, y, task), got {type(item).__name__}{size}. "
         "Two whole arrays go in a tuple, (X, y)"
     )
 

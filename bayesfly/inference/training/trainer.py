@@ -1,6 +1,7 @@
 """Advance a learner's state: the one place where rows reach an engine."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +16,6 @@ from bayesfly.inference.engines.binding import Binding
 from bayesfly.inference.engines.choice import Engines
 from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.prepared.intake import Rows
-from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay.rehearsal import Rehearsal
 from bayesfly.inference.training import streams
@@ -83,8 +83,8 @@ class Trainer:
         lane = self._lane
         return lane if lane is not None and lane.engines is self.engines() else None
 
-    def pair(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Rows:
-        """One row a sample, in the shapes that the model takes."""
+    def pair(self, x: Any, y: Any, batched: bool | None, own: TaskKey, task: TaskKey) -> Rows:
+        """One row a sample, in the shapes that the model takes. ``own`` is the rows' own task."""
         engines = self._engines
         if (
             engines is None
@@ -93,7 +93,9 @@ class Trainer:
         ):
             with self.turns:
                 engines = self.engines()
-        return engines.binding.prepared.intake.pair(x, y, batched, task, self.state.likelihood)
+        prepared = engines.binding.prepared
+        task = task if own is None else prepared.task_of(task, own)
+        return prepared.intake.pair(x, y, batched, task, self.state.likelihood)
 
     def learn(
         self,
@@ -106,6 +108,7 @@ class Trainer:
         keep_outputs: bool = False,
         categories: Categories | None = None,
         together: bool = False,
+        repeated: bool = False,
     ) -> np.ndarray:
         """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
         binding, engine = engines.binding, engines.for_batch(batch)
@@ -122,7 +125,12 @@ class Trainer:
         if classifies and (categories is not None or not prepared.structure.learns_itself):
             probs = np.empty((len(y), *rows.outputs), np.float32)
             probs.fill(np.nan)  # which stays if the engine has none to give
-        block = Block(x, y, batch, task, weights, probs, keep_outputs, categories, together)
+        block = Block(
+            x, y, batch, task, weights, probs, keep_outputs, categories, together, repeated
+        )
+        closed_form = prepared.structure.learns_itself
+        if likelihood.estimates_errors and len(rows.outputs) == 1 and not (repeated or closed_form):
+            block = block._replace(errors=np.full(y.shape, np.nan, np.float32))
         likelihood.begin(y, rows.outputs)
         found, rest = [], block
         while True:
@@ -191,7 +199,8 @@ class Trainer:
         binding.mark_sampling()
         before = record.steps
         try:
-            with glimpse.looking():
+            holding = self.state.likelihood.holding_state() if block.repeated else nullcontext()
+            with glimpse.looking(), holding:
                 if rehearsal is None:
                     return engine.run(block)
                 return rehearsal.run(engine, block, joined, self.state.likelihood)
@@ -200,7 +209,12 @@ class Trainer:
                 learned, head = steps * block.batch, binding.prepared.structure.head
                 self.leave_on_model()
                 record.columns = record.columns or rows.columns
-                if head is not None and head.observes and block.probs is not None:
+                if (
+                    head is not None
+                    and head.observes
+                    and block.probs is not None
+                    and not block.repeated
+                ):
                     classes = cast(np.ndarray, record.likelihood.class_numbers(block.y[:learned]))
                     hard = np.flatnonzero(classes >= 0)
                     head.observe(block.probs[hard], classes[hard])
@@ -242,10 +256,7 @@ class Trainer:
     def predict(self, x: Any, samples: int, seed: int, task: TaskKey) -> Prediction:
         with self.turns:
             prepared = self.engines().binding.prepared
-            likelihood = self.state.likelihood
-            return predict_all(
-                x, lambda rows: prepared.predict(rows, samples, seed, task, likelihood)
-            )
+            return prepared.predict_all(x, samples, seed, task, self.state.likelihood)
 
     def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
         """How much each row's label would be worth having."""
@@ -257,7 +268,7 @@ class Trainer:
             binding, squares, state = self.engines().binding, {}, self.state
             if data is not None and state.rule.needs_fisher:
                 features = binding.prepared.features
-                blocks = ((features(rows.x), rows.y) for rows in self._clean_blocks(data, task))
+                blocks = ((features(rows.x), rows.y) for rows in self.clean_blocks(data, task))
                 with self.turns.interruptible():
                     squares = fisher.second_pass(binding, blocks, task)
             for weights in binding.weights:
@@ -273,13 +284,13 @@ class Trainer:
         """The likelihood's score on a test set: accuracy, or R^2 in regression."""
         samples, seed = self.state.settings.samples or DRAWS, self.state.settings.seed
         try:
-            blocks = self._clean_blocks(data, task)
-            tested = [(self.predict(rows.x, samples, seed, task), rows.y) for rows in blocks]
+            blocks = self.clean_blocks(data, task)
+            tested = [(self.predict(rows.x, samples, seed, rows.task), rows.y) for rows in blocks]
         except BadInputError as error:
             raise BadInputError(f"in a task's test set: {error}") from None
         return self.state.likelihood.test_score(tested)
 
-    def _clean_blocks(self, stream: Any, task: TaskKey) -> Iterator[Rows]:
+    def clean_blocks(self, stream: Any, task: TaskKey) -> Iterator[Rows]:
         """Data that is read but not learned from, in any form of stream."""
         streams.check(stream, 1)
         with self.turns:
@@ -316,5 +327,5 @@ def _clean_weights(weights: np.ndarray | None, rows: int, allowed: bool) -> np.n
 def _part(block: Block, start: int, stop: int | None) -> Block:
     """The steps from ``start`` to ``stop``."""
     rows = slice(start * block.batch, None if stop is None else stop * block.batch)
-    weights, probs = (None if part is None else part[rows] for part in (block.weights, block.probs))
-    return block._replace(x=block.x[rows], y=block.y[rows], weights=weights, probs=probs)
+    parts = {name: getattr(block, name) for name in ("x", "y", "weights", "probs", "errors")}
+    return block._replace(**{name: part[rows] for name, part in parts.items() if part is not None})

@@ -7,8 +7,9 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.likelihoods.conformal import ConformalScores
+from bayesfly.models.moments import Moments
 from bayesfly.models.sketch.clusters import Clusters, Pace
-from bayesfly.models.sketch.layout import ROWS, SEEN
+from bayesfly.models.sketch.layout import BEST, DOUBT, MISS, ROWS, SEEN, VOID
 from bayesfly.models.sketch.ranks import Ranks
 
 _RANK = 16
@@ -30,9 +31,14 @@ class InputSketch:
         width: Of a row.
         labelled: Whether rows come with a class. If not, they are clustered as one class.
         of_features: Whether the rows are a network's own features, and not its inputs.
+
+    Attributes:
+        conformal: How the model has fared on rows that it had not learned.
+        targets: The moments of any real targets.
     """
 
     conformal = ConformalScores()
+    targets: Moments | None = None
 
     def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
         self.kind = width, labelled, of_features
@@ -64,6 +70,8 @@ class InputSketch:
         window: float,
         probs: np.ndarray | None = None,
         gain: np.ndarray | None = None,
+        targets: np.ndarray | None = None,
+        errors: np.ndarray | None = None,
     ) -> None:
         """Take in clean float32 rows, (n, width).
 
@@ -72,11 +80,19 @@ class InputSketch:
             window: The memory window, in rows.
             probs: What the model predicted for them before it learned them.
             gain: A factor for each feature.
+            targets: Their real targets, (n, outputs).
+            errors: The model's errors on those before it learned them, in deviations.
         """
         self._clusters.make_room(min(classes, self._most_classes))
         if labels is not None and probs is not None:
             self.conformal = self.conformal.extended(probs[np.arange(len(labels)), labels])
+        if errors is not None:
+            self.conformal = self.conformal.extended(errors.ravel())
         gain, window = self._gain(gain), max(window, _LEAST_WINDOW)
+        if targets is not None:
+            if self.targets is None or self.targets.sums.shape[1] != targets.shape[1]:
+                self.targets = Moments.of(targets.shape[1])
+            self.targets = self.targets.extended(targets, window)
         clusters = self._clusters
         room = _MOST_NUMBERS * clusters.per_class // clusters.vectors.size
         clusters.learn(x, labels, probs, gain, window, self._pace, min(room, _MOST_PER_CLASS))
@@ -93,14 +109,27 @@ class InputSketch:
             self._ranks = Ranks(self._clusters, self._wide)
         return self._ranks
 
+    def rank_against(self, measures: np.ndarray, labels: np.ndarray, probs: np.ndarray) -> None:
+        """Put held-out rows' measures in the place of the earlier ones of their best clusters."""
+        clusters, best, entries = self._clusters, measures[:, BEST].astype(int), measures.copy()
+        entries[:, DOUBT] = 1 - probs.max(1)
+        entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
+        for c in np.unique(best):
+            own = entries[best == c][: clusters.history.shape[1]]
+            clusters.history[c], clusters.history[c, : len(own)] = VOID, own
+        self._ranks = None
+
     def merge(self, other: Self) -> None:
         self._clusters.merge(other._clusters)
+        # Each shard's errors are those of a model that knew less.
+        self.conformal, self.targets = ConformalScores(), self.targets or other.targets
         self._ranks = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         kind = np.array([*self.kind, self._clusters.per_class], np.float64)
         found = {"kind": kind, **self._clusters.arrays()}
-        return found | {"conformal": np.append(*self.conformal)}
+        found |= {} if self.targets is None else {"targets": self.targets.sums}
+        return found | {"conformal": np.hstack(self.conformal, dtype=np.float64)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
@@ -112,8 +141,10 @@ class InputSketch:
             per_class = [8 if not labelled else 1 if of_features else 3 if sketch._wide else 4]
         sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class[0]))
         sketch._clusters.restore(arrays)
-        *hits, seen = arrays.get("conformal", [0])
-        sketch.conformal = ConformalScores(np.array(hits, np.float32), int(seen))
+        *hits, seen, power, since = arrays.get("conformal", [0, 1, 0])
+        sketch.conformal = ConformalScores(np.array(hits, "f4"), int(seen), power, int(since))
+        if "targets" in arrays:
+            sketch.targets = Moments(np.array(arrays["targets"]).reshape(5, -1))
         return sketch
 
     def _gain(self, gain: np.ndarray | None) -> np.ndarray:

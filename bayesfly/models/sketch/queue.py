@@ -21,6 +21,8 @@ class Lesson(NamedTuple):
     probs: np.ndarray | None
     gain: np.ndarray | None
     of_features: bool
+    targets: np.ndarray | None = None
+    errors: np.ndarray | None = None
 
 
 class Visitor(Protocol):
@@ -66,20 +68,26 @@ class SketchQueue:
     def _learn(self, lessons: list[Lesson]) -> None:
         for _, alike in itertools.groupby(lessons, _form):
             first, *others = alike
-            x, labels, probs = (
+            columns = zip(*map(_arrays, [first, *others]), strict=True)
+            x, labels, probs, *real = (
                 np.concatenate(parts) if others and parts[0] is not None else parts[0]
-                for parts in zip(*((a.x, a.labels, a.probs) for a in (first, *others)), strict=True)
+                for parts in columns
             )
             kind = x.shape[1], labels is not None, first.of_features
             if self._sketch is None or self._sketch.kind != kind:  # other rows start a new one
                 self._sketch = InputSketch(*kind)
-            self._sketch.learn(x, labels, first.classes, first.window, probs, first.gain)
+            self._sketch.learn(x, labels, first.classes, first.window, probs, first.gain, *real)
 
     def __getstate__(self) -> dict[str, Any]:
         self.current()
         return vars(self)
 
 
+def _arrays(lesson: Lesson) -> tuple[Any, ...]:
+    return lesson.x, lesson.labels, lesson.probs, lesson.targets, lesson.errors
+
+
 def _form(lesson: Lesson) -> tuple[object, ...]:
-    x, labels, classes, window, probs, gain, of_features = lesson
-    return x.shape[1], labels is None, classes, window, probs is None, id(gain), of_features
+    x, labels, classes, window, probs, gain, of_features, targets, errors = lesson
+    given = labels is None, probs is None, targets is None or targets.shape[1], errors is None
+    return x.shape[1], given, classes, window, id(gain), of_features

@@ -24,6 +24,7 @@ _NARROW = {SIZE: 1.0, DOUBT: 0.3}
 # An angle is blind to scale, so for wide rows a size among the largest 5% counts as well.
 _SIZE_COUNTS_FROM, _SIZE_WEIGHT = -math.log(0.05), 1.5
 _HEADS_MISSES = 0.5  # about how many rows a head gets wrong for each one that the sketch does
+_MOST_REACH = 1000.0
 _SLOWS_FROM = 10.0  # a surprise
 
 Table = Callable[[np.ndarray], np.ndarray]
@@ -103,6 +104,12 @@ class Ranks:
             excess = np.maximum(surprise - _SLOWS_FROM, 0)
             found[rows] = 1 - np.exp(excess - surprise) / (1 + excess)
         return found
+
+    def reach(self, measures: np.ndarray) -> np.ndarray:
+        """Each row's squared distance over that of the stream's far rows, from 1 to a limit."""
+        sizes = self._history[self._used][:, SIZE]
+        edge = np.quantile(sizes, 0.98) if len(sizes) else np.inf
+        return np.exp((measures[:, SIZE] - edge).clip(0, math.log(_MOST_REACH)))
 
     @cached_property
     def classes_are_mixed(self) -> bool:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import bayesfly
-from bayesfly import inference, models
+from bayesfly import models
 from bayesfly.inference.replay.catalogue import REPLAYS
 from tests.helpers import RULES, assert_same, blobs, fly, mlp, plain
 

@@ -68,7 +68,8 @@ class FusedEngine(Engine):
         """`run` on rows that are already encoded."""
         self._latest = self.workspace(block)
         scores = np.empty((len(block.y) // block.batch, 2))
-        done = self._latest.run(values, cells, block.y, scores, block.probs)
+        kept = block.errors if block.probs is None else block.probs
+        done = self._latest.run(values, cells, block.y, scores, kept)
         self.binding.record.steps += done
         return scores[:done]
 

@@ -1,9 +1,9 @@
 """The fused forms of the built-in likelihoods, each a C function that is compiled when needed.
 
 A loss takes four addresses: the last layer, the plan, the batch's targets, and its rows of
-probabilities or 0. It fills the layer's DELTA with the gradient. In the plan's SCORE it leaves
-the summed loss and the hits of the prediction. After those stands a copy of the likelihood's
-state, which it may update, and which is kept if the step succeeds.
+probabilities, of standardised errors, or 0. It fills the layer's DELTA with the gradient. In the
+plan's SCORE it leaves the summed loss and the hits of the prediction. After those stands a copy of
+the likelihood's state, which it may update, and which is kept if the step succeeds.
 """
 
 import functools
@@ -25,7 +25,7 @@ from bayesfly.likelihoods.prediction import IGNORED
 _next_noise, _padded = jit.kernel(next_noise), jit.kernel(padded)
 
 
-def _gaussian(layer: int, settings: int, targets: int, unused: int) -> None:
+def _gaussian(layer: int, settings: int, targets: int, errors: int) -> None:
     last, plan, y = longs(layer), longs(settings), floats(targets)
     out, delta, score = (
         floats(last[Field.OUT.value]),
@@ -47,6 +47,8 @@ def _gaussian(layer: int, settings: int, targets: int, unused: int) -> None:
             variance = noise + max(square - mean * mean, 0.0)
             loss += (math.log(2 * math.pi * variance) + mean * mean / variance) / 2
             squared_error += mean * mean / rows
+            if errors:
+                floats(errors)[row * width + i] = abs(mean) / math.sqrt(variance)
         if math.isfinite(seen):
             score[3 + i] = _next_noise(noise, squared_error, seen, rows)
     score[0], score[1], score[2] = loss, math.nan, seen + rows
