@@ -21,7 +21,7 @@ from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.tables.columns.layout import Events
 from bayesfly.tables.columns.reader import Input
-from bayesfly.tables.stream import LONGEST_HORIZON, WEIGHTS, Stream, clean_weights
+from bayesfly.tables.stream import LONG_HORIZON, WEIGHTS, Stream, clean_weights
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
 _locks: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
@@ -226,7 +226,7 @@ class FlyEstimator(BaseEstimator, ABC):
             y = targets.take(stream)
             if whole:
                 blocks, y, weights = stream.arranged(blocks, y, weights)
-            feed = stream.feed(rows, blocks, y, weights, LONGEST_HORIZON if whole else length)
+            feed = stream.feed(rows, blocks, y, weights, max(length, whole * LONG_HORIZON))
             more = next(feed, False)
             while more and not stream.pipeline.seen:  # rows of no weight
                 more = next(feed)

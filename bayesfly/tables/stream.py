@@ -26,7 +26,7 @@ from bayesfly.tables.pipeline import Config, Pipeline
 
 MOST_WARM_UP = 2**20
 WEIGHTS = (1e-12, 1e12)  # the range of a sample's weight, besides 0
-LONGEST_HORIZON = 4096  # rows that the adaptive head judges as one batch of labels
+LONG_HORIZON, _LONGEST_HORIZON = 1024, 4096  # rows that are judged as one batch of labels
 _NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
 _FIXED_AT_THE_START = ("random_state", "categorical", "delay")
 
@@ -111,9 +111,11 @@ class Stream:
         done, alarms, ahead = 0, self.pipeline.alarms, None
         if not self.pipeline.encoder.follows or self.parameters["delay"] not in (None, horizon):
             horizon = 1
+        # A large call is judged in parts, so that one change within it does not decide the stack.
+        horizon = min(horizon, max(horizon // 4, LONG_HORIZON), _LONGEST_HORIZON)
         while True:
             # A head that has seen little would be judged on what it no longer says.
-            size = min(horizon, max(self.pipeline.seen // 3, 1), LONGEST_HORIZON)
+            size = min(horizon, max(self.pipeline.seen // 3, 1))
             layout, events = ahead or next(blocks)
             parts = [events]
             while (have := sum(len(part.numbers) for part in parts)) < size and done + have < len(

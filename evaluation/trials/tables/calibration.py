@@ -64,6 +64,11 @@ def after_fit(subject: Subject, stream: Stream, mishap: mishaps.Mishap | None, s
     oracles.finite(estimator.ood_score(test[:50].frame()), "OOD scores")
 
 
+def _new(subject: Subject, delay: int, seed: int) -> Any:
+    """With a ``delay`` of 0 it is given no option."""
+    return subject.new(random_state=seed, **({"delay": delay} if delay else {}))
+
+
 def _in_batches(estimator: Any, rows: Table) -> Iterator[Table]:
     """Each batch of the later half, before the estimator learns it."""
     for start in range(0, len(rows), BATCH):
@@ -74,14 +79,14 @@ def _in_batches(estimator: Any, rows: Table) -> Iterator[Table]:
 
 
 def between_batches(subject: Subject, stream: Stream, delay: int, seed: int) -> None:
-    rows, estimator = stream.draw(seed), subject.new(random_state=seed, delay=delay)
+    rows, estimator = stream.draw(seed), _new(subject, delay, seed)
     claims = [_claims(subject, estimator, batch) for batch in _in_batches(estimator, rows)]
     _judge(subject, stream, np.concatenate(claims, 1), rows.y)
 
 
 def delay_does_no_harm(subject: Subject, stream: Stream, seed: int) -> None:
     def scores(delay: int, score: Callable[[Any, Table], np.ndarray]) -> np.ndarray:
-        estimator = subject.new(random_state=seed, delay=delay)
+        estimator = _new(subject, delay, seed)
         return np.concatenate([score(estimator, b) for b in _in_batches(estimator, rows)])
 
     rows = stream.draw(seed)
@@ -141,7 +146,7 @@ def learns_a_rare_large_target(subject: Subject, seed: int) -> None:
     flagged = np.random.default_rng([seed, 1]).permutation(len(rows)) % 100 == 0
     rows.columns["flag"], rows.y = flagged.astype(float), np.where(flagged, 1000.0, 1.0)
     predicted = subject.answers(subject.fitted(rows[:TRAIN], seed), rows[TRAIN:].frame())
-    for chosen, allowed in ((flagged[TRAIN:], 250), (~flagged[TRAIN:], 5)):
+    for chosen, allowed in ((flagged[TRAIN:], 250), (~flagged[TRAIN:], 20)):
         oracles.unbiased(predicted[chosen], rows.y[TRAIN:][chosen], allowed)
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.lean import part
-from bayesfly.models.heads.adaptive.state import SCORES
+from bayesfly.models.heads.adaptive.state import LAST, SCORES
 
 LONG = 32  # the horizon from which this takes the place of the Kalman filter
 _MEMORY = 10  # horizons
 _CAUTION = 0.3  # the share by which a score's excess over the best one's error is overstated
+_DOUBT = 0.5  # added to the error of a past target, which a batch tries only once
 _SWEEPS = 60
 
 
@@ -45,7 +46,8 @@ def solve(stack: Any, trust: Any, shares: np.ndarray) -> None:
             pull = best
             for j in range(SCORES + 1):
                 pull -= errors[i, j] * shares[j] if j != i else 0.0
-            shares[i] = max(pull, 0.0) / (errors[i, i] + _CAUTION * (errors[i, i] - 0.99 * best))
+            margin = _CAUTION * (errors[i, i] - 0.99 * best) + _DOUBT * best * (LAST <= i < SCORES)
+            shares[i] = max(pull, 0.0) / (errors[i, i] + margin)
             total += shares[i]
     for i in range(SCORES):
         trust.weights[i] = shares[i] / total

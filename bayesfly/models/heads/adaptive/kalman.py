@@ -25,6 +25,7 @@ _DRIFTS = (3e-5, 1e-4, 0.03)  # q
 _LINEAR, _RECTIFIED = 0.3, np.float32(0.8)  # the sizes of the two kinds of feature
 _MIXING = 48  # rectified features that also read two categories, so that columns can interact
 _MARKS = _LINEAR * np.random.RandomState(0).standard_normal(4099).astype(np.float32)
+_WILD = 3.5
 _RETURN = 2.0**-20
 _ZERO, _TINY = np.float32(0), np.float32(1e-12)
 
@@ -134,6 +135,11 @@ def step(
     outputs: int,
     work: Work,
 ) -> None:
+    largest = _ZERO
+    for value in work.features[0, HIDDEN:]:
+        largest = max(largest, abs(value))
+    # A few rows with a wild input would decide its slope, so they count less.
+    weight *= max(min(_WILD * _LINEAR / largest, 1.0) ** 4, 0.1)
     for which in range(FILTERS):
         first, prior = _FIRST_FEATURES[which], _PRIORS[which]
         covariance, stride = covariances[which, first:], covariances.shape[2]
