@@ -22,10 +22,10 @@ _SWEEPS = 60
 
 @part
 def note(stack: Any, scores: np.ndarray, target: float, weight: float, horizon: int) -> None:
-    """Errors count relative to the stack's own of late, so that a bad spell cannot dominate."""
+    """The ``weight`` is over the stack's recent squared error, so a bad spell cannot dominate."""
     errors, keep = stack.errors, 1 - 1 / (_MEMORY * horizon)
     for i in range(SCORES + 1):
-        error = (target - scores[i] if i < SCORES else target) * weight / stack.noise
+        error = (target - scores[i] if i < SCORES else target) * weight
         for j in range(SCORES):
             errors[i, j] = keep * errors[i, j] + error * (target - scores[j])
         errors[i, SCORES] = keep * errors[i, SCORES] + error * target

@@ -137,10 +137,12 @@ def _judge(
     """The stack learns from the scores that the row had when it was predicted."""
     scores, spread = work.scores[c], targets.spread_of(past)
     target, rate = (given - past.centre) / spread, min(weight, 1.0) / min(past.weight, 500)
-    stack.noise += rate * ((target - _stacked(trust, scores)) ** 2 + 1e-12 - stack.noise)
+    squared = (target - _stacked(trust, scores)) ** 2 + 1e-12
     if horizon >= convex.LONG:
-        convex.note(stack, scores, target, weight, horizon)
+        convex.note(stack, scores, target, weight / max(stack.noise, squared / 100), horizon)
+        stack.noise += max(rate, min(weight, 1.0) / 50) * (squared - stack.noise)
     else:
+        stack.noise += rate * (squared - stack.noise)
         _filter(stack, trust, target, weight, rate, deviation / spread, horizon, c, work)
     for readout in range(READOUTS):
         loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
