@@ -14,7 +14,7 @@ from sklearn.utils import Tags
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch
 from bayesfly.common.turns import Turns
-from bayesfly.inference.checkpoint import container
+from bayesfly.inference.checkpoint import container, subclasses
 from bayesfly.inference.prepared.predict import SAMPLES
 from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods.entropy import Uncertainty
@@ -135,9 +135,9 @@ class FlyEstimator(BaseEstimator, ABC):
         """Write a checkpoint with the scale and all names, for `bayesfly.load`."""
         with self._turns:
             stream, extra = self._fitted(), self.extra_ if extra is None else extra
-            container.write(
-                path, *stream.snapshot(extra, self._stored_as, self.get_params(deep=False))
-            )
+            contents, tensors = stream.snapshot(extra, self._stored_as, self.get_params(deep=False))
+            container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
+            self.extra_ = extra
 
     @classmethod
     def restore(cls, learner: Learner, own: dict[str, Any], tensors: dict[str, Any]) -> Self:

@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from bayesfly.common import checks
 from bayesfly.common.inputs import BadInputError
 from bayesfly.common.turns import Turns
-from bayesfly.inference.checkpoint import snapshot
+from bayesfly.inference.checkpoint import architecture, snapshot
 from bayesfly.inference.training.learner import Learner
 from bayesfly.models.heads.adaptive.head import AdaptiveHead
 from bayesfly.tables import arranging, stored
@@ -192,6 +192,7 @@ class Stream:
         parameters = self.parameters | {"categorical": sorted(self.columns.coded) or None}
         if not isinstance(parameters["random_state"], int | np.integer | None):
             parameters["random_state"] = pipeline.config.seed
+        parameters["head"] = architecture.head_argument(parameters["head"], pipeline.learner.model)
         own = {
             "parameters": parameters,
             "class": kind,
