@@ -14,6 +14,7 @@ from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
 from bayesfly.models.heads import catalogue
 from bayesfly.models.heads.base import Head
+from bayesfly.models.meaning import Meaning, check_same
 from bayesfly.models.record import record_of
 from bayesfly.models.standardise import centre_and_gain
 
@@ -53,6 +54,7 @@ class FlyModel(Chain):
     expansion: FlyExpansion
     head: Head
     lends_record = True
+    meaning: Meaning | None = None  # if it belongs to an estimator
 
     @torch.inference_mode(False)
     def __init__(
@@ -169,6 +171,7 @@ class FlyModel(Chain):
         """
         if not isinstance(other, FlyModel) or type(other.head) is not type(self.head):
             raise ValueError("shards must be FlyModels with the same kind of head")
+        check_same(self.meaning, other.meaning)
         mine, theirs = self.expansion.state_dict(), other.expansion.state_dict()
         same = mine.keys() == theirs.keys() and all(
             torch.equal(mine[name].cpu(), theirs[name].cpu()) for name in mine

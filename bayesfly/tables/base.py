@@ -113,6 +113,7 @@ class FlyEstimator(BaseEstimator, ABC):
         with self._turns:
             stream = self._fitted()
             stream.catch_up()
+            stream.pipeline.model.meaning = stream.pipeline.encoder.meaning(list(stream.numbers))
             return stream.pipeline.learner
 
     @property

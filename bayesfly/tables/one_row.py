@@ -9,7 +9,10 @@ from typing import Any, cast
 import numpy as np
 
 from bayesfly.common import records
+from bayesfly.inference.engines.base import Block
 from bayesfly.inference.prepared.codes import Coder
+from bayesfly.inference.prepared.model import prepare
+from bayesfly.inference.training import glimpse
 from bayesfly.models.heads.adaptive import storage
 from bayesfly.models.heads.adaptive.head import AdaptiveHead
 from bayesfly.models.heads.adaptive.job import Job
@@ -117,10 +120,10 @@ class OneRow:
             return
         (rows, y, answers), self._backlog = zip(*self._backlog, strict=True), []
         inputs = np.frombuffer(bytearray().join(rows), np.float32).reshape(len(y), -1)
-        record, window = record_of(self._pipeline.model), self._pipeline.learner.rule.window
-        record.steps += len(y)
+        model, window = self._pipeline.model, self._pipeline.learner.rule.window
+        record_of(model).steps += len(y)
         if self._pipeline.config.regression:
-            record.remember(inputs, None, 1, window)
+            block = Block(inputs, np.array(y)[:, None], 1)
         else:
-            probs = np.array(answers, np.float32)
-            record.remember(inputs, np.array(y), probs.shape[1], window, probs)
+            block = Block(inputs, np.array(y), 1, probs=np.array(answers, np.float32))
+        glimpse.remember(prepare(model), inputs, block, (len(answers[0]),), window)

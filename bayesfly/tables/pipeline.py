@@ -201,6 +201,7 @@ class Pipeline:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""
         encoder, kept = self.encoder, np.ones(len(held.y), bool)
         learner = self.config.build(encoder.width, self.model.n_classes)
+        learner.extra = self.learner.extra
         scale.refix(encoder.scales)
         if self.config.regression:
             kept = encoder.targets.fit(held.y)

@@ -108,19 +108,19 @@ class Stream:
 
         ``horizon`` is the number of rows whose labels are taken to have come together.
         """
-        done, alarms, ahead = 0, self.pipeline.alarms, None
+        done, alarms, ahead, counted = 0, self.pipeline.alarms, None, np.flatnonzero(weights)
         if not self.pipeline.encoder.follows or self.parameters["delay"] not in (None, horizon):
             horizon = 1
         # A large call is judged in parts, so that one change within it does not decide the stack.
         horizon = min(horizon, max(horizon // 4, LONG_HORIZON), _LONGEST_HORIZON)
         while True:
             # A head that has seen little would be judged on what it no longer says.
-            size = min(horizon, max(self.pipeline.seen // 3, 1))
+            wanted = min(horizon, max(self.pipeline.seen // 5, 1))
+            beyond = np.searchsorted(counted, done) + wanted
+            size = (counted[beyond] if beyond < len(counted) else len(y)) - done
             layout, events = ahead or next(blocks)
             parts = [events]
-            while (have := sum(len(part.numbers) for part in parts)) < size and done + have < len(
-                y
-            ):
+            while (have := sum(len(part.numbers) for part in parts)) < size:
                 layout, events = next(blocks)
                 parts.append(events)
             events, ahead = stack(parts) if len(parts) > 1 else events, None
@@ -129,7 +129,7 @@ class Stream:
             here = slice(done, done + len(events.numbers))
             if (kept := weights[here] > 0).any():
                 events = events if kept.all() else events.rows(kept)
-                self._learn(layout, events, y[here][kept], weights[here][kept], size > 1)
+                self._learn(layout, events, y[here][kept], weights[here][kept], wanted > 1)
             done, layout = here.stop, self.columns.layout
             self.drifted = self.pipeline.alarms > alarms
             yield done < len(y)

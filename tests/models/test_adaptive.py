@@ -24,9 +24,11 @@ def test_the_linear_filter_is_the_textbook_one():
     weights, covariance = np.zeros((3, 6)), np.eye(6)
     for row, label in zip(BENT[:200], y, strict=False):
         f = 0.3 * np.r_[1, row]
-        gain = covariance @ f / (1 + f @ covariance @ f)
+        noise = max(abs(row).max() / 3.5, 1) ** 4  # a wild row counts less
+        gain = covariance @ f / (noise + f @ covariance @ f)
         weights += np.outer(np.eye(3)[label] - weights @ f, gain)
         covariance -= np.outer(gain, f @ covariance)
+        covariance += 2**-20 * (np.eye(6) - covariance)
         covariance += np.diag(1e-4 * (1 - np.diag(covariance)))
     found = taught(y).head.coefficients[0, 1, :, HIDDEN : HIDDEN + 6]
     np.testing.assert_allclose(found, weights, atol=2e-3)
@@ -61,8 +63,8 @@ def test_under_a_delay_a_row_is_judged_on_the_answer_that_it_was_given(regressio
     learner.fit((X[:100], y[:100]))
     given = learner.predict(X[109])
     learner.fit((X[100:109], y[100:109]))
-    judged, scores = [], model.head.scores
-    model.head.scores = lambda answers, y: judged.append(answers[0, 0]) or scores(answers, y)
+    judged, scores = [], model.head._scores
+    model.head._scores = lambda answers, y: judged.append(answers[0, 0]) or scores(answers, y)
     learner.step(X[109], y[109])
     np.testing.assert_allclose(judged[0], given.mean if regression else given.probs[0], rtol=1e-9)
 

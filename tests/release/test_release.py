@@ -107,6 +107,9 @@ def test_every_released_name_still_takes_its_arguments(release):
     def positional(parameters):
         return [name for name, kind, _ in parameters if kind.startswith("POSITIONAL")]
 
+    def named(parameters):
+        return {name for name, kind, _ in parameters if not kind.startswith("VAR")}
+
     def required(parameters):
         return {name for name, kind, needed in parameters if needed and not kind.startswith("VAR")}
 
@@ -118,5 +121,5 @@ def test_every_released_name_still_takes_its_arguments(release):
         now = cases.parameters(thing)
         if then:
             assert positional(now)[: len(positional(then))] == positional(then), path
-            assert {name for name, *_ in then} <= {name for name, *_ in now}, path
+            assert named(then) <= named(now), path
             assert required(now) <= required(then), path

@@ -19,6 +19,10 @@ X, Y = blobs(90)
 FRAME = pd.DataFrame(X * [1e-6, 1e6, 0, 1, 1] + [0, 0, 7, 1.7e9, 0], columns=list("abcde"))
 SETTINGS = [{"head": head} for head in HEADS] + [{"head": "mean-field", "compartments": 3}]
 
+# They demand that shuffled, weighted rows give exactly the model of repeated rows.
+ORDER_FREE_CHECKS = [f"check_sample_weight_equivalence_on_{x}_data" for x in ("dense", "sparse")]
+WEIGHT_CHECKS = ["check_sample_weights_not_overwritten", "check_sample_weights_list"]
+
 
 def small(**options):
     return FlyClassifier(**{"kenyon_cells": 200, "warm_up": 48, "random_state": 0} | options)
@@ -37,8 +41,13 @@ def small(**options):
     ids=repr,
 )
 def test_scikit_learns_own_checks_pass(estimator):
-    results = check_estimator(estimator, on_fail=None)
-    assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}
+    expected = dict.fromkeys(ORDER_FREE_CHECKS, "the scale and the stack heed the rows' order")
+    if estimator.head == "mean-field":
+        expected |= dict.fromkeys(WEIGHT_CHECKS, "this head takes only the weights 0 and 1")
+    results = check_estimator(estimator, on_fail=None, expected_failed_checks=expected)
+    failed = {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"}
+    assert failed.keys() == expected.keys(), failed
+    assert any(r["check_name"] == "check_sample_weights_shape" for r in results)
 
 
 @pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_digits])
@@ -79,12 +88,12 @@ def test_cuts_and_checkpoints_change_nothing(options, tmp_path):
     np.testing.assert_array_equal(cut.predict_proba(FRAME), whole.predict_proba(FRAME))
     np.testing.assert_equal(cut.online_accuracy_, whole.online_accuracy_)
     assert whole.score(FRAME, labels) > 0.95 and cut.feature_names_in_.tolist() == list("abcde")
-    assert cut.extra_ == 90 and not len(cut._stream.circuit.held)
+    assert cut.extra_ == 90 and cut._stream.pipeline.warm_up is None
 
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("change", [{"kenyon_cells": 100}, {"coding_level": 0.3}], ids=str)
-def test_a_circuit_changed_in_the_warm_up_is_built_at_the_next_rescale(head, change):
+def test_a_parameter_changed_in_the_warm_up_is_built_at_the_next_rescale(head, change):
     changed = small(head=head).partial_fit(X[:10], Y[:10]).set_params(**change)
     changed.partial_fit(X[10:], Y[10:])
     assert_same(changed.learner_.model, small(head=head, **change).fit(X, Y).learner_.model)
@@ -123,13 +132,13 @@ def test_columns_are_matched_by_name_and_faults_are_named():
     before = classifier.predict_proba(FRAME)
     np.testing.assert_array_equal(classifier.predict_proba(FRAME[list("edcba")]), before)
     for frame, labels, message in [
-        (FRAME.rename(columns={"b": "B"}), Y, r"missing \['b'\], unexpected \['B'\]"),
+        (FRAME.rename(columns={"b": "B"}), Y, r"\['a', 'B', .*\['a', 'b', "),
         (
             FRAME.assign(d=FRAME.d.where(FRAME.index != 40, np.inf)),
             Y + 5,
             r"index 40\) has an infinity.* in feature 3 \('d'\)",
         ),
-        (FRAME.assign(e="high"), Y, r"'high'.*\('e'\)"),
+        (FRAME.assign(e=pd.Timestamp("2020")), Y, r"not a number.*\('e'\)"),
         (FRAME, [*Y[:-1], None], "index 89.* no label"),
         (FRAME, Y[:-1], "differ in length"),
     ]:

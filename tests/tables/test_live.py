@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from river import checks, evaluate, metrics, preprocessing
 
 import bayesfly
+from bayesfly.inference.training.glimpse import Glimpse
 from bayesfly.models import FlyModel
 from bayesfly.tables import dense_code
 from tests.helpers import assert_same
@@ -29,6 +30,8 @@ MAKERS = {
     head: (lambda head=head: classifier(head), np.digitize(AMOUNT, [90, 130])) for head in HEADS
 }
 MAKERS |= {f"{head} regressor": (lambda head=head: regressor(head), AMOUNT) for head in HEADS[:2]}
+MAKERS["adaptive"] = lambda: classifier(delay=0), MAKERS["adaptive"][1]
+MAKERS["adaptive regressor"] = lambda: regressor(delay=0), AMOUNT
 MAKERS["late"] = lambda: classifier(delay=7), AMOUNT > 120
 MAKERS["late regressor"] = lambda: regressor(delay=7), AMOUNT
 every_estimator = pytest.mark.parametrize(("make", "y"), MAKERS.values(), ids=MAKERS)
@@ -79,7 +82,9 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
     cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
-    dense_code.encode(x, encoding.matrix_of(model.expansion), model.head.in_features, cells, values)
+    dense_code.encode(
+        x, dense_code.matrix_of(model.expansion), model.head.in_features, cells, values
+    )
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)
 
@@ -157,16 +162,15 @@ def test_threads_see_only_the_states_between_steps(head):
 
 
 def test_a_signal_handler_saves_a_state_that_resumes(tmp_path, monkeypatch):
-    model = classifier().fit(X[:10], Y[:10])
-    circuit, expected = model._stream.circuit, classifier().fit(X, Y).predict_proba(X[:5])
-    note = type(circuit)._note
+    model = classifier(delay=0).fit(X[:10], Y[:10])
+    expected, note = classifier(delay=0).fit(X, Y).predict_proba(X[:5]), Glimpse.remember
 
     def interrupted(*arguments):  # the head has learned a block, and the counters have not
         if not (tmp_path / "file").exists():
             signal.raise_signal(signal.SIGTERM)
         note(*arguments)
 
-    monkeypatch.setattr(type(circuit), "_note", interrupted)
+    monkeypatch.setattr(Glimpse, "remember", interrupted)
     before = signal.signal(signal.SIGTERM, lambda *_: model.save(tmp_path / "file"))
     try:
         model.partial_fit(X[10:], Y[10:])

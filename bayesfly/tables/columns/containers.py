@@ -45,6 +45,8 @@ def take_apart(x: Any) -> Table:
         return _of_sparse(x)
     if nw.dependencies.is_polars_lazyframe(x):
         raise BadInputError("X is a LazyFrame: pass X.collect()")
+    if nw.dependencies.is_dask_dataframe(x):
+        raise BadInputError("X is a Dask frame: pass X.compute(), or one partition at a time")
     if type(x).__name__ == "RecordBatch":
         import pyarrow
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.models.meaning import Meaning
 from bayesfly.tables.columns.layout import Events, Layout, stack
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.text import TIME
@@ -64,6 +65,17 @@ class TableEncoder:
     def add_scales(self, room: bool) -> None:
         """Those that new ranges and sentinels are due."""
         self.scales = scale.with_added(self.scales, room)
+
+    def meaning(self, labels: list[Any]) -> Meaning:
+        scales, targets, layout = self.scales, self.targets, self.columns.layout
+        inputs = [layout.columns, scales[["kind", "source"]].tolist()]
+        numbered = {
+            "labels": labels,
+            "columns": inputs,
+            "categories": self.vocabulary.keys.tolist(),
+        }
+        centres = np.r_[scales["centre"], targets.centre]
+        return Meaning(numbered, centres, np.r_[scales["spread"], targets.spread])
 
     def numbers(self, numbers: np.ndarray) -> np.ndarray:
         assert numbers.shape[1] == self.columns.layout.numbers

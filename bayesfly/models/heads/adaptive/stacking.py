@@ -59,7 +59,7 @@ def drift(horizon: int) -> float:
 
 @part
 def weigh_fallback(stack: Any, trust: Any, advantage: float, horizon: int) -> None:
-    """Add a plain guess's advantage on one row to its log odds, which forget over 500 rows or more."""
+    """Add a plain guess's advantage on one row to its log odds, which forget slowly."""
     odds = stack.lag + (advantage - 0.002 * stack.lag) / (1 + horizon / 50)
     stack.lag = min(max(odds, -_LARGEST_ODDS), _LARGEST_ODDS)
     trust.fallback = 1 / (1 + math.exp(-stack.lag))

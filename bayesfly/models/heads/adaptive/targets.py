@@ -42,8 +42,9 @@ def remember(
 ) -> float:
     """Note a target and what was predicted for it. Returns it in standard units.
 
-    A stray counts as what was predicted for it. A run of them that lie close together is a new level, to which the centre
-    jumps, so that all that the readouts know goes on holding. Any other run is a new spread.
+    A stray counts as what was predicted for it. A run of them that lie close together is a new
+    level, to which the centre jumps, so that all that the readouts know goes on holding. Any other
+    run is a new spread.
     """
     if past.weight == 0:
         past.centre = past.last = past.smooth = given
