@@ -42,7 +42,7 @@ def test_a_column_recovers(head, name):
     loss = score(FlyClassifier, head, X, LABELS) - score(
         FlyClassifier, head, with_x0(COLUMNS[name]), LABELS
     )
-    assert loss < (0.03 if head in HEADS[:2] or "sentinels" in name else 0.1)
+    assert loss < 0.03
 
 
 @pytest.mark.parametrize("name", ["shifted", "shrunk"])

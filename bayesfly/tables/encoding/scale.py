@@ -293,7 +293,8 @@ def _range(own: Any, scales: np.ndarray) -> np.ndarray | None:
     scale, old = _beside(own, RANGE), 4 * own["spread"]
     scale[["centre", "spread", "reach"]] = middle, width / 3, 2 * width
     if abs(middle - own["centre"]) > old or width > 2 * old:  # the old values lie elsewhere
-        scale[["mean", "deviation"]] = own["centre"], old
+        # The column's own input is at its largest here, and must not drown this one.
+        scale[["mean", "deviation", "emphasis"]] = own["centre"], old, 2
         scale["reach"] = max(2 * width, abs(middle - own["centre"]) / 2)
     return scale
 
@@ -305,4 +306,4 @@ def refix(scales: np.ndarray) -> None:
     # Should a constant column start to move, that is news, which many others must not drown.
     constant = own & (scales["rows"] > 0) & (scales["spread"] == 0)
     louder = np.clip(np.sqrt(len(scales) / (32 * max(constant.sum(), 1))), 1, 8)
-    scales["emphasis"] = np.where(constant, louder, 1)
+    scales["emphasis"][own] = np.where(constant, louder, 1)[own]
