@@ -36,12 +36,24 @@ class Moments(NamedTuple):
         sums = self.sums.copy()
         while len(rows):
             seen = int(sums[0, 0])
-            part, rows = rows[: _PERIOD - seen % _PERIOD], rows[_PERIOD - seen % _PERIOD :]
+            # The origin moves to the mean after 2, 4, 8, ... rows, so it is no row's own value.
+            due = min(2 ** seen.bit_length(), seen + _PERIOD - seen % _PERIOD)
+            part, rows = rows[: due - seen], rows[due - seen :]
             if not seen:
                 sums[1] = part[0]
             powers = (part - sums[1])[:, None] ** np.arange(3)[:, None]
             sums[2:] = np.cumsum(np.concatenate([sums[None, 2:], powers]), 0)[-1]  # in order
             sums[0] += len(part)
+            if sums[0, 0] == due:
+                _recentre(sums)
             if sums[0, 0] % _PERIOD == 0:
                 sums[2:] *= np.exp(-_PERIOD / min(window, _LONGEST))
         return Moments(sums)
+
+
+def _recentre(sums: np.ndarray) -> None:
+    _, origin, mass, first, second = sums
+    shift = (origin + first / mass) - origin  # as far as the origin can move after rounding
+    second += shift * (mass * shift - 2 * first)
+    first -= mass * shift
+    origin += shift
