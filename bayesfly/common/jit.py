@@ -28,6 +28,11 @@ from bayesfly.common.sources import source_digest
 _PATIENCE_SECONDS = 2.0
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _config: Any = numba.config
+if _config.DISABLE_JIT:
+    raise RuntimeError(
+        "bayesfly's kernels generate machine code, and cannot run as plain Python: unset "
+        "NUMBA_DISABLE_JIT"
+    )
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:

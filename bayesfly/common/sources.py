@@ -5,10 +5,11 @@ import functools
 import hashlib
 import re
 import sys
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
-_ROOT = Path(__file__).parents[2]
 # Only these statements are parsed, which is ten times faster than parsing whole files.
 _IMPORT = re.compile(rf"^(?:from|import) {_PACKAGE}\b[^(\n]*(?:\([^)]*\))?".encode(), re.MULTILINE)
 
@@ -47,10 +48,11 @@ def _read(module: str) -> tuple[bytes, list[str]]:
 
 
 @functools.cache
-def _file(module: str) -> Path | None:
+def _file(module: str) -> Traversable | None:
     """The file of one of this package's modules, or None for any other name."""
     parts = module.split(".")
     if parts[0] != _PACKAGE or not parts[-1].islower():  # some file systems ignore the case
         return None
-    path = _ROOT.joinpath(*parts)
-    return next(filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py")), None)
+    root, inside = resources.files(_PACKAGE), "/".join(parts[1:])  # it may lie in a zip file
+    names = f"{inside}.py", f"{inside}/__init__.py".lstrip("/")
+    return next((path for path in map(root.joinpath, names) if path.is_file()), None)

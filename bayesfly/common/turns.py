@@ -1,5 +1,7 @@
 """Let threads and signal handlers meet a model only between two steps."""
 
+import ctypes
+import functools
 import os
 import signal
 import threading
@@ -19,6 +21,22 @@ _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, nam
 # The handlers as last seen, and those among them that are Python functions.
 _in_python: tuple[list[Any], dict[int, Any]] = [], {}
 _CTRL_C_ALONE = {int(signal.SIGINT): signal.default_int_handler}
+
+
+_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+@functools.cache
+def _pythons_c_handler() -> int | None:
+    """The address of the C function behind all of Python's handlers, seen on an unused signal."""
+    for number in reversed(_SIGNALS):
+        if not _c_handler(number):
+            before = _signal.signal(number, signal.default_int_handler)
+            try:
+                return _c_handler(number)
+            finally:
+                _signal.signal(number, _signal.SIG_DFL if before is None else before)
+    return None
 
 
 def _python_handlers() -> dict[int, Any]:
@@ -41,7 +59,9 @@ class _HeldSignals:
         self.holding = self.interruptible = False
 
     def hold(self) -> None:
-        self.handlers = _python_handlers()
+        # Python does not know of a handler that C code has put over its own, and would drop it.
+        own, found = _pythons_c_handler(), _python_handlers().items()
+        self.handlers = {n: handler for n, handler in found if own in (None, _c_handler(n))}
         for number in self.handlers:
             _signal.signal(number, self)
         self.holding = True

@@ -1,7 +1,7 @@
 """Images that are kept in one folder a class."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,8 @@ class ImageFolder:
         suffixes = _image_suffixes()
         found = sorted(
             path.relative_to(root).parts
-            for folder in root.iterdir()
-            for path in folder.rglob("*")
-            if path.suffix.lower() in suffixes and not path.is_dir()
+            for path in _files_below(root)
+            if path.suffix.lower() in suffixes and path.parent != root
         )
         found = [parts for parts in found if not any(part.startswith(".") for part in parts)]
         if not found:
@@ -70,6 +69,13 @@ class ImageFolder:
 
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+
+def _files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Symbolic links are followed, unless they lead back to a folder on the way here."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            yield from _files_below(path, above | {real}) if path.is_dir() else [path]
 
 
 def _image_suffixes() -> set[str]:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -145,6 +145,17 @@ class Likelihood:
         # If it `estimates_errors`: take the state from blocks of predictions and their targets,
         # which were not learned. Returns their standard errors under the new state, flat.
         raise NotImplementedError
+
+    def in_units(self, gain: np.ndarray) -> AbstractContextManager[None]:
+        # If it `needs_standard_targets`: hold the state for targets times these powers of two.
+        raise ValueError(
+            f"this model has learned real targets, and scales its outputs for them. It cannot go "
+            f"on under the likelihood {self.name!r}"
+        )
+
+    def restart(self, gain: np.ndarray) -> None:
+        # Drop what the state has estimated, since the outputs' scale has changed to this.
+        return
 
     def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
         # A random direction in the outputs, of mean 0, whose covariance is the loss's curvature.

@@ -120,6 +120,18 @@ class Gaussian(Likelihood):
         finally:
             self.state[0] = seen
 
+    @contextmanager
+    def in_units(self, gain: np.ndarray) -> Iterator[None]:
+        self.state[1:] *= gain.astype(float) ** 2
+        try:
+            yield
+        finally:
+            self.state[1:] /= gain.astype(float) ** 2
+
+    def restart(self, gain: np.ndarray) -> None:
+        if self.noise is None:
+            self.state = np.r_[0, gain**-2.0]
+
     def refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
         width = len(self.state) - 1
         errors = np.concatenate([p.mean.ravel() - y.ravel() for p, y in tested]).reshape(-1, width)

@@ -13,7 +13,7 @@ from bayesfly.models.copying import copy_of
 from bayesfly.models.gaussian import GaussianParameter, Posterior, gaussians
 from bayesfly.models.kinds import USUAL, Kinds, choose, further_kinds, report
 from bayesfly.models.layer import GaussianLayer
-from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.linear import SCALES, BayesianLinear
 from bayesfly.models.stack import Stack, as_stack
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
@@ -102,6 +102,8 @@ def to_deterministic(module: nn.Module) -> nn.Module:
         kind = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
         new, posterior = _twin(layer, kind, device="meta"), layer.posterior
         new.weight, new.bias = posterior.weight.mu, getattr(posterior.bias, "mu", None)  # type: ignore[assignment]
+        if isinstance(layer, BayesianLinear) and any(layer.scale(s) is not None for s in SCALES):
+            _fold_scales(layer, new)
         return new.train(layer.training)
 
     model = _replace(copy_of(module), convert)
@@ -112,6 +114,18 @@ def to_deterministic(module: nn.Module) -> nn.Module:
             for key in [key for key, hook in hooks.items() if hook in (passes.enter, passes.leave)]:
                 del hooks[key]
     return model
+
+
+def _fold_scales(layer: BayesianLinear, plain: Any) -> None:
+    """Give the plain twin the weights and the bias that do the same on unscaled values."""
+    weight = plain.weight.double()
+    neutral = weight.new_tensor([[0.0], [1.0]])
+    (centre, gain), (level, factor) = (
+        neutral if (scale := layer.scale(name)) is None else scale.double() for name in SCALES
+    )
+    bias = (0 if plain.bias is None else plain.bias) - (weight * gain * centre).sum(1)
+    plain.bias = nn.Parameter((bias / factor + level).to(plain.weight))
+    plain.weight = nn.Parameter((weight * gain / factor[:, None]).to(plain.weight))
 
 
 def _gaussian(tensor: nn.Parameter, width: float) -> GaussianParameter:

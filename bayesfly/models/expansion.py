@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.models import wiring
+from bayesfly.models import passes, wiring
 from bayesfly.models.categories import CategoryInputs
 
 MAX_SYNAPSES = 2**30
@@ -125,6 +125,7 @@ class FlyExpansion(nn.Module):
         self.register_buffer("gain", torch.ones(in_features))
 
     def forward(self, x: Tensor) -> Tensor:
+        passes.leave_graph()
         rows = self._rows(x)
         dense = self._code(rows).dense(self.kenyon_cells)
         if math.prod(x.shape[1:]) != self.in_features:

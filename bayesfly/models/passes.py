@@ -1,16 +1,20 @@
 """Forward passes in which Gaussian layers draw their weights, or use their means."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
 
 from bayesfly.models import recompute
 from bayesfly.models.gaussian import GaussianParameter
+
+_BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
 @dataclass
@@ -21,6 +25,7 @@ class Pass:
     local: bool = True
     draws: dict[GaussianParameter, Tensor] = field(default_factory=dict)
     owner: nn.Module | None = None  # the network whose hook began the pass
+    call: FrameType | None = None  # the frame of that call, which Ctrl-C can end without the hook
     generator: torch.Generator | None = None  # the source of the draws, if not torch's own
     temperature: float | None = 1.0  # scales the noise's variance; None takes each parameter's
     has_drawn: bool = False
@@ -88,12 +93,36 @@ def sampling(enabled: bool = True, *, local: bool = True) -> AbstractContextMana
     return running(Pass(enabled, local))
 
 
+def leave_graph() -> None:
+    """Break torch.compile's graph here, with the reason for a user who asked for a whole one."""
+    if _BREAK_TAKES_REASON and torch.compiler.is_compiling():
+        torch._dynamo.graph_break(
+            msg="bayesfly's layers read the pass that they are in, which a graph cannot hold: "
+            "leave out fullgraph=True, or compile only the plain layers"
+        )
+
+
+def _present() -> Pass | None:
+    if torch.compiler.is_compiling():
+        leave_graph()
+        return current.get()
+    this = current.get()
+    if this is None or this.call is None:
+        return this
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not this.call:
+        frame = frame.f_back
+    if frame is None:
+        current.set(None)
+    return this if frame else None
+
+
 def pass_for(parameter: GaussianParameter, training: bool, may_be_local: bool = True) -> Pass:
     """The pass in which a layer uses ``parameter`` now. Outside any, one of the layer's own.
 
     While activation checkpointing runs the layer again, this stands in for the pass that it had.
     """
-    this = current.get() or Pass(training, temperature=None)
+    this = _present() or Pass(training, temperature=None)
     if this.generator is not None or torch.compiler.is_compiling():
         return this
     if recompute.in_backward():
@@ -124,8 +153,16 @@ def enter(module: nn.Module, inputs: object) -> None:
     Layers such as attention read their children's ``weight`` without calling them, and tied layers
     must share a draw. Neither works layer by layer.
     """
-    if current.get() is None:
-        current.set(Pass(module.training, owner=module, temperature=None))
+    if _present() is None:
+        call = None if torch.compiler.is_compiling() else _this_call()
+        current.set(Pass(module.training, owner=module, call=call, temperature=None))
+
+
+def _this_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        frame = frame.f_back
+    return frame
 
 
 def leave(module: nn.Module, inputs: object, output: object) -> None:

@@ -13,12 +13,14 @@ from bayesfly.common.turns import Turns
 from bayesfly.likelihoods import catalogue
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
+from bayesfly.models.scaling import RunningScale
 from bayesfly.models.sketch.inputs import InputSketch
 from bayesfly.models.sketch.queue import Lesson, SketchQueue
 
 _ATTRIBUTE = "_bayesfly_record"
 COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
 SKETCH_KEY = "_sketch_"  # how the keys of its sketch begin, if it has one
+SCALE_KEY = "_scale_of_"
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Record:
         columns: The names of the features, if the model has learned from a table.
         training: The rule, options, seed and replay with which it last learned, and their state.
         sketch_queue: Holds `sketch`, and the rows that it has yet to take in.
+        scales: The running scales of its "inputs" and "targets", if it sets those by itself.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
         turns: The lock that every call on the model takes.
     """
@@ -40,6 +43,7 @@ class Record:
     columns: list[str] | None = None
     training: Any = None
     sketch_queue: SketchQueue = field(default_factory=SketchQueue)
+    scales: dict[str, RunningScale] = field(default_factory=dict)
     loads: int = 0
     turns: Turns = field(default_factory=Turns)
 
@@ -129,7 +133,7 @@ class Recorded(nn.Module):
 
     lends_record = False
     # How keys begin that may come and go.
-    optional_state: tuple[str, ...] = (COLUMNS_KEY, SKETCH_KEY)
+    optional_state: tuple[str, ...] = (COLUMNS_KEY, SKETCH_KEY, SCALE_KEY)
 
     def get_extra_state(self) -> Tensor:
         record = record_of(self)
@@ -151,6 +155,8 @@ class Recorded(nn.Module):
         elif columns:  # a table without names gives the same tensors as an array
             getattr(state, "_metadata", {}).setdefault(prefix[:-1], {})[COLUMNS_KEY] = columns
         state.update(record_of(self).sketch_tensors(prefix + SKETCH_KEY))
+        for name, scale in record_of(self).scales.items():
+            state[prefix + SCALE_KEY + name] = torch.from_numpy(scale.array())
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
@@ -162,4 +168,10 @@ class Recorded(nn.Module):
         # A sketch belongs to the weights that it came with, so an old one goes when they do.
         if (sketch := pop_sketch(state, prefix + SKETCH_KEY)) or f"{prefix}_extra_state" in state:
             record_of(self).sketch = sketch
+            keys = {name: prefix + SCALE_KEY + name for name in ("inputs", "targets")}
+            record_of(self).scales = {
+                name: RunningScale.from_array(state.pop(key).cpu().double().numpy())
+                for name, key in keys.items()
+                if key in state
+            }
         super()._load_from_state_dict(state, prefix, metadata, *args)

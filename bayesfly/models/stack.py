@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -40,8 +41,14 @@ class Dense:
         owner = self.module.posterior if isinstance(self.module, BayesianLinear) else self.module
         return [weight for weight in (owner.weight, owner.bias) if weight is not None]
 
+    def scale(self, name: str) -> np.ndarray | None:
+        """`BayesianLinear.scale`, which kernels leave to their callers."""
+        found = self.module._buffers.get(name)
+        return None if found is None else found.numpy(force=True)
+
     def __call__(self, x: Tensor | Code, noise: Noise, calls: list[LayerCall] | None) -> Tensor:
-        found = self.weights
+        found, own = self.weights, self.module if isinstance(self.module, BayesianLinear) else None
+        x = own.scaled(x) if own and isinstance(x, Tensor) else x
         means = [w.mu if isinstance(w, GaussianParameter) else w for w in found]
         mean = _affine(x, *means)
         if calls is not None and mean.requires_grad:
@@ -51,6 +58,7 @@ class Dense:
             squares = Code(x.cells, x.values**2) if isinstance(x, Code) else x * x
             deviation = (_affine(squares, *spreads) + VARIANCE_FLOOR).sqrt()
             mean = torch.addcmul(mean, deviation, noise(mean))
+        mean = own.unscaled(mean) if own else mean
         return mean.relu() if self.relu else mean
 
 
@@ -73,6 +81,15 @@ class Stack:
     def local(self) -> bool:
         """Whether every Gaussian layer trains by local reparameterisation."""
         return all(getattr(layer.module, "sampling", "local") == "local" for layer in self.layers)
+
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        """Rows as the first layer's weights meet them."""
+        scale = self.layers[0].scale("input_scale")
+        return x if scale is None else (x - scale[0]) * scale[1]
+
+    def unscaled(self, outputs: np.ndarray) -> np.ndarray:
+        scale = self.layers[-1].scale("output_scale")
+        return outputs if scale is None else outputs / scale[1] + scale[0]
 
     def sample(
         self, x: Tensor | Code, noise: Noise, calls: list[LayerCall] | None = None
@@ -109,6 +126,10 @@ def as_stack(model: nn.Module) -> Stack | str:
             return f"{type(module).__name__} is not a linear layer, a ReLU or a leading expansion"
     if not layers:
         return "the model has no linear layer"
+    inner = [layer.scale("input_scale") for layer in layers[expansion is None :]]
+    inner += [d.scale("output_scale") for d in layers if d is not layers[-1] or d.relu]
+    if any(scale is not None for scale in inner):
+        return "an inner layer has a scale of its own"
     weights = [id(weight) for layer in layers for weight in layer.weights]
     if len(set(weights)) < len(weights):
         return "some layers share their weights"

@@ -39,7 +39,7 @@ def test_neither_a_pickle_nor_a_file_holds_a_row(head, by_row, path):
 
 
 def test_a_pickled_learner_still_warns_of_a_bad_scale():
-    learner = Learner(mlp(), seed=0)
+    learner = Learner(torch.nn.Sequential(*mlp()), seed=0)
     learner.fit((X[:20], Y[:20]))
     with pytest.warns(UserWarning, match="root mean square"):
         pickle.loads(pickle.dumps(learner)).fit((1000 * X, Y))

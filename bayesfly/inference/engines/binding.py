@@ -36,7 +36,7 @@ class Binding:
         self.device, self.dtype = prepared.caller.device, prepared.caller.dtype
         self.record, self.stack = prepared.record, prepared.structure.stack
         self._memory = [tensor.detach() for tensor in prepared.tensors]  # so no address is reused
-        self._gaussians = gaussians(model)
+        self.gaussians = gaussians(model)
         self._by_source = {} if prepared.structure.learns_itself else self._collect()
         self.weights = list(self._by_source.values())
         if not self.weights and not prepared.structure.learns_itself:
@@ -46,9 +46,9 @@ class Binding:
         if isinstance(rule, ContinualBackprop):
             self.recycler = Recycler(model, rule, earlier)
             self.slots |= self.recycler.state
-        self._trained = [g for g in self._gaussians.values() if id(g) in self._by_source]
+        self._trained = [g for g in self.gaussians.values() if id(g) in self._by_source]
         if not rule.bayesian:
-            self._trained = list(self._gaussians.values())
+            self._trained = list(self.gaussians.values())
 
     def part(self, model: nn.Module, rule: Rule, period: int) -> Self:
         """A piece of the model that trains only its own layer, under its own options and clock.
@@ -106,10 +106,10 @@ class Binding:
             for head in self.model.heads.children():
                 clocks |= {id(tensor): record_of(head) for tensor in head.parameters()}
         found: dict[int, Weights] = {}
-        for name, gaussian in self._gaussians.items():
+        for name, gaussian in self.gaussians.items():
             clock = clocks.get(id(gaussian.mu), self.record)
             found[id(gaussian)] = Weights.of(name, gaussian, rule, clock)
-        taken = {id(t) for g in self._gaussians.values() for t in (g.mu, g.sigma)}
+        taken = {id(t) for g in self.gaussians.values() for t in (g.mu, g.sigma)}
         plain_rule = self._plain_rule(taken)
         for name, tensor in self.model.named_parameters():
             if id(tensor) not in taken:
@@ -125,5 +125,5 @@ class Binding:
         if not rule.bayesian or not plain:
             return rule
         if isinstance(rule, BayesianRule):
-            return rule.for_plain(self._gaussians.values(), plain)
+            return rule.for_plain(self.gaussians.values(), plain)
         return SGD(lr=getattr(rule, "lr_plain", 0.01))

@@ -96,7 +96,7 @@ def call(model: nn.Module, x: Tensors, task: TaskKey) -> Tensor:
     extra = {"task": task} if isinstance(model, MultiHead) else {}
     receiver = unwrapped(model.body) if isinstance(model, MultiHead) else model
     torch.clear_autocast_cache()  # under a user's autocast, it holds the weights of earlier steps
-    if isinstance(x, Tensor) or not _unpacks(type(receiver).forward, _keys(x)):
+    if isinstance(x, Tensor) or not _unpacks(_forward(receiver), _keys(x)):
         result = model(x, **extra)
     else:
         result = model(**x, **extra) if isinstance(x, Mapping) else model(*x, **extra)
@@ -108,6 +108,11 @@ def call(model: nn.Module, x: Tensors, task: TaskKey) -> Tensor:
         raise TypeError(f"the model must return a tensor or an object with .logits, got {kind}")
     result = result.float() if result.dtype.itemsize < 4 else result
     return result[:, None] if result.ndim == 1 else result
+
+
+def _forward(model: nn.Module) -> Callable[..., Any]:
+    scripted = isinstance(model, torch.jit.ScriptModule)  # whose class does not show its own
+    return nn.Module.forward if scripted else type(model).forward
 
 
 def _keys(x: Tensors) -> tuple[str, ...] | int:

@@ -13,6 +13,7 @@ from bayesfly.inference.prepared.calling import Caller, own_randomness
 from bayesfly.inference.prepared.codes import fused_search
 from bayesfly.inference.prepared.features import FeatureTap
 from bayesfly.inference.prepared.module_route import _VALUES_AT_ONCE
+from bayesfly.inference.prepared.scaler import Scaler
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods import prediction
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
@@ -33,7 +34,8 @@ _WIDENS_BETWEEN = 0.98, 0.995  # the scores over which a regression band gives w
 class Reader:
     """Finds the rows that a model's sketch holds: its inputs, or else its own features."""
 
-    def __init__(self, caller: Caller, structure: Structure) -> None:
+    def __init__(self, caller: Caller, structure: Structure, scaler: Scaler) -> None:
+        self._scaler = scaler
         self._caller, self._record = caller, record_of(caller.model)
         self._is_general = structure.widths is None and structure.expansion is None
         self._expansion = structure.expansion
@@ -42,6 +44,8 @@ class Reader:
     @property
     def gain(self) -> np.ndarray | None:
         """An expansion's factor for each feature, under which no column's unit matters."""
+        if self._scaler.applied is not None:  # `rows` has applied it
+            return None
         if self._expansion is None or self._expansion.category_inputs is not None:
             return None
         if self._gain is not None:
@@ -65,7 +69,10 @@ class Reader:
             assert isinstance(x, np.ndarray)
             if self._expansion is not None and self._expansion.category_inputs is not None:
                 x = x[:, self._expansion.category_inputs.numbers]
-            return np.ascontiguousarray(x if x.ndim == 2 else x.reshape(len(x), -1), np.float32)
+            x, scale = x if x.ndim == 2 else x.reshape(len(x), -1), self._scaler.applied
+            if scale is not None and scale.shape[1] == x.shape[1]:
+                x = (x - scale[0]) * scale[1]
+            return np.ascontiguousarray(x, np.float32)
         caller, tap = self._caller, FeatureTap(self._caller.model, len(x))
         with caller.evaluating(), own_randomness(caller.device) as reseed, tap.reading():
             reseed(0, 0)

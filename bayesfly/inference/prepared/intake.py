@@ -13,7 +13,7 @@ from bayesfly.common import inputs
 from bayesfly.common.inputs import BadInputError, BadRowError, Bundle, Inputs, Shape, TaskKey
 from bayesfly.inference.prepared.calling import Caller
 from bayesfly.inference.prepared.front import Front
-from bayesfly.inference.prepared.probe import Probed, Watch, probe
+from bayesfly.inference.prepared.probe import Probed, Watch, probe, uncompiled
 from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
@@ -231,7 +231,8 @@ class Intake:
             with suppress(BadRowError):  # made-up rows may give any values
                 self._front.features(trial)
             return len(trial), self._core_widths[1]
-        with self._caller.evaluating(), sampling(False), Watch(self._caller.device) as watch:
+        watch = Watch(self._caller.device)
+        with self._caller.evaluating(), sampling(False), uncompiled(), watch:
             outputs = self._caller(trial, task)
         self.model_draws_noise |= watch.drew_noise
         if (ending := watch.squashing(outputs)) is not None:

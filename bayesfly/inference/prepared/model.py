@@ -23,6 +23,7 @@ from bayesfly.inference.prepared.intake import Intake, Rows
 from bayesfly.inference.prepared.loaders import predict_all
 from bayesfly.inference.prepared.module_route import ModuleRoute
 from bayesfly.inference.prepared.route import Route
+from bayesfly.inference.prepared.scaler import Scaler
 from bayesfly.inference.prepared.stack_route import StackRoute
 from bayesfly.inference.prepared.structure import last_layers_axis, recognise
 from bayesfly.inference.prepared.trunk import extra_pass
@@ -54,7 +55,8 @@ class PreparedModel:
         self.coder = None if structure.expansion is None else Coder(structure.expansion)
         self.intake = Intake(self.caller, structure, self.front)
         self.route = self._route()
-        self.reader = Reader(self.caller, structure)
+        self.scaler = Scaler(model, structure)
+        self.reader = Reader(self.caller, structure, self.scaler)
         trained = structure.head or model
         self._gaussians = [m for m in trained.modules() if isinstance(m, GaussianParameter)]
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,6 +56,12 @@ class Watch(TorchDispatchMode):
         if (name := func.overloadpacket.__name__.strip("_")) in ("softmax", "sigmoid"):
             self._squashed.append((name, result, result.clone()))
         return result
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Have compiled blocks run as plain code, which a `Watch` can see into."""
+    compiler_is_loaded = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if compiler_is_loaded else nullcontext()
 
 
 def probe(x: Inputs, run: Callable[[Inputs], Shape]) -> Probed:

@@ -40,8 +40,10 @@ class StackRoute(Route):
     def sample(self, x: Inputs, samples: int, seed: int, task: TaskKey) -> Outputs:
         if self._is_fused():
             assert isinstance(x, np.ndarray)
-            cells, values = (None, x) if self._coder is None else self._coder.sparse(x)
-            return Outputs(self._predictor.draw(values, cells, samples, seed))
+            cells, values = (
+                (None, self._stack.scaled(x)) if self._coder is None else self._coder.sparse(x)
+            )
+            return Outputs(self._stack.unscaled(self._predictor.draw(values, cells, samples, seed)))
         if self._coder is None:
             rows = calling.to_device(x, self._device, self._dtype)
         else:

@@ -7,8 +7,11 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from bayesfly.common.inputs import Shape
+from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads.base import Head
+from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.multihead import MultiHead
 from bayesfly.models.stack import Stack, as_stack, computes_like, in_order, is_altered
 
 
@@ -56,6 +59,27 @@ def recognise(model: nn.Module) -> Structure:
             f"code of its only expansion. This model has {len(heads)} and {len(expansions)}"
         )
     return Structure(stack, stack.expansion if isinstance(stack, Stack) else None)
+
+
+def own_ends(model: nn.Module, structure: Structure) -> tuple[Chain | None, Chain | None]:
+    """The package's own networks that read the rows, and that give the outputs, if any do."""
+    if structure.head is not None:
+        flies = (m for m in model.modules() if isinstance(m, Chain))
+        first = next((fly for fly in flies if fly[0] is structure.expansion), None)
+        return first, first if structure.is_chain and structure.head.layers() == [
+            structure.head
+        ] else None
+    return _end(model.body if isinstance(model, MultiHead) else model, 0), _end(model, -1)
+
+
+def _end(module: nn.Module, side: int) -> Chain | None:
+    if isinstance(module, Chain):
+        ours = computes_like(module, Chain) and len(module) and type(module[side]) is BayesianLinear
+        return module if ours else None
+    if not computes_like(module, nn.Sequential):
+        return None
+    parts = [part for part in module.children() if type(part) not in (nn.Flatten, nn.Identity)]
+    return _end(parts[side], side) if parts else None
 
 
 def last_layers_axis(model: nn.Module, outputs: Shape) -> int | None:

@@ -6,6 +6,7 @@ assumed about how the network joins its layers.
 """
 
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -148,10 +149,12 @@ class Trunk:
         self, module: nn.Module, above: tuple[nn.Module, ...]
     ) -> Iterator[tuple[nn.Module, tuple[nn.Module, ...]]]:
         """The largest parts that no draw changes, each with the modules that enclose it."""
-        only_holds = type(module).forward is nn.Module.forward  # such as a ModuleList
+        forward = inspect.getattr_static(type(module), "forward")  # a scripted one has a descriptor
+        compiled = "_orig_mod" in module._modules  # whose graph must not meet our interception
+        only_holds = forward is nn.Module.forward and not compiled  # such as a ModuleList
         if above and not only_holds and self._is_fixed(module):
             yield module, above
-        elif not isinstance(module, Posterior):
+        elif not isinstance(module, Posterior) and not compiled:
             for child in module.children():
                 yield from self._fixed_parts(child, (*above, module))
 

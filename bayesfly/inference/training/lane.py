@@ -18,6 +18,7 @@ from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
 from bayesfly.models.sketch.queue import Lesson
+from bayesfly.models.stack import Stack
 
 _WIDEST = 4096  # beyond it the step itself is what counts
 _WHOLE_NUMBERS = (int, np.integer)
@@ -35,6 +36,7 @@ class Lane:
         self._features, self._classes = binding.prepared.structure.widths or (0, 0)
         self._window, self._reader = state.rule.window, binding.prepared.reader
         self._coder, self._head = binding.prepared.coder, binding.prepared.structure.head
+        self._scaler, self._stack = binding.prepared.scaler, cast(Stack, binding.stack)
         self.scores = np.empty((1, 2))  # the latest step's loss and hit
 
     @staticmethod
@@ -58,7 +60,7 @@ class Lane:
         if (row := self._accept(x, y)) is None:
             return None
         state, head = self._state, self._head
-        scorer = StepScorer(self._binding.record, self._reader.gain, row)
+        scorer = StepScorer(self._binding.record, self._reader.gain, self._read(row))
         calibration = None if head is None else head.calibration()
         if not self._learn(row, y):
             return None
@@ -66,9 +68,14 @@ class Lane:
         scorer.outputs = Outputs(draws, stochastic=state.rule.bayesian, calibration=calibration)
         return DeferredPrediction(partial(state.likelihood.summarise, scorer.outputs), None, scorer)
 
+    def _read(self, row: np.ndarray) -> Any:
+        return row if self._scaler.applied is None else self._reader.rows(row, None)
+
     def _accept(self, x: Any, y: Any) -> np.ndarray | None:
         """The input as a new float32 row, if the sample is plainly clean."""
         if (rehearsal := self._state.rehearsal) is not None and not rehearsal.replay.resting:
+            return None
+        if self._scaler.is_due(1):
             return None
         if type(x) is not np.ndarray or x.size != self._features or x.dtype.char not in "fd":
             return None
@@ -80,7 +87,9 @@ class Lane:
     def _learn(self, row: np.ndarray, label: int) -> bool:
         state, record = self._state, self._binding.record
         y, probs = np.array((label,), np.int64), np.empty((1, self._classes), np.float32)
-        cells, values = (None, row) if self._coder is None else self._coder.sparse(row)
+        cells, values = (
+            (None, self._stack.scaled(row)) if self._coder is None else self._coder.sparse(row)
+        )
         self._binding.mark_sampling()
         if not self._workspace.step(values, cells, y, self.scores, probs):
             return False
@@ -91,6 +100,7 @@ class Lane:
             self._head.observe(probs, y)
         if state.rehearsal is not None:
             state.rehearsal.note(row, y, self._window)
-        gain = self._reader.gain
+        self._scaler.observe(row, y)
+        row, gain = self._read(row), self._reader.gain
         record.sketch_queue.add(Lesson(row, y, self._classes, self._window, probs, gain, False))
         return True

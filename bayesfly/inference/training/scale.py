@@ -1,4 +1,4 @@
-"""Warn when early inputs or targets are on a scale that the model will fail to learn from.
+"""Warn when early inputs or targets are on a bad scale, and the model is not one that sets its own.
 
 Capped steps never diverge, so a bad scale would otherwise end silently at chance level.
 """
@@ -31,14 +31,17 @@ class ScaleWatch:
         structure, room, before = binding.prepared.structure, _ROWS - self._seen, self._seen
         first = structure.expansion or next(m for m in binding.model.modules() if not m._modules)
         self._seen += len(y)
-        if isinstance(x, np.ndarray) and x.dtype.kind == "f" and "Norm" not in type(first).__name__:
+        scaler = binding.prepared.scaler
+        scaled = scaler.follows("inputs") or "Norm" in type(first).__name__
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f" and not scaled:
             rows = x[:room].reshape(min(room, len(x)), -1)
             if isinstance(first, FlyExpansion):
                 rows = (rows - first.centre.numpy(force=True)) * first.gain.numpy(force=True)
             if self._x and self._x[0].shape[1] != rows.shape[1]:
                 self._x = []
             self._x.append(rows.copy())
-        if binding.likelihood.needs_standard_targets and not structure.learns_itself:
+        scaled = scaler.follows("targets") or structure.learns_itself
+        if binding.likelihood.needs_standard_targets and not scaled:
             self._y.append(y[:room].reshape(min(room, len(y)), -1).copy())
         # Judge each time the count passes a power of two.
         fault = self._seen.bit_length() > before.bit_length() and self._judge(first)

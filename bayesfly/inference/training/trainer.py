@@ -22,6 +22,7 @@ from bayesfly.inference.training import streams
 from bayesfly.inference.training.glimpse import Glimpse
 from bayesfly.inference.training.lane import Lane
 from bayesfly.inference.training.scale import ScaleWatch
+from bayesfly.inference.training.short_window import anchor_prior
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
@@ -111,6 +112,8 @@ class Trainer:
         repeated: bool = False,
     ) -> np.ndarray:
         """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
+        if not self.record.steps and anchor_prior(engines.binding, batch):
+            engines = self.engines()
         binding, engine = engines.binding, engines.for_batch(batch)
         prepared, likelihood = binding.prepared, self.state.likelihood
         x, y = prepared.features(rows.x, batch), rows.y
@@ -119,6 +122,7 @@ class Trainer:
         if rehearsal is not None and not rehearsal.replay.accepts(x, y, rows.outputs[0]):
             rehearsal = None
         if self.scale.watching:
+            prepared.scaler.start(x, y, likelihood)
             self.scale.look(binding, x, y)
         probs = None
         classifies = len(rows.outputs) == 1 and likelihood.class_numbers(y) is not None
@@ -137,7 +141,8 @@ class Trainer:
             steps = self._steps_at_once(engine, rest, rehearsal)
             whole = steps * batch >= len(rest.y)
             part = rest if whole else _part(rest, 0, steps)
-            found.append(self._run(engine, part, rows, rehearsal))
+            with prepared.scaler.following(part.x, part.y, batch, likelihood):
+                found.append(self._run(engine, part, rows, rehearsal))
             if whole or len(found[-1]) < steps:
                 break
             rest = _part(rest, steps, None)
@@ -177,8 +182,9 @@ class Trainer:
             return scores[:, 1]
 
     def _steps_at_once(self, engine: Engine, block: Block, rehearsal: Rehearsal | None) -> int:
-        """Those before rehearsed rows run out, or the model's features have to be read again."""
-        reader, steps = engine.binding.prepared.reader, len(block.y) // block.batch
+        """Those before rehearsed rows run out, the scale is checked, or features are read again."""
+        prepared = engine.binding.prepared
+        reader, steps = prepared.reader, prepared.scaler.steps_at_once(len(block.y), block.batch)
         if reader.needs_features(block.x):
             period = reader.period(block.batch)
             steps = min(steps, period - self.record.steps % period)
@@ -241,7 +247,12 @@ class Trainer:
                     raise BadRowError(0, OVERFLOW)
             except BadRowError as error:
                 raise error.located(0) from None
-            outputs, scorer, self._scorer = engines.for_batch(batch).outputs(), self._scorer, None
+            assert self._engines is not None  # those that have just run
+            outputs, scorer, self._scorer = (
+                self._engines.for_batch(batch).outputs(),
+                self._scorer,
+                None,
+            )
             assert scorer is not None
             if self.state.rehearsal is not None:
                 outputs = outputs._replace(draws=outputs.draws[:, :batch])

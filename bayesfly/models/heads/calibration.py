@@ -43,7 +43,7 @@ class CalibratedHead(Head):
 
     label_counts: Tensor
     correction_losses: Tensor
-    optional_state = ("label_counts", "correction_losses")
+    optional_state: tuple[str, ...] = ("label_counts", "correction_losses")
 
     def start_calibration(self) -> None:
         with torch.inference_mode(False):

@@ -11,7 +11,7 @@ from bayesfly.models.heads.base import Defaults, Head
 from bayesfly.models.heads.calibration import CalibratedHead
 from bayesfly.models.heads.growth import add_rows
 from bayesfly.models.layer import Posterior
-from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.linear import SCALES, BayesianLinear
 
 
 class MBONHead(BayesianLinear, CalibratedHead):
@@ -32,6 +32,7 @@ class MBONHead(BayesianLinear, CalibratedHead):
 
     likelihoods = None
     observes = True
+    optional_state = (*CalibratedHead.optional_state, *SCALES)
     defaults = Defaults(2000, 0.05, 3.0), Defaults(30_000, 0.01, 2.0)
 
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:

@@ -129,6 +129,18 @@ class Clusters:
         kernels.measure(x, 0, len(x), gain, *state, *self._work, found)
         return found
 
+    def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:
+        """Become the clusters of the rows ``x * factor + shift``."""
+        self.drift[:] = 0
+        for c in np.flatnonzero(self.stats[:, MASS]):
+            vectors, stats = self.vectors[c], self.stats[c]
+            spans = np.sqrt(stats[VARIANCES:, None]) * vectors[1:] * factor
+            _, singular, vectors[1:] = np.linalg.svd(spans, full_matrices=False)
+            vectors[0] = vectors[0] * factor + shift
+            growth = np.square(singular).sum() / (stats[VARIANCES:].sum() or 1)
+            stats[[TOTAL, REST]] *= growth
+            stats[VARIANCES:] = singular**2
+
     def merge(self, other: Self) -> None:
         """Add what ``other`` remembers, as if its rows had come after these."""
         self.make_room(len(other.stats) // other.per_class)

@@ -119,6 +119,10 @@ class InputSketch:
             clusters.history[c], clusters.history[c, : len(own)] = VOID, own
         self._ranks = None
 
+    def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:
+        self._clusters.rescale(factor, shift)
+        self._ranks = None
+
     def merge(self, other: Self) -> None:
         self._clusters.merge(other._clusters)
         # Each shard's errors are those of a model that knew less.

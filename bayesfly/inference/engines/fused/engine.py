@@ -61,7 +61,7 @@ class FusedEngine(Engine):
     def run(self, block: Block) -> np.ndarray:
         x, coder = block.x, self.binding.prepared.coder
         assert isinstance(x, np.ndarray)
-        cells, values = (None, x) if coder is None else coder.sparse(x)
+        cells, values = (None, self._stack.scaled(x)) if coder is None else coder.sparse(x)
         return self.run_codes(cells, values, block)
 
     def run_codes(self, cells: np.ndarray | None, values: np.ndarray, block: Block) -> np.ndarray:
@@ -69,7 +69,14 @@ class FusedEngine(Engine):
         self._latest = self.workspace(block)
         scores = np.empty((len(block.y) // block.batch, 2))
         kept = block.errors if block.probs is None else block.probs
-        done = self._latest.run(values, cells, block.y, scores, kept)
+        if (scale := self._stack.layers[-1].scale("output_scale")) is None:
+            done = self._latest.run(values, cells, block.y, scores, kept)
+        else:
+            with self.binding.likelihood.in_units(scale[1]):
+                done = self._latest.run(
+                    values, cells, (block.y - scale[0]) * scale[1], scores, kept
+                )
+            scores[:done, 0] -= block.batch * np.log(scale[1], dtype=float).sum()
         self.binding.record.steps += done
         return scores[:done]
 
@@ -78,7 +85,7 @@ class FusedEngine(Engine):
         return self._workspaces[self._key(block)]
 
     def outputs(self) -> Outputs:
-        return Outputs(self._latest.outputs())
+        return Outputs(self._stack.unscaled(self._latest.outputs()))
 
     def is_ready(self, block: Block) -> bool:
         return self._key(block) in self._workspaces
