@@ -22,6 +22,10 @@ class Moments(NamedTuple):
     def of(cls, width: int) -> "Moments":
         return cls(np.zeros((5, width)))
 
+    @classmethod
+    def given(cls, rows: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> "Moments":
+        return cls(np.stack([rows, mean, rows, 0 * mean, rows * variance]))
+
     @property
     def mean(self) -> np.ndarray:
         _, origin, mass, first, _ = self.sums

@@ -8,6 +8,7 @@ from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.turns import Turns
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.fly import FlyModel
+from bayesfly.models.heads.adaptive.head import AdaptiveHead
 from bayesfly.models.record import record_of
 from bayesfly.tables.columns.layout import MOST_COLUMNS, Events, Layout, padded
 from bayesfly.tables.columns.reader import Columns
@@ -126,6 +127,16 @@ class Pipeline:
         """Add the scales that are due, and give the model an input for each."""
         self._add_scales()
         self._grow(self.encoder.width)
+
+    def share_target_scale(self) -> None:
+        """Let unfamiliar rows' intervals widen by the head's own scale, if it has one.
+
+        The sketch sees such a head's targets as they came, with their strays and jumps.
+        """
+        if self.config.regression and self.encoder.follows:
+            sketch, head = record_of(self.model).sketch, cast(AdaptiveHead, self.model.head)
+            if sketch is not None and sketch.targets is not None:
+                sketch.targets = head.target_moments()
 
     def predict(self, events: Events, samples: int) -> Prediction:
         return self.learner.predict(self.encoder.encode(events), samples)

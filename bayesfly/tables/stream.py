@@ -168,6 +168,7 @@ class Stream:
         """Do what has been put off, before the learner is used or the model grows."""
         if self._one_row is not None:
             self._one_row.catch_up()
+        self.pipeline.share_target_scale()
 
     def warn_of_ambiguous_text(self) -> None:
         layout = self.columns.layout

@@ -27,7 +27,7 @@ UNCHANGED, CHANGED, WANTS_MORE = range(3)
 
 _SPAN = 10_000  # rows over which the statistics are averaged
 _CLIP = 8.0  # deviations
-_LARGEST = 6.0  # of a squashed value
+_LARGEST, _MUTED = 6.0, 2.5  # of a squashed value; and of one whose column has a far range
 _YOUTH = 64  # rows after a column's first change, for which it is held exactly, at most
 _SAMPLE_WORTH = 1024  # rows times distinct values, at which a sample is complete
 _UNRESOLVED = 0.3  # the squashed width of a range, below which it needs its own scale
@@ -45,6 +45,7 @@ SCALE = record(
     centre=(),  # the two that are applied. The spread of a constant column is 0.
     spread=(),
     emphasis=(),  # a factor on the result
+    muted=(),  # whether far values have a range's input, which this one must not drown
     reach=(),  # of a range, from its centre. It also leaves out `deviation` about `mean`.
     rows=(),
     mean=(),
@@ -107,7 +108,8 @@ def _standardised(scale: Any, value: float) -> float:
         abs(bent - scale.centre) > scale.reach or abs(bent - scale.mean) < scale.deviation
     ):
         return 0.0
-    return float(_squashed(scale, bent) * scale.emphasis)
+    found = _squashed(scale, bent)
+    return float((min(max(found, -_MUTED), _MUTED) if scale.muted else found) * scale.emphasis)
 
 
 @part
@@ -293,8 +295,7 @@ def _range(own: Any, scales: np.ndarray) -> np.ndarray | None:
     scale, old = _beside(own, RANGE), 4 * own["spread"]
     scale[["centre", "spread", "reach"]] = middle, width / 3, 2 * width
     if abs(middle - own["centre"]) > old or width > 2 * old:  # the old values lie elsewhere
-        # The column's own input is at its largest here, and must not drown this one.
-        scale[["mean", "deviation", "emphasis"]] = own["centre"], old, 2
+        scale[["mean", "deviation", "emphasis"]], own["muted"] = (own["centre"], old, 2), 1
         scale["reach"] = max(2 * width, abs(middle - own["centre"]) / 2)
     return scale
 

@@ -29,6 +29,7 @@ from bayesfly.models.heads.adaptive.state import (
     State,
 )
 from bayesfly.models.heads.base import CodeBlock, Defaults, Head
+from bayesfly.models.moments import Moments
 
 MOST_DELAY = 100_000
 MOST_WEIGHTS = 2**26  # units times outputs, of 44 bytes at most
@@ -113,6 +114,11 @@ class AdaptiveHead(Head):
     @property
     def category_units(self) -> int:
         return self.sizes.categories
+
+    def target_moments(self) -> Moments:
+        """Of a regression. They leave strays out, and follow a jump of the level."""
+        past = self.arrays()[0].past[0, : self.out_features]
+        return Moments.given(past["weight"], past["centre"], past["variance"])
 
     def windows(self, longest: float) -> list[float]:
         return [min(window, longest) for window in WINDOWS]

@@ -81,6 +81,18 @@ def read(coefficients: np.ndarray, features: np.ndarray, outputs: int, scores: n
             scores[c, FILTERED + which] = _dot(coefficients[which, c, first:], features[first:])
 
 
+@part
+def rescale(coefficients: np.ndarray, c: int, factor: float, shift: float) -> None:
+    """Keep what the quickest filter says of output ``c`` while the targets' scale moves.
+
+    It would otherwise lag behind a centre that is still on its way to where the targets now lie.
+    """
+    linear = coefficients[FILTERS - 1, c, HIDDEN:]
+    for i in range(len(linear)):
+        linear[i] *= factor
+    linear[0] -= shift / _LINEAR
+
+
 def _tiles(code: Emitter, size: Value) -> Iterator[list[Span]]:
     """Loop over a row of whole vectors, by as many as stay in registers."""
     for tile in code.tiles(0, size // LANES, 8):

@@ -45,6 +45,18 @@ def expected_error(
 
 
 @part
+def growth(trust: Any, then: Any, work: Work) -> float:
+    """By what factor the row's expected error has grown since ``then`` answered it.
+
+    Late rows share their errors, and what the earlier ones have mended must not be mended again.
+    """
+    total = 0.0
+    for i in range(NOISE_TERMS):
+        total += (trust.noise_weights[i] - then.noise_weights[i]) * work.terms[2, i]
+    return float(trust.slow_error / then.slow_error * math.exp(min(max(total, -6.0), 6.0)))
+
+
+@part
 def learn(
     stack: Any,
     trust: Any,

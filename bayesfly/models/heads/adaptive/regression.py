@@ -13,7 +13,7 @@ import numpy as np
 
 from bayesfly.common.alarm import listen
 from bayesfly.common.lean import entry, part
-from bayesfly.models.heads.adaptive import convex, job, noise, readouts, stacking, targets
+from bayesfly.models.heads.adaptive import convex, job, kalman, noise, readouts, stacking, targets
 from bayesfly.models.heads.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
@@ -218,7 +218,8 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
                     if past.weight > 2:
                         ratio = noise.DEVIATION * miss / deviation
-                        noise.learn(stack, trust, loudness, count, ratio, share, horizon, work)
+                        left = ratio / noise.growth(trust, work.trust[c], work) if horizon else ratio
+                        noise.learn(stack, trust, loudness, count, left, share, horizon, work)
                         noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
                     noise.track(trust, miss, spread, past.weight, share, horizon)
                     if not targets.is_stray(past, given):
@@ -232,7 +233,11 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     if copy == 0 and past.weight:
                         miss = abs((given - past.centre) / spread - scores[SETTLED])
                         strangeness += min(miss / math.sqrt(past.noise[0]), 4.0) / outputs
+                    had_scale = past.variance > 0 and past.weight >= FIRST_TARGETS
                     work.target[c] = targets.remember(past, own, categories, given, scores)
+                    if had_scale:
+                        factor, shift = spread / targets.spread_of(past), work.target[c] * targets.rate_of(past)
+                        kalman.rescale(state.coefficients[copy], c, factor, shift)
                     _differentiate(past, weight, c, work)
             if learns:
                 if copy == 0:

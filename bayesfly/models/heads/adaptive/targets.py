@@ -23,6 +23,12 @@ def spread_of(past: Any) -> float:
 
 
 @part
+def rate_of(past: Any) -> float:
+    """At which the centre and the variance follow the targets."""
+    return float(1 / min(past.weight, _SPAN))
+
+
+@part
 def _reach(past: Any) -> float:
     """How far from the centre a target may lie without being a stray."""
     if past.weight < ENOUGH or past.variance == 0:
@@ -67,7 +73,7 @@ def remember(
     past.before_last, past.last = past.last, target
     past.smooth += 0.2 * (target - past.smooth)
     past.weight += 1
-    rate = 1 / min(past.weight, _SPAN)
+    rate = rate_of(past)
     past.centre += rate * (target - centre)
     past.variance = (1 - rate) * (past.variance + rate * (target - centre) ** 2)
     if past.weight <= FIRST_TARGETS:
