@@ -8,7 +8,7 @@ import pandas as pd
 
 import bayesfly
 from evaluation import report, sweep
-from evaluation.drift import peers, streams
+from evaluation.drift import batches, peers, streams
 from evaluation.drift.streams import CLASSES, LATE, REGRESSION, SETTLING
 
 OURS, REPEAT, FREQUENCIES = "bayesfly", "repeat the last", "running frequencies"
@@ -29,13 +29,13 @@ def classify(stream: str, delay: int, seed: int, tiny: bool) -> dict[str, Any]:
 
 def regress(stream: str, seed: int, tiny: bool) -> dict[str, Any]:
     x, y = streams.read(stream, tiny)
-    model, answers = bayesfly.FlyRegressor(random_state=seed), np.zeros((len(y), 2))
+    model, answers = bayesfly.FlyRegressor(random_state=seed), np.zeros((len(y), 3))
     for at, row in enumerate(x.to_dict("records")):
         if at:
-            answers[at] = np.concatenate(model.predict_interval([row], 0.9))
+            answers[at] = model.predict_one(row), *np.ravel(model.predict_interval([row], 0.9))
         model.learn_one(row, y[at])
-    predicted = answers.mean(axis=1)  # the intervals are symmetric
-    covered = ((answers[:, 0] <= y) & (y <= answers[:, 1]))[SETTLING:]
+    predicted, low, high = answers.T
+    covered = ((low <= y) & (y <= high))[SETTLING:]
     highest = predicted[SETTLING:] >= np.quantile(predicted[SETTLING:], 0.9)
     coverage = {"coverage": covered.mean(), "top": covered[highest].mean()}
     return streams.regression_scores(predicted, y) | coverage
@@ -152,6 +152,10 @@ def main(argv: list[str] | None = None) -> None:
     guesses = [(REPEAT, s, 0) for s in CLASSES + REGRESSION] + [(FREQUENCIES, *c) for c in late]
     results += run(plain_guess, [{"method": m, "stream": s, "delay": d} for m, s, d in guesses])
     ratios = [result["ratio"] for result in run(walks, [{"seed": n} for n in seeds])]
+    batched = run(
+        batches.measure, [{"stream": s, "seed": n} for s in CLASSES + REGRESSION for n in seeds]
+    )
+    raw = run(batches.raw_and_cleaned, [{"head": h, "size": n} for h, n in batches.FEEDS])
     alarms = run(alarm, [{"stream": stream} for stream in CLASSES + REGRESSION])
 
     waits = [
@@ -167,6 +171,8 @@ def main(argv: list[str] | None = None) -> None:
         _class_table(results, prompt, ece=False),
         _class_table(results, late, ece=True),
         _regression_table(results),
+        batches.table(batched),
+        batches.air_table(raw),
         "On 50 interleaved random walks, the error is "
         f"{np.mean(ratios):.3f} times that of repeating each walk's own last value.",
         report.table(["stream", "rows to the alarm, median", "longest", "alarms, shuffled"], waits),

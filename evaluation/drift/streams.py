@@ -17,6 +17,7 @@ REGRESSION = ("bikes", "turbine", "traffic", "hotel", "beijing")
 LATE = ("electricity", "weather", "flights")
 _TIMES = ("time", "date_time", "scheduled", "arrival_date", "date")
 _FLOOR = 1e-4  # of a probability in the log loss
+_MISSING = -200  # in the air table
 SETTLING = 100  # rows that a regression's figures leave out
 
 
@@ -38,15 +39,35 @@ def read(name: str, tiny: bool) -> Stream:
         if name in REGRESSION:
             y = 50 + 10 * numbers[:, 0] + np.random.default_rng(0).standard_normal(len(y))
     else:
-        path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
-        if not path.is_file():
-            raise SystemExit(f"{path} is missing: see docs/tables.md, or run with --tiny")
-        x = pd.read_csv(path, nrows=ROWS, low_memory=False)
+        x = _table(name)
         y = x.pop("target").to_numpy()
         for column in x.columns.intersection(_TIMES):
             x[column] = pd.to_datetime(x[column])
     y = y.astype(float) if name in REGRESSION else pd.factorize(y)[0]
     return Stream(x[:ROWS], y[:ROWS])
+
+
+def air(cleaned: bool, tiny: bool) -> Stream:
+    """Hourly readings as `read_csv` gives them, or with -200 made NaN and the time parsed."""
+    if tiny:
+        x, y = read(REGRESSION[0], tiny)
+        times = x.pop("time").dt
+        x = x.assign(Date=times.strftime("%d/%m/%Y"), Time=times.strftime("%H.%M.%S"))
+        x.loc[::9, "x1"] = _MISSING
+    else:
+        x = _table("air")
+        y = x.pop("target").to_numpy()
+    if cleaned:
+        time = pd.to_datetime(x.pop("Date") + x.pop("Time"), format="%d/%m/%Y%H.%M.%S")
+        x = x.replace(_MISSING, np.nan).assign(time=time)
+    return Stream(x, y)
+
+
+def _table(name: str) -> pd.DataFrame:
+    path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
+    if not path.is_file():
+        raise SystemExit(f"{path} is missing: see docs/tables.md, or run with --tiny")
+    return pd.read_csv(path, nrows=ROWS, low_memory=False)
 
 
 def class_scores(probs: np.ndarray, y: np.ndarray) -> dict[str, Any]:

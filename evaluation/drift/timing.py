@@ -55,7 +55,8 @@ def lead(stream: str, tiny: bool) -> dict[str, Any]:
     (x, y), events = streams.read(stream, tiny), _events(stream, tiny)
     numbers = x.to_numpy()
     _together(_classifier("adaptive", tiny), events[:50])  # compiles the kernels
-    by_dict, by_array = _classifier("adaptive", tiny), _classifier("adaptive", tiny)
+    by_dict = _classifier("adaptive", tiny)
+    by_array = _classifier("adaptive", tiny).set_params(delay=0)  # row by row, as the dicts are
     forest, totals = (
         peers.river_forest(classes=True),
         dict.fromkeys(("forest", "dict", "array"), 0.0),

@@ -5,20 +5,21 @@ import json
 import numpy as np
 import pytest
 
-from evaluation.drift import comparison, peers, streams, timing
+from evaluation.drift import batches, comparison, peers, streams, timing
 
 
 def test_the_comparison_reports_every_stream_and_the_walks(tmp_path, monkeypatch):
-    for module in (comparison, streams):
+    for module in (batches, comparison, streams):
         monkeypatch.setattr(module, "CLASSES", ("weather", "flights"))
         monkeypatch.setattr(module, "REGRESSION", ("bikes",))
-        monkeypatch.setattr(module, "LATE", ("weather",))
+    monkeypatch.setattr(comparison, "LATE", ("weather",))
     comparison.main(["--tiny", "--out", str(tmp_path)])
     text = (tmp_path / "drift.md").read_text(encoding="utf-8")
     assert "nan" not in text and "| weather, 50 late |" in text and peers.FOREST in text
     runs = [json.loads(path.read_text()) for path in (tmp_path / "drift").glob("*.json")]
     assert [run["ratio"] for run in runs if "ratio" in run] == [pytest.approx(1, abs=0.2)]
-    assert [run["error"] for run in runs if "coverage" in run] == [pytest.approx(1, abs=0.6)]
+    assert [run["error"] for run in runs if "top" in run] == [pytest.approx(1, abs=0.6)]
+    assert "| labels 1,000 at a time, no option |" in text and text.count(" at a time |") == 3
 
 
 def test_timing_covers_every_head(tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 from bayesfly.common.alarm import listen
 from bayesfly.common.lean import entry, part
 from bayesfly.models.heads.adaptive import job, readouts, stacking
+from bayesfly.models.heads.adaptive.convex import LONG
 from bayesfly.models.heads.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
@@ -125,6 +126,8 @@ def _judge(
         stacking.loosen(stack.covariance, i, drift)
     # Rows that were predicted before any of their labels came share their errors, and count less.
     weights, pull = trust.weights[:_USED], weight * missed / (1 + horizon / 10)
+    if horizon >= LONG:  # a spell in which all scores fail, as after a change, must not dominate
+        pull *= 1 - 0.9 * trust.fallback
     curvature = pull * max(probs[label], 0.1)
     stacking.kalman_step(weights, stack.covariance, direction, pull, curvature, work.terms[1])
     for readout in range(READOUTS):
