@@ -19,9 +19,11 @@ from bayesfly.inference.prepared.predict import SAMPLES
 from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.tables import feeding, stored
 from bayesfly.tables.columns.layout import Events
 from bayesfly.tables.columns.reader import Input
-from bayesfly.tables.stream import LONG_HORIZON, WEIGHTS, Stream, clean_weights
+from bayesfly.tables.feeding import LONG_HORIZON, WEIGHTS
+from bayesfly.tables.stream import Stream
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
 _locks: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
@@ -136,7 +138,8 @@ class FlyEstimator(BaseEstimator, ABC):
         """Write a checkpoint with the scale and all names, for `bayesfly.load`."""
         with self._turns:
             stream, extra = self._fitted(), self.extra_ if extra is None else extra
-            contents, tensors = stream.snapshot(extra, self._stored_as, self.get_params(deep=False))
+            parameters = self.get_params(deep=False)
+            contents, tensors = stored.take(stream, extra, self._stored_as, parameters)
             container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
             self.extra_ = extra
 
@@ -144,7 +147,7 @@ class FlyEstimator(BaseEstimator, ABC):
     def restore(cls, learner: Learner, own: dict[str, Any], tensors: dict[str, Any]) -> Self:
         new = cls(**own["parameters"])
         parameters = new.get_params(deep=False)
-        new._stream = Stream.restore(learner, own, tensors, parameters, cls._regression, new._turns)
+        new._stream = stored.restore(learner, own, tensors, parameters, cls._regression, new._turns)
         new.extra_ = learner.extra
         return new
 
@@ -172,9 +175,8 @@ class FlyEstimator(BaseEstimator, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._stream is not None:
-            if (
-                not self._stream.pipeline.encoder.scales.flags.writeable
-            ):  # mapped from a file by joblib
+            scales = self._stream.pipeline.encoder.scales
+            if not scales.flags.writeable:  # mapped from a file by joblib
                 self._stream = copy.deepcopy(self._stream)
             self._stream.pipeline.adopt(self._stream.pipeline.learner, self._turns)
 
@@ -208,7 +210,7 @@ class FlyEstimator(BaseEstimator, ABC):
         """Learn a call's rows, a block a turn. ``whole`` says that they are all, as in `fit`."""
         if rows.length != (length := targets.length):
             raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
-        weights = clean_weights(sample_weight, length)
+        weights = feeding.clean_weights(sample_weight, length)
         if not weights.any():
             return
         with self._turns:
@@ -223,11 +225,13 @@ class FlyEstimator(BaseEstimator, ABC):
                     self._follow_parameters(stream)
                 blocks = rows.blocks(stream.columns, stream.pipeline.seen, learning=True)
             stream.pipeline.check_weights(weights)
-            blocks = stream.with_room(blocks, targets.check(stream, np.flatnonzero(weights)))
+            outputs = targets.check(stream, np.flatnonzero(weights))
+            blocks = feeding.with_room(stream, blocks, outputs)
             y = targets.take(stream)
             if whole:
-                blocks, y, weights = stream.arranged(blocks, y, weights)
-            feed = stream.feed(rows, blocks, y, weights, max(length, whole * LONG_HORIZON))
+                blocks, y, weights = feeding.arranged(stream, blocks, y, weights)
+            horizon = max(length, whole * LONG_HORIZON)
+            feed = feeding.feed(stream, rows, blocks, y, weights, horizon)
             more = next(feed, False)
             while more and not stream.pipeline.seen:  # rows of no weight
                 more = next(feed)

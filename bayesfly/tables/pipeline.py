@@ -1,9 +1,10 @@
 """A table's encoder, and the learner that its batches go to."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.turns import Turns
 from bayesfly.likelihoods.prediction import Prediction
@@ -19,6 +20,8 @@ from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.warm_up import Held, WarmUp
 from bayesfly.tables.watch import Watch
 
+_MOST_WARM_UP = 2**20
+_NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
 _MOST_UNITS, _MOST_INPUTS = 2**14, 2**11  # for categories: beside the code, or through it
 _FARTHEST = 1e9  # of a standardised target, for a head that learns in float32
 
@@ -31,6 +34,13 @@ class Config(NamedTuple):
     N: float | None
     warm_up: int
     seed: int
+
+    @classmethod
+    def of(cls, parameters: dict[str, Any], regression: bool, seed: int) -> Self:
+        """From an estimator's parameters."""
+        warm_up = checks.count("warm_up", parameters["warm_up"], maximum=_MOST_WARM_UP)
+        model = {name: value for name, value in parameters.items() if name not in _NOT_OF_THE_MODEL}
+        return cls(model, regression, parameters["N"], warm_up, seed)
 
     def build(self, inputs: int, outputs: int) -> TableLearner:
         arguments: dict[str, Any] = self.model | {"delay": self.model["delay"] or 0}

@@ -1,18 +1,76 @@
-"""How a checkpoint holds a pipeline, beside its learner."""
+"""How a checkpoint holds a stream, beside its learner."""
+
+from typing import Any
 
 import numpy as np
+import torch
 
 from bayesfly.common import records
+from bayesfly.common.turns import Turns
+from bayesfly.inference.checkpoint import architecture, snapshot
+from bayesfly.inference.training.learner import Learner
 from bayesfly.models.categories import CategoryInputs
+from bayesfly.tables import labels as class_labels
+from bayesfly.tables.columns.reader import Columns
 from bayesfly.tables.encoding import scale
 from bayesfly.tables.encoding.vocabulary import Vocabulary
-from bayesfly.tables.pipeline import Pipeline
+from bayesfly.tables.learner import TableLearner
+from bayesfly.tables.pipeline import Config, Pipeline
+from bayesfly.tables.stream import Parameters, Stream
 from bayesfly.tables.warm_up import Held, WarmUp
 
 Arrays = dict[str, np.ndarray]
 
 
-def arrays_of(pipeline: Pipeline) -> Arrays:
+def take(
+    stream: Stream, extra: Any, kind: str, present: Parameters
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    pipeline = stream.pipeline
+    stream.catch_up()
+    pipeline.learner.trainer.engines()  # the rule's state follows a model that has grown
+    contents, tensors = snapshot.take(pipeline.learner.trainer.state, extra)
+    stream.change(present)
+    parameters = dict(stream.parameters, categorical=sorted(stream.columns.coded) or None)
+    if not isinstance(parameters["random_state"], int | np.integer | None):
+        parameters["random_state"] = pipeline.config.seed
+    parameters["head"] = architecture.head_argument(parameters["head"], pipeline.learner.model)
+    own = {
+        "parameters": parameters,
+        "class": kind,
+        "input": stream.columns.describe(),
+        "labels": [class_labels.to_json(label) for label in stream.numbers],
+        "counters": [pipeline.config.seed, pipeline.seen, stream.announced, stream.hits],
+        "flat": stream.flat,
+        "drifted": stream.drifted,
+    }
+    for name, array in _arrays_of(pipeline).items():
+        tensors[f"estimator/{name}"] = torch.from_numpy(np.ascontiguousarray(array))
+    return contents | {"kind": "estimator", "estimator": snapshot.plain(own)}, tensors
+
+
+def restore(
+    learner: Learner,
+    own: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    parameters: Parameters,
+    regression: bool,
+    turns: Turns,
+) -> Stream:
+    mine = (name for name in tensors if name.startswith("estimator/"))
+    arrays = {name.removeprefix("estimator/"): tensors[name].numpy() for name in mine}
+    seed, seen, announced, hits = own["counters"]
+    config, columns = Config.of(parameters, regression, seed), Columns.restore(own["input"])
+    pipeline = Pipeline(config, columns, TableLearner.from_state(learner.trainer.state), turns)
+    pipeline.encoder.rows = seen
+    _restore_arrays(pipeline, arrays)
+    new = Stream(pipeline, parameters)
+    new.numbers = {class_labels.from_json(label): n for n, label in enumerate(own["labels"])}
+    new.announced, new.hits = announced, hits
+    new.flat, new.drifted = own.get("flat", True), own.get("drifted", False)
+    return new
+
+
+def _arrays_of(pipeline: Pipeline) -> Arrays:
     encoder = pipeline.encoder
     found = {"keys": encoder.vocabulary.keys, "total_weight": np.array([pipeline.total_weight])}
     found |= {f"scale_{field}": encoder.scales[field] for field in scale.SCALE.names or ()}
@@ -28,7 +86,7 @@ def arrays_of(pipeline: Pipeline) -> Arrays:
     return found
 
 
-def restore(pipeline: Pipeline, arrays: Arrays) -> None:
+def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
     """Into a fresh pipeline. What a migrated file lacks stays as it is there."""
     encoder, model = pipeline.encoder, pipeline.model
     encoder.scales = np.zeros(len(arrays["scale_kind"]), scale.SCALE)

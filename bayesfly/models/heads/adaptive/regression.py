@@ -218,7 +218,8 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
                     if past.weight > 2:
                         ratio = noise.DEVIATION * miss / deviation
-                        left = ratio / noise.growth(trust, work.trust[c], work) if horizon else ratio
+                        grown = noise.growth(trust, work.trust[c], work) if horizon else 1.0
+                        left = ratio / grown
                         noise.learn(stack, trust, loudness, count, left, share, horizon, work)
                         noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
                     noise.track(trust, miss, spread, past.weight, share, horizon)
@@ -236,7 +237,8 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     had_scale = past.variance > 0 and past.weight >= FIRST_TARGETS
                     work.target[c] = targets.remember(past, own, categories, given, scores)
                     if had_scale:
-                        factor, shift = spread / targets.spread_of(past), work.target[c] * targets.rate_of(past)
+                        factor = spread / targets.spread_of(past)
+                        shift = work.target[c] * targets.rate_of(past)
                         kalman.rescale(state.coefficients[copy], c, factor, shift)
                     _differentiate(past, weight, c, work)
             if learns:
