@@ -50,6 +50,10 @@ def _demo(full: bool, tasks: int, seed: int, output: Path) -> None:
     print(result)
     print(f"Test accuracy over all tasks: {accuracy:.1%}")
     print(f"OOD AUROC against Fashion-MNIST, permuted alike: {auroc:.3f}")
+    flagged, alarms = ((part.ood_score > 0.95).mean() for part in (unknown, known))
+    print(
+        f"An ood_score over 0.95 flags {flagged:.0%} of the clothes, and {alarms:.0%} of the digits"
+    )
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)

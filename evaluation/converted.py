@@ -89,7 +89,7 @@ def _case(
     return model[1], dataset, through(unfamiliar, not tiny)
 
 
-def _one_pass(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
+def one_pass(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
     for rows, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(rows), labels).backward()
@@ -106,7 +106,7 @@ def learn(lr: float | None, seed: int, tuning: bool = False, **case: Any) -> dic
         bayesfly.fit_stream(model, train, batch_size=BATCH, seed=seed, progress=False)
     else:
         adam = torch.optim.Adam(model.parameters(), lr, fused=True)
-        _one_pass(model, adam, *map(torch.tensor, train))
+        one_pass(model, adam, *map(torch.tensor, train))
     known, unknown = (bayesfly.predict(model, rows, DRAWS, seed) for rows in (x, unfamiliar))
     return {
         "accuracy": evaluation.accuracy(known.probs, y),
@@ -154,7 +154,7 @@ def step_times(plain: nn.Module, x: Tensor, turns: int) -> list[float]:
     def milliseconds(learner: bayesfly.Learner | None) -> float:
         began = time.process_time()
         if learner is None:
-            _one_pass(plain, optimizer, x, y)
+            one_pass(plain, optimizer, x, y)
         else:
             learner.fit((x, y), progress=False)
         return 1e3 * (time.process_time() - began) * BATCH / len(x)

@@ -8,11 +8,15 @@ import numpy as np
 from bayesfly import data
 
 
-def _arrays(name: str) -> dict[str, np.ndarray]:
+def _path(name: str) -> Path:
     path = Path(os.environ.get("BAYESFLY_DATA", "."), name)
     if not path.is_file():
         raise SystemExit(f"{path} is missing: see docs/experiments.md, or run with --tiny")
-    with np.load(path) as stored:
+    return path
+
+
+def _arrays(name: str) -> dict[str, np.ndarray]:
+    with np.load(_path(name)) as stored:
         return dict(stored)
 
 
@@ -32,6 +36,17 @@ def drifting_stream(name: str, tiny: bool) -> tuple[np.ndarray, np.ndarray]:
         return x, (x[:, 0] * np.cos(angle) + x[:, 1] * np.sin(angle) > 0).astype(int)
     found = _arrays(f"streams/{name}.npz")
     return found["x"], found["y"]
+
+
+def numeric_table(name: str, tiny: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A regression's columns of numbers, and its target. A tiny run gets a made-up one."""
+    if tiny:
+        x = np.random.default_rng(0).standard_normal((1000, 4))
+        return 10 * x[:, 1:] + 50, 1000 + 100 * x[:, 1] + 30 * x[:, 0]
+    import pandas as pd
+
+    numbers = pd.read_csv(_path(f"tables/{name}.csv.gz")).select_dtypes("number").to_numpy(float)
+    return numbers[:, :-1], numbers[:, -1]
 
 
 def held_out(dataset: data.Dataset, fraction: float = 0.2) -> data.Dataset:

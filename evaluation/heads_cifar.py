@@ -51,7 +51,7 @@ def learn(method: str, setting: Any, tuning: bool, seed: int, tiny: bool) -> dic
         x.shape[1], classes, head=method, coding_level=setting, seed=seed, **sizes
     )
     scenario = data.class_incremental(dataset, 10, seed, order="random")
-    bayesfly.fit_stream(model, scenario, seed=seed, evaluate=0)
+    bayesfly.fit_stream(model, scenario, replay=False, seed=seed, evaluate=0)
     probs = bayesfly.predict(model, x, seed=seed).probs
     return {
         "accuracy": evaluation.accuracy(probs, y),

@@ -38,7 +38,7 @@ def learn(order: str, head: str, variant: str, seed: int, tiny: bool) -> dict[st
             model, stream, likelihood="gaussian", noise=ONE_HOT["noise"], seed=seed
         )
     else:
-        result = bayesfly.fit_stream(model, (x[rows], y[rows]), seed=seed)
+        result = bayesfly.fit_stream(model, (x[rows], y[rows]), replay=False, seed=seed)
     known = bayesfly.predict(model, x_test, seed=seed)
     unknown = bayesfly.predict(model, data.load("fashion-mnist", sample=tiny).test[0], seed=seed)
     found = {"novelty": evaluation.ood_auroc(known.novelty, unknown.novelty)}

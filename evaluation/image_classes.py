@@ -57,7 +57,7 @@ def learn(
         if head and not layers:
             sizes: dict[str, Any] = {"kenyon_cells": 300} if tiny else {}
             model = models.FlyModel(width, classes, head=method, seed=seed, **sizes, **options)
-            return bayesfly.fit_stream(model, tasks, **common)
+            return bayesfly.fit_stream(model, tasks, replay=False, **common)
         if layers:
             model = fly_paper.multilayer([width] * (layers + 1), classes, seed, head, **circuit)
         else:

@@ -29,7 +29,7 @@ def _train(
     if method in fly_paper.HEADS:
         wiring: dict[str, Any] = circuit | {"weights": "binary", "offset": False}  # the paper's
         model = models.FlyModel(FEATURES, CLASSES, head=method, seed=seed, **wiring)
-        return bayesfly.fit_stream(model, scenario, seed=seed, **options)
+        return bayesfly.fit_stream(model, scenario, replay=False, seed=seed, **options)
     rule = method.removesuffix("-fly")
     plain = fly_paper.readout(FEATURES, CLASSES, seed, **(circuit if rule != method else {}))
     options |= fly_paper.ODOUR_RULES[method]

@@ -72,7 +72,7 @@ def learn(
         size = max(LEAST_BUFFER, BUFFER_A_CLASS * classes)
         replay = kind(size, **options or {})  # type: ignore[assignment]
     rule: dict[str, Any] = {"rule": "sgd", "lr": lr} if lr else {}
-    bayesfly.fit_stream(network, (x, y), replay=replay, seed=seed, on_bad="skip", **rule)
+    bayesfly.fit_stream(network, (x, y), replay=replay or False, seed=seed, on_bad="skip", **rule)
     try:
         accuracy = float(np.mean(bayesfly.predict(network, test, 10, seed).labels == labels))
     except ValueError:  # SGD has diverged
@@ -128,7 +128,7 @@ def _cost(tiny: bool) -> str:
     for model in ("MLP", "mean-field"):
         learners = [
             bayesfly.Learner(_network(model, x, 10, 0, tiny), replay=replay, seed=0)
-            for replay in (None, "gaussian")
+            for replay in (False, "gaussian")
         ]
         seconds = np.zeros(2)
         for turn, part in enumerate(

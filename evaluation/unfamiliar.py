@@ -39,6 +39,10 @@ def like(images: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return (images - images.min()) * (np.ptp(reference) / np.ptp(images)) + reference.min()
 
 
+def flagged(prediction: bayesfly.Prediction) -> float:
+    return float(np.mean(prediction.ood_score > 0.95))
+
+
 def load(pair: str, seed: int, tiny: bool, full: bool, cache: Path) -> Pair:
     index = PAIRS.index(pair)
     if index < 4:

@@ -70,12 +70,13 @@ def plot_learning_curve(
         samples, values = result.history.samples, getattr(result.history, metric)
         if np.isnan(values).all():
             raise ValueError(f"this fit has no history of {metric}")
-        groups = min(checks.count("points", points), len(samples))
-        starts = np.arange(groups) * len(samples) // groups
-        sizes = np.add.reduceat(samples, starts)
-        lines[name] = ax.plot(
-            sizes.cumsum(), np.add.reduceat(values * samples, starts) / sizes, color=colour[name]
-        )[0]
+        edges = np.linspace(0, samples.sum(), min(checks.count("points", points), len(samples)) + 1)
+        sums, known = (
+            np.diff(np.interp(edges, np.r_[0, samples.cumsum()], np.r_[0, np.nancumsum(part)]))
+            for part in (values * samples, ~np.isnan(values) * samples)
+        )
+        means = sums / np.where(known, known, np.nan)
+        lines[name] = ax.plot(edges[1:], means, color=colour[name])[0]
     for end in boundaries if len(boundaries) <= _MOST_BOUNDARIES else ():
         ax.axvline(end, color="0.85", linewidth=0.6, zorder=0)
     return finish(ax, lines, xlabel="samples", ylabel=f"online {metric}")
@@ -104,7 +105,7 @@ def plot_uncertainty(
 
 
 def plot_roc(
-    known: Any, unknown: Any, *, kind: str = "novelty", ax: "Axes | None" = None
+    known: Any, unknown: Any, *, kind: str = "ood_score", ax: "Axes | None" = None
 ) -> "Axes":
     """How a ``kind`` of score finds ``unknown``: a `Prediction` or scores, or a dict of either."""
     ax, familiar, lines = axes(ax), np.sort(_scores(known, checks.one_of("kind", kind, _KINDS))), {}
@@ -217,7 +218,7 @@ def plot_extremes(
     names: Sequence[Any] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The most and the least familiar images, under their predicted labels or those ``names``."""
+    """The images of least and most ``novelty``, under their predicted labels or those ``names``."""
     pictures, order = checks.as_array(images), np.argsort(_scores(prediction, "novelty"))
     if len(pictures) != len(order):
         raise ValueError(f"there are {len(pictures)} images for {len(order)} predictions")

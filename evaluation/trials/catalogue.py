@@ -2,10 +2,12 @@
 
 from functools import cache
 
+from evaluation.trials.networks import equivalence as network_equivalence
+from evaluation.trials.networks import uncertainty
 from evaluation.trials.runner import Trial
 from evaluation.trials.tables import accuracy, calibration, corners, equivalence, refusals
 
-FAMILIES = (accuracy, calibration, equivalence, refusals, corners)
+FAMILIES = (accuracy, calibration, equivalence, refusals, corners, network_equivalence, uncertainty)
 
 
 @cache

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -72,3 +74,11 @@ def test_deep_images_are_right_or_named_and_other_files_are_passed_over(tmp_path
     for index in (2, 3):
         with pytest.raises(ValueError, match=f"{index}.tiff cannot be read.*which value is white"):
             images[index]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_links_are_followed_unless_they_lead_in_a_circle(root):
+    (root / "test/a").symlink_to(root / "train/a")
+    (root / "test/b/more").symlink_to(root / "train/b")
+    (root / "test/c/back").symlink_to(root / "test/c")
+    assert np.bincount(data.ImageFolder(root / "test").labels).tolist() == [3, 6, 3]

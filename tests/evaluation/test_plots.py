@@ -52,6 +52,23 @@ def test_the_roc_curve_encloses_the_auroc():
     assert -np.trapezoid(y, x) == pytest.approx(evaluation.ood_auroc(known, unknown))
 
 
+def test_the_roc_curve_is_that_of_the_recommended_score(calls):
+    (known, others), _ = calls["roc"]
+    x, y = evaluation.plot_roc(known, others, ax=Figure().subplots()).lines[-1].get_data()
+    aurocs = [
+        evaluation.ood_auroc(getattr(known, kind), getattr(others[NAME], kind))
+        for kind in ("ood_score", "novelty")
+    ]
+    assert -np.trapezoid(y, x) == pytest.approx(aurocs[0]) != aurocs[1]
+
+
+def test_a_learning_curve_s_points_stand_for_equally_many_samples(calls):
+    (result,), _ = calls["accuracy_matrix"]
+    line = evaluation.plot_learning_curve(result, points=50, ax=Figure().subplots()).lines[0]
+    np.testing.assert_allclose(np.diff(line.get_xdata(), prepend=0), 120 / 50)
+    assert line.get_ydata().mean() == pytest.approx(result.accuracy)
+
+
 def test_accuracy_has_one_colour_scale():
     ax = evaluation.plot_accuracy_matrix([[0.92, np.nan], [0.93, 0.94]], ax=Figure().subplots())
     assert ax.images[0].get_clim() == (0, 1)

@@ -1,0 +1,1 @@
+"""Whether the uncertainty of networks holds at default settings."""
