@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import bayesfly
 from bayesfly import data, evaluation, models
-from evaluation import backbones, files, images, report, sweep
+from evaluation import backbones, files, images, report, sweep, unfamiliar
 
 BATCH, DRAWS, SIDE = 32, 8, 64
 RATES = {"cnn": [1e-3, 3e-3, 1e-2], "resnet": [3e-3, 1e-2, 3e-2]}
@@ -81,12 +81,12 @@ def _case(
         test = (test[0][:100], test[1][:100]) if tiny else test
         return small_cnn(), data.Dataset((x[rows], y[rows]), test), digits
     model, dataset = resnet(not tiny), _cifar(folder, tiny)
-    unfamiliar = _for_resnet(torch.tensor(digits - digits.min()) / float(np.ptp(digits)), tiny)
+    others = _for_resnet(torch.tensor(digits - digits.min()) / float(np.ptp(digits)), tiny)
     if whole:
-        return model, dataset, unfamiliar
+        return model, dataset, others
     through = joblib.Memory(cache, verbose=0).cache(_trunk_outputs)
     dataset = data.Dataset(*((through(x, not tiny), y) for x, y in dataset))
-    return model[1], dataset, through(unfamiliar, not tiny)
+    return model[1], dataset, through(others, not tiny)
 
 
 def one_pass(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
@@ -99,7 +99,7 @@ def one_pass(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: T
 def learn(lr: float | None, seed: int, tuning: bool = False, **case: Any) -> dict[str, Any]:
     """Under Adam at ``lr``, or without one converted and with no option set."""
     logging.getLogger("bayesfly").setLevel(logging.ERROR)
-    model, dataset, unfamiliar = _case(seed=seed, whole=lr is None, **case)
+    model, dataset, others = _case(seed=seed, whole=lr is None, **case)
     train, (x, y) = files.held_out(dataset) if tuning else dataset
     if lr is None:
         model = models.bayesianize(model)
@@ -107,15 +107,13 @@ def learn(lr: float | None, seed: int, tuning: bool = False, **case: Any) -> dic
     else:
         adam = torch.optim.Adam(model.parameters(), lr, fused=True)
         one_pass(model, adam, *map(torch.tensor, train))
-    known, unknown = (bayesfly.predict(model, rows, DRAWS, seed) for rows in (x, unfamiliar))
-    return {
+    known, unknown = (bayesfly.predict(model, rows, DRAWS, seed) for rows in (x, others))
+    found = {
         "accuracy": evaluation.accuracy(known.probs, y),
         "ece": evaluation.expected_calibration_error(known.probs, y),
-        **{
-            score: evaluation.ood_auroc(getattr(known, score), getattr(unknown, score))
-            for score in ("ood_score", "total")
-        },
+        "entropy": evaluation.ood_auroc(known.total, unknown.total),
     }
+    return found | (unfamiliar.figures(known, unknown) if lr is None else {})
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -131,14 +129,12 @@ def compare(args: argparse.Namespace) -> None:
         for method, lr in (methods | {f"Adam, tuned: {best:g}": best}).items():
             settings = [case | {"lr": lr, "seed": seed} for seed in seeds]
             runs = sweep.run(learn, settings, "converted", args)
-            scores = [
-                report.spread((run[name] for run in runs), 3, scale=1)
-                for name in ("ece", "ood_score", "total")
-            ]
+            scores = [report.spread((r[name] for r in runs), 3, 1) for name in ("ece", "entropy")]
+            scores += unfamiliar.cells(runs)
             accuracy = report.spread(run["accuracy"] for run in runs)
             rows.append([network, method, len(runs), accuracy, *scores])
     header = ["network", "method", "seeds", "test accuracy, %", "ECE"]
-    text = report.table([*header, "AUROC of `ood_score`", "AUROC of the entropy"], rows)
+    text = report.table([*header, "AUROC of the entropy", *unfamiliar.HEADER], rows)
     report.finish(args, "converted", text, f"evaluation.converted CIFAR10 --seeds {args.seeds}")
 
 

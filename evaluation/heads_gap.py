@@ -15,7 +15,6 @@ CASES = [
     ("full head", 2000),
     ("MLP, one pass", 200),
     (f"MLP, {EPOCHS} epochs", 200),
-    (f"MLP, {EPOCHS} epochs, N = 200", 200),
 ]
 
 
@@ -26,9 +25,7 @@ def learn(method: str, points: int, seed: int, tiny: bool) -> dict[str, Any]:
         x = rng.uniform(0 if gap else 1, 1 if gap else 2, count) * rng.choice([-1, 1], count)
         return x[:, None], np.sin(2 * x) + rng.normal(0, NOISE, count)
 
-    options: dict[str, Any] = {"N": points} if "N =" in method else {}
-    if "epochs" in method:
-        options["epochs"] = 2 if tiny else EPOCHS
+    options: dict[str, Any] = {"epochs": 2 if tiny else EPOCHS} if "epochs" in method else {}
     model = (
         models.FlyModel(1, 1, head="full", kenyon_cells=300 if tiny else None, seed=seed)
         if method == "full head"

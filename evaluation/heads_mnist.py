@@ -6,49 +6,36 @@ import numpy as np
 
 import bayesfly
 from bayesfly import data, evaluation, models
-from evaluation import report, sweep
+from evaluation import report, sweep, unfamiliar
 
 ORDERS = ("one class at a time", "shuffled")
+NO_REPLAY = "`replay=False`"
 CASES = [
     *((ORDERS[0], head, "") for head in ("full", "dirichlet", "mean-field")),
     (ORDERS[0], "dirichlet", "adapt"),
-    (ORDERS[0], "mean-field", "adapt"),
-    (ORDERS[0], "mean-field", "adapt, one-hot regression"),
+    (ORDERS[0], "mean-field", NO_REPLAY),
     *((ORDERS[1], head, "") for head in ("full", "dirichlet", "mean-field")),
 ]
 ADAPT_ROWS = 1000  # unlabelled training images of all classes
-ONE_HOT = {"prior": 0.03, "noise": 0.3}  # the best of a small grid on held-out training images
 
 
 def learn(order: str, head: str, variant: str, seed: int, tiny: bool) -> dict[str, Any]:
     mnist = data.load("mnist", sample=tiny)
     (x, y), (x_test, y_test) = mnist
     rows = np.random.default_rng(seed).permutation(len(y))
-    regression = "regression" in variant
     sizes: dict[str, Any] = {"kenyon_cells": 300} if tiny else {}
-    prior = ONE_HOT["prior"] if regression else None
-    model = models.FlyModel(784, 10, head=head, prior=prior, seed=seed, **sizes)
+    model = models.FlyModel(784, 10, head=head, seed=seed, **sizes)
     if "adapt" in variant:
         model.adapt(x[rows[:ADAPT_ROWS]])
     if order != "shuffled":
         rows = rows[np.argsort(y[rows], kind="stable")]
-    if regression:
-        stream = x[rows], np.eye(10)[y[rows]]
-        result = bayesfly.fit_stream(
-            model, stream, likelihood="gaussian", noise=ONE_HOT["noise"], seed=seed
-        )
-    else:
-        result = bayesfly.fit_stream(model, (x[rows], y[rows]), replay=False, seed=seed)
+    replay = False if variant == NO_REPLAY else None
+    bayesfly.fit_stream(model, (x[rows], y[rows]), replay=replay, seed=seed)
     known = bayesfly.predict(model, x_test, seed=seed)
     unknown = bayesfly.predict(model, data.load("fashion-mnist", sample=tiny).test[0], seed=seed)
-    found = {"novelty": evaluation.ood_auroc(known.novelty, unknown.novelty)}
-    found["microseconds"] = 1e6 * result.seconds / result.samples
-    if regression:
-        return found | {"accuracy": float(np.mean(known.mean.argmax(1) == y_test))}
-    return found | {
+    return unfamiliar.figures(known, unknown) | {
         "accuracy": evaluation.accuracy(known.probs, y_test),
         "ece": evaluation.expected_calibration_error(known.probs, y_test),
-        "epistemic": evaluation.ood_auroc(known.epistemic, unknown.epistemic),
     }
 
 
@@ -60,12 +47,9 @@ def main(argv: list[str] | None = None) -> None:
     rows = []
     for case in cases:
         runs = sweep.select(results, **case)
-        scores = [
-            report.spread((run[name] for run in runs), 3, 1) if name in runs[0] else ""
-            for name in ("ece", "epistemic", "novelty")
-        ]
+        scores = [report.spread((run["ece"] for run in runs), 3, 1), *unfamiliar.cells(runs)]
         rows.append([*case.values(), report.spread(run["accuracy"] for run in runs), *scores])
-    header = ["order", "head", "with", "accuracy, %", "ECE", "AUROC, epistemic", "AUROC, novelty"]
+    header = ["order", "head", "with", "accuracy, %", "ECE", *unfamiliar.HEADER]
     text = (
         f"{report.table(header, rows)}\n\n{args.seeds} seeds. The unknown inputs are Fashion-MNIST."
     )

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 import bayesfly
-from bayesfly import data, evaluation, models
+from bayesfly import evaluation, models
 from evaluation import report, sweep, unfamiliar
-from models.mesu_paper import DRAWS, mnist_network
 
 MODELS = ("MLP", "mean-field", "dirichlet", "full")
 BASELINES = ("largest softmax", "ensemble of five", "MC dropout", "nearest neighbour")
-TASKS, FULL_TASKS = 15, 200
 
 
 def detect(model: str, pair: str, seed: int, tiny: bool, full: bool, cache: str) -> dict[str, Any]:
@@ -34,25 +32,7 @@ def detect(model: str, pair: str, seed: int, tiny: bool, full: bool, cache: str)
     known, unknown = (bayesfly.predict(network, rows, seed=seed) for rows in found[2:])
     others = [_auroc(known, unknown, name) for name in ("epistemic", "total", "novelty")]
     others.append(evaluation.ood_auroc(-known.probs.max(1), -unknown.probs.max(1)))
-    return {
-        "ood_score": _auroc(known, unknown, "ood_score"),
-        "best other": max(others),
-        "alarms": float(np.mean(known.ood_score > 0.95)),
-    }
-
-
-def permuted(seed: int, tasks: int, tiny: bool) -> dict[str, Any]:
-    """The paper's network after the last task, with garments under that task's permutation."""
-    mnist, garments = (data.load(name, sample=tiny) for name in ("mnist", "fashion-mnist"))
-    scenario, network = data.permuted(mnist, tasks, seed), mnist_network("mesu", seed)
-    bayesfly.fit_stream(network, scenario, seed=seed, evaluate=0, progress=False)
-    task, own = scenario[-1], garments.test[0]
-    known = bayesfly.predict(network, task.test[0], DRAWS, seed)
-    found = {"alarms": float(np.mean(known.ood_score > 0.95))}
-    for name, rows in (("same", unfamiliar.like(own, mnist.test[0])), ("own", own)):
-        unknown = bayesfly.predict(network, task.transform(rows), DRAWS, seed)
-        found |= {f"{name} {s}": _auroc(known, unknown, s) for s in ("ood_score", "epistemic")}
-    return found
+    return unfamiliar.figures(known, unknown) | {"best other": max(others)}
 
 
 def _auroc(known: bayesfly.Prediction, unknown: bayesfly.Prediction, score: str) -> float:
@@ -68,6 +48,7 @@ def _pairs_table(results: list[dict[str, Any]]) -> str:
     for model in (model for model in MODELS if sweep.select(results, model=model)):
         rows.append(line(f"{model}: `ood_score`", model, "ood_score"))
         rows.append(line(f"{model}: its best other score", model, "best other"))
+        rows.append(line(f"{model}: flagged at 0.95, %", model, "flagged", 1, 100))
         rows.append(line(f"{model}: false alarms, %", model, "alarms", 1, 100))
     if sweep.select(results, model="baselines"):
         rows += [line(name, "baselines", name) for name in BASELINES]
@@ -75,7 +56,7 @@ def _pairs_table(results: list[dict[str, Any]]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser, parts = sweep.sweep_parser(__doc__, full=True), [*MODELS, "baselines", "permuted"]
+    parser, parts = sweep.sweep_parser(__doc__, full=True), [*MODELS, "baselines"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     args = parser.parse_args(argv)
     command, seeds = f"evaluation.uncertainty{report.flags(args, 'full')}", range(args.seeds)
@@ -86,41 +67,15 @@ def main(argv: list[str] | None = None) -> None:
         for seed in seeds
         for model in args.parts
         for pair in unfamiliar.PAIRS
-        if model != "permuted"
     ]
-    if settings:
-        text = _pairs_table(sweep.run(detect, settings, "uncertainty", args))
-        text += f"\n\n{report.seeds(args.seeds).capitalize()}. " + (
-            "All rows are used."
-            if args.full
-            else f"Reduced: at most {unfamiliar.TRAINING_ROWS:,} training rows, and "
-            f"{unfamiliar.TEST_ROWS:,} test rows of each kind."
-        )
-        report.finish(args, "uncertainty", text, command)
-    if "permuted" in args.parts:
-        tasks = 2 if args.tiny else FULL_TASKS if args.full else TASKS
-        settings = [{"seed": seed, "tasks": tasks, "tiny": args.tiny} for seed in seeds]
-        runs = sweep.run(permuted, settings, "uncertainty", args)
-        rows = [
-            [
-                label,
-                *(
-                    report.spread((r[f"{key} {s}"] for r in runs), 3, 1)
-                    for s in ("ood_score", "epistemic")
-                ),
-            ]
-            for label, key in (
-                ("MNIST's statistics", "same"),
-                ("their own, as in the paper", "own"),
-            )
-        ]
-        header = ["garments standardised by", "AUROC, `ood_score`", "AUROC, `epistemic`"]
-        text = (
-            f"{report.table(header, rows)}\n\n{report.seeds(args.seeds).capitalize()}, after "
-            f"{tasks} of the paper's 200 tasks. "
-            f"False alarms: {report.spread(r['alarms'] for r in runs)}%."
-        )
-        report.finish(args, "uncertainty_permuted", text, command)
+    text = _pairs_table(sweep.run(detect, settings, "uncertainty", args))
+    text += f"\n\n{report.seeds(args.seeds).capitalize()}. " + (
+        "All rows are used."
+        if args.full
+        else f"Reduced: at most {unfamiliar.TRAINING_ROWS:,} training rows, and "
+        f"{unfamiliar.TEST_ROWS:,} test rows of each kind."
+    )
+    report.finish(args, "uncertainty", text, command)
 
 
 if __name__ == "__main__":

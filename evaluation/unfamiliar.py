@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from scipy.special import entr
 from torch import nn
 
 import bayesfly
-from bayesfly import data
-from evaluation import files, text
+from bayesfly import data, evaluation
+from evaluation import files, report, text
 
 PAIRS = (
     "MNIST, Fashion",
@@ -21,6 +21,7 @@ PAIRS = (
     "CIFAR 80, 20",
     "CLINC150",
 )
+HEADER = ("AUROC of `ood_score`", "flagged at 0.95, %", "false alarms, %")
 TRAINING_ROWS, TEST_ROWS = 20_000, 2000
 _STEPS, _BATCH, _WIDTH, _DROPOUT, _PASSES = 400, 128, 100, 0.3, 16
 
@@ -41,6 +42,19 @@ def like(images: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 def flagged(prediction: bayesfly.Prediction) -> float:
     return float(np.mean(prediction.ood_score > 0.95))
+
+
+def figures(known: bayesfly.Prediction, unknown: bayesfly.Prediction) -> dict[str, float]:
+    auroc = evaluation.ood_auroc(known.ood_score, unknown.ood_score)
+    return {"ood_score": auroc, "flagged": flagged(unknown), "alarms": flagged(known)}
+
+
+def cells(runs: list[dict[str, Any]]) -> list[str]:
+    """The runs' `figures`, to stand under `HEADER`."""
+    if "ood_score" not in runs[0]:
+        return [""] * len(HEADER)
+    shares = (report.spread(run[name] for run in runs) for name in ("flagged", "alarms"))
+    return [report.spread((run["ood_score"] for run in runs), 3, 1), *shares]
 
 
 def load(pair: str, seed: int, tiny: bool, full: bool, cache: Path) -> Pair:

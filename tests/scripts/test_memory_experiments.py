@@ -14,12 +14,12 @@ def cells(path, *start):
 
 
 def test_ood_score_tells_garments_from_digits(tmp_path):
-    parts = ["--parts", "MLP", "baselines", "permuted"]
+    parts = ["--parts", "MLP", "baselines"]
     uncertainty.main(["--tiny", "--seeds", "1", "--out", str(tmp_path), *parts])
     table = tmp_path / "uncertainty.md"
     assert float(cells(table, "MLP: `ood_score`")[0]) > 0.95
     assert float(cells(table, "nearest neighbour")[0]) > 0.9
-    assert float(cells(tmp_path / "uncertainty_permuted.md", "MNIST's statistics")[0]) > 0.95
+    assert float(cells(table, "MLP: flagged at 0.95, %")[0]) > 85
 
 
 def test_both_sides_of_a_pair_have_the_same_black_and_white(tmp_path):

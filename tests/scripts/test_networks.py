@@ -6,6 +6,7 @@ import pytest
 
 import bayesfly
 from evaluation import cifar_tasks, converted, images
+from evaluation.networks import absent_classes, alarms, intervals, posterior, sets
 from tests.helpers import assert_same, weights
 
 
@@ -45,3 +46,28 @@ def test_an_interrupted_cifar_run_goes_on_where_it_stopped(tmp_path, monkeypatch
         run()
     assert run() == whole and len(saved) == 4
     assert_same(saved[3], saved[1])
+
+
+def tiny_run(script, folder):
+    script.main(["--tiny", "--seeds", "1", "--out", str(folder)])
+    return table(folder / f"{script.__name__.rpartition('.')[2]}.md")
+
+
+def test_garments_are_flagged_after_each_task(tmp_path):
+    rows = tiny_run(alarms, tmp_path)
+    assert len(rows) == 4 and all(float(row[3]) < 12 and float(row[4]) > 80 for row in rows)
+
+
+def test_the_default_keeps_the_classes_that_the_papers_rule_loses(tmp_path):
+    rows = tiny_run(absent_classes, tmp_path)[:2]
+    assert all(float(row[2]) > float(row[3]) + 20 for row in rows)
+
+
+def test_a_converted_network_keeps_more_than_adam(tmp_path):
+    kept = {(row[0], row[1]): row[2] for row in tiny_run(posterior, tmp_path)}
+    assert float(kept["MLP", "no rule named"]) > float(kept["MLP", "Adam, 0.001 as before"]) + 10
+
+
+def test_intervals_and_sets_are_measured_for_each_model(tmp_path):
+    assert [75 < float(row[3].split()[0]) < 98 for row in tiny_run(intervals, tmp_path)] == [True] * 3
+    assert [85 < float(row[2]) < 97 for row in tiny_run(sets, tmp_path)[:3]] == [True] * 3
