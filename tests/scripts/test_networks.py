@@ -69,5 +69,7 @@ def test_a_converted_network_keeps_more_than_adam(tmp_path):
 
 
 def test_intervals_and_sets_are_measured_for_each_model(tmp_path):
-    assert [75 < float(row[3].split()[0]) < 98 for row in tiny_run(intervals, tmp_path)] == [True] * 3
+    assert [75 < float(row[3].split()[0]) < 98 for row in tiny_run(intervals, tmp_path)] == [
+        True
+    ] * 3
     assert [85 < float(row[2]) < 97 for row in tiny_run(sets, tmp_path)[:3]] == [True] * 3
