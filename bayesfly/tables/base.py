@@ -92,8 +92,8 @@ class FlyEstimator(BaseEstimator, ABC):
         return self._each_block(X, lambda events: self._fitted().pipeline.ood_score(events))
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Minus `novelty`: as everywhere in scikit-learn, lower is more abnormal."""
-        return -self.novelty(X)
+        """Minus `ood_score`: as everywhere in scikit-learn, lower is more abnormal."""
+        return -self.ood_score(X)
 
     @property
     def drift_detected(self) -> bool:

@@ -154,6 +154,7 @@ def test_uncertainty_and_scores():
         small().uncertainty(X)
     classifier = small().fit(X, Y)
     assert classifier.score_samples(-3 * X).mean() < classifier.score_samples(X).mean()
+    np.testing.assert_array_equal(classifier.score_samples(X), -classifier.ood_score(X))
     assert (
         classifier.uncertainty(-3 * X).epistemic.mean() > classifier.uncertainty(X).epistemic.mean()
     )
