@@ -31,6 +31,5 @@ if __name__ == "__main__":
 
     found = learner.predict(x[4000:])
     print(f"correlation with the true rate {np.corrcoef(found.mean, rate[4000:])[0, 1]:.3f}")
-    print(
-        f"variance: aleatoric {found.aleatoric.mean():.2f}, epistemic {found.epistemic.mean():.2f}"
-    )
+    aleatoric, epistemic = np.median([found.aleatoric, found.epistemic], axis=1)
+    print(f"median variance: aleatoric {aleatoric:.2f}, epistemic {epistemic:.2f}")

@@ -35,7 +35,8 @@ def test_a_pages_code_runs_as_written(page, tmp_path, monkeypatch):
 
 def test_the_readmes_first_program_learns_and_finds_clothes():
     exec(blocks(PAGES[0])[0], names := {})
-    assert names["auroc"] > 0.9 and names["result"].accuracy > 0.75
+    assert names["flagged"] > 0.85 and 0.02 < names["alarms"] < 0.1
+    assert names["result"].accuracy > 0.75
 
 
 def test_the_readmes_second_program_keeps_its_classes():

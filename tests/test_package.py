@@ -1,4 +1,5 @@
 import os
+import re
 
 from bayesfly import __main__ as demo
 from tests.helpers import python
@@ -35,5 +36,7 @@ def test_it_runs_with_nowhere_to_write():
 def test_the_demo_prints_its_figures_and_saves_its_plot(tmp_path, capsys):
     demo.main(["--tasks", "2", "--output", str(tmp_path / "demo.png")])
     lines = capsys.readouterr().out.splitlines()
-    assert float(lines[-3].split()[-1].rstrip("%")) > 80 and float(lines[-2].split()[-1]) > 0.75
+    accuracy, auroc = (float(line.split()[-1].rstrip("%")) for line in lines[-4:-2])
+    flagged, alarms = map(int, re.findall(r"(\d+)%", lines[-2]))
+    assert accuracy > 80 and auroc > 0.9 and flagged > 85 and alarms < 10
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from bayesfly.common.lean import entry, part
+from bayesfly.common.records import LARGEST_KEPT as KEPT
 
-KEPT = 3
 MARGIN = 4.0
 _FADING = 1 - 1 / 5000  # a row
 ENOUGH = 100  # rows, before which even three equal targets do not make a fourth, other one a stray

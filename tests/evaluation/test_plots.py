@@ -3,7 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from bayesfly import data, evaluation, fit_stream, predict
-from tests.helpers import blobs, fly
+from tests.helpers import blobs, fly, mlp
 
 NAME = "_<b>$\\broken{$\nsecond line"  # as a formula this would fail to draw
 
@@ -52,11 +52,13 @@ def test_the_roc_curve_encloses_the_auroc():
     assert -np.trapezoid(y, x) == pytest.approx(evaluation.ood_auroc(known, unknown))
 
 
-def test_the_roc_curve_is_that_of_the_recommended_score(calls):
-    (known, others), _ = calls["roc"]
-    x, y = evaluation.plot_roc(known, others, ax=Figure().subplots()).lines[-1].get_data()
+def test_the_roc_curve_is_that_of_the_recommended_score():
+    model, (x, y) = mlp(), blobs()
+    fit_stream(model, (x, y), seed=0)
+    known, unknown = predict(model, x, seed=0), predict(model, 2 * x, seed=0)
+    x, y = evaluation.plot_roc(known, unknown, ax=Figure().subplots()).lines[-1].get_data()
     aurocs = [
-        evaluation.ood_auroc(getattr(known, kind), getattr(others[NAME], kind))
+        evaluation.ood_auroc(getattr(known, kind), getattr(unknown, kind))
         for kind in ("ood_score", "novelty")
     ]
     assert -np.trapezoid(y, x) == pytest.approx(aurocs[0]) != aurocs[1]

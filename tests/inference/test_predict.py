@@ -99,7 +99,7 @@ def test_regression_intervals_cover_their_share(noise):
 def test_regression_names_the_targets_scale_and_a_doubtful_shape():
     x, _ = blobs()
     with pytest.warns(UserWarning, match="targets.*scale"):
-        fit_stream(mlp((5, 1)), (x, 1000 * x[:, 0]), likelihood="gaussian")
+        fit_stream(models.bayesianize(nn.Linear(5, 1)), (x, 1000 * x[:, 0]), likelihood="gaussian")
     model = nn.Sequential(nn.Flatten(), nn.Tanh(), *mlp((15, 3)))
     items = [(x[:3], x[0, :3])]
     with pytest.raises(ValueError, match="shape"):

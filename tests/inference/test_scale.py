@@ -89,7 +89,7 @@ def test_targets_of_any_scale_are_learned_and_stored(build, engine, tmp_path):
     assert 0.85 < np.mean((low < y[2000:]) & (y[2000:] < high)) < 0.96
 
     result.learner.save(tmp_path / "run")
-    loaded = bayesfly.load(tmp_path / "run", build()).model
+    loaded = bayesfly.load(tmp_path / "run").model
     for one in (model, loaded):
         fit_stream(one, (x[2000:2600], y[2000:2600]))
     assert_same(model, loaded)

@@ -210,10 +210,10 @@ def test_columns_are_matched_by_name():
 
 
 @pytest.mark.parametrize("factor", [255, 1e-4, np.array([1, 1, 1e-6, 1e-6, 1])])
-def test_a_bad_scale_is_named(factor):
+def test_a_bad_scale_is_named_for_a_module_of_your_own(factor):
     x, y = blobs()
     with pytest.warns(UserWarning, match="scale"):
-        fit_stream(mlp(), (x * factor, y))
+        fit_stream(models.bayesianize(nn.Linear(5, 3)), (x * factor, y))
 
 
 def test_ordinary_scales_are_not_warned_of(mnist):

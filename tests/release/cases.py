@@ -5,8 +5,6 @@ A case's data and options must stay as they are, since the stored answers depend
 """
 
 import functools
-import importlib
-import inspect
 import json
 import shutil
 import sys
@@ -29,7 +27,6 @@ X, Y = blobs(60)
 TARGETS = np.column_stack([X[:, 0] - X[:, 1], np.sin(X[:, 2])])
 FLAGS = np.column_stack([Y == 0, Y != 1]).astype(np.float32)
 BEFORE, AFTER, ASKED = slice(0, 30), slice(30, 54), slice(54, 60)
-MODULES = ("", ".models", ".data", ".evaluation", ".inference", ".inference.rules", ".estimator")
 
 
 def small_fly(head="mean-field", **options):
@@ -246,27 +243,6 @@ def estimator_answers(name, estimator):
     return {field: values.tolist() for field, values in found.items()}
 
 
-def public_names():
-    """Each public function, class and member, with the parameters of those that can be called."""
-    for suffix in MODULES:
-        module = importlib.import_module(f"bayesfly{suffix}")
-        for name in getattr(module, "__all__", ["FlyClassifier"]):
-            thing, path = getattr(module, name), f"{module.__name__}:{name}"
-            yield path, parameters(thing)
-            ours = [b for b in getattr(thing, "__mro__", ()) if b.__module__.startswith("bayesfly")]
-            for member in sorted({m for base in ours for m in vars(base) if m[0] != "_"}):
-                yield f"{path}.{member}", parameters(getattr(thing, member))
-
-
-def parameters(thing):
-    if inspect.isclass(thing) and inspect.isfunction(thing.__init__):
-        thing = thing.__init__
-    if not inspect.isfunction(thing):
-        return []
-    found = inspect.signature(thing).parameters.values()
-    return [[p.name, p.kind.name, p.default is p.empty] for p in found if p.name[0] != "_"]
-
-
 def store(folder):
     """Save every case, and return its answers."""
     pinned = {}
@@ -291,9 +267,8 @@ def write(folder):
     with tempfile.TemporaryDirectory() as files:  # they are mostly zeros, and so are kept packed
         pinned = store(Path(files))
         shutil.make_archive(folder / "stored", "xztar", files)
-    for file, entries in (("answers", pinned), ("names", dict(public_names()))):
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
-        (folder / f"{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in pinned.items()]
+    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

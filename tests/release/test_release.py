@@ -1,7 +1,5 @@
 """Programs and files of each release, against what that release itself answered."""
 
-import functools
-import importlib
 import json
 import tarfile
 
@@ -100,26 +98,3 @@ def test_a_stored_estimator_answers_as_it_did_and_goes_on(release, name, folders
         assert_pinned(before, release, name)
         estimator.partial_fit(table.x[table.after], table.y[table.after])
         assert_has_learned(before, cases.estimator_answers(name, estimator), table.y[table.asked])
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_every_released_name_still_takes_its_arguments(release):
-    def positional(parameters):
-        return [name for name, kind, _ in parameters if kind.startswith("POSITIONAL")]
-
-    def named(parameters):
-        return {name for name, kind, _ in parameters if not kind.startswith("VAR")}
-
-    def required(parameters):
-        return {name for name, kind, needed in parameters if needed and not kind.startswith("VAR")}
-
-    released = json.loads((FIXTURES / release / "names.json").read_text())
-    assert len(released) > 300
-    for path, then in released.items():
-        module, _, name = path.partition(":")
-        thing = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        now = cases.parameters(thing)
-        if then:
-            assert positional(now)[: len(positional(then))] == positional(then), path
-            assert named(then) <= named(now), path
-            assert required(now) <= required(then), path

@@ -15,7 +15,7 @@ SCRIPTS = {
     "own_head.py": [("accuracy", 1, 0.8, 1), ("entropy", 1, 0.001, 0.2), ("AUROC", 1, 0.85, 1)],
     "own_likelihood.py": [
         ("true rate", 1, 0.97, 1),
-        ("aleatoric", 1, 3, 3.7),
+        ("aleatoric", 1, 2.4, 3.1),
         ("epistemic", 1, 0.01, 0.5),
     ],
     "variational_continual_learning.py --epochs 2": [("accuracy", 2, 0.7, 1)],

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, python
 SCRIPTS = {
     "evaluation.permuted_mnist --seeds 1 --methods mesu si": ("permuted_mnist", 2, (0, 4, 85, 95)),
     "evaluation.defaults --seeds 1": ("defaults", 7, (0, 3, 55, 90)),
-    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 9, (0, 3, 78, 92)),
+    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 8, (0, 3, 78, 92)),
     "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6, (3, 2, 90, 100)),
     "evaluation.fly_rules": ("fly_rules", 5, (0, 4, 45, 70)),
     "evaluation.odours --seeds 1": ("odours", 7, (5, 1, 50, 80)),

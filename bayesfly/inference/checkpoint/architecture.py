@@ -17,7 +17,7 @@ from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads import catalogue
 from bayesfly.models.heads.base import Head
 from bayesfly.models.layer import GaussianLayer
-from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.linear import SCALES, BayesianLinear
 from bayesfly.models.mlp import BayesianMLP
 from bayesfly.models.multihead import MultiHead
 
@@ -43,6 +43,7 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.GELU: ("approximate",),
     **dict.fromkeys((nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.Identity), ()),
 }
+_COME_AND_GO = ("mu_prior", *SCALES)  # tensors that take their shape from a `state_dict`
 _CONTAINERS = (nn.Sequential, BayesianMLP, FlyModel, MultiHead, nn.ModuleList, nn.ModuleDict)
 _BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *catalogue.KINDS)}
 
@@ -82,7 +83,7 @@ def _is_plain(value: Any) -> bool:
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {name: tuple(t.shape) for name, t in tensors if not name.endswith("mu_prior")}
+    return {name: tuple(t.shape) for name, t in tensors if not name.endswith(_COME_AND_GO)}
 
 
 def _describe(module: nn.Module) -> Spec | None:

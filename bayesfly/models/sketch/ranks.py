@@ -106,10 +106,13 @@ class Ranks:
         return found
 
     def reach(self, measures: np.ndarray) -> np.ndarray:
-        """Each row's squared distance over that of the stream's far rows, from 1 to a limit."""
+        """Each row's squared distance over the stream's median one, from 1 to a limit.
+
+        A linear function of unknown slope has a variance that grows by this factor.
+        """
         sizes = self._history[self._used][:, SIZE]
-        edge = np.quantile(sizes, 0.98) if len(sizes) else np.inf
-        return np.exp((measures[:, SIZE] - edge).clip(0, math.log(_MOST_REACH)))
+        usual = np.median(sizes) if len(sizes) else np.inf
+        return np.exp((measures[:, SIZE] - usual).clip(0, math.log(_MOST_REACH)))
 
     @cached_property
     def classes_are_mixed(self) -> bool:

@@ -88,6 +88,7 @@ def _filter(
     weight: float,
     rate: float,
     deviation: float,
+    spread: float,
     horizon: int,
     c: int,
     work: Work,
@@ -101,7 +102,9 @@ def _filter(
     scores = work.scores[c]
     own_miss = target - work.stacked[c]
     plain_miss = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
-    gain = 0.05 * (own_miss**2 - plain_miss**2) / stack.noise
+    # The stack's noise is slow to forget the first rows, whose errors may dwarf the present ones.
+    recent = max(trust.fast_error, trust.slow_error) / spread
+    gain = 0.05 * (own_miss**2 - plain_miss**2) / min(stack.noise, recent**2)
     stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
     for i in range(SCORES):
         stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
@@ -143,7 +146,7 @@ def _judge(
         stack.noise += max(rate, min(weight, 1.0) / 50) * (squared - stack.noise)
     else:
         stack.noise += rate * (squared - stack.noise)
-        _filter(stack, trust, target, weight, rate, deviation / spread, horizon, c, work)
+        _filter(stack, trust, target, weight, rate, deviation / spread, spread, horizon, c, work)
     for readout in range(READOUTS):
         loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
         stack.readout_losses[readout] += stacking.READOUT_RATE * (

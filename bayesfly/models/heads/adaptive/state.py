@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly.common import strays
-from bayesfly.common.records import record
+from bayesfly.common.records import LARGEST_KEPT, record
 
 WINDOWS = (1e6, 3000.0, 100.0)  # of the mean-field readouts, in rows
 READOUTS = FILTERS = 3
@@ -46,7 +45,7 @@ PAST = record(
     noise=READOUTS,  # each mean-field readout's squared error, in standard units
     given=(),  # the last target, before it was clipped
     level=(),  # the latest far targets that lay close together
-    largest=strays.KEPT,
+    largest=LARGEST_KEPT,
 )
 # All that a prediction needs of the stack. One is kept for each of the last delay + 1 rows.
 TRUST = record(
