@@ -41,8 +41,10 @@ class Surprise:
         self._values, places = np.unique(sample, return_inverse=True)
         shares = np.bincount(places, weights) / weights.sum()
         above = np.cumsum(shares[::-1])[::-1] - shares / 2  # ties count half
-        self._surprises = -np.log(above)
-        low, high = np.interp(-np.log([0.1, 0.02]), self._surprises, self._values)
+        low, high = np.interp(-np.log([0.1, 0.02]), -np.log(above), self._values)
+        # A new value passes the k-th largest of n with a chance of k / (n + 1).
+        count = weights.sum() ** 2 / np.square(weights).sum()
+        self._surprises = -np.log((count * above + 0.5) / (count + 1))
         self._scale = (high - low) / math.log(0.1 / 0.02) if high > low else 1.0
 
     def within(self, values: np.ndarray) -> np.ndarray:

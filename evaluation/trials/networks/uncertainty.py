@@ -26,9 +26,10 @@ def alarms(familiar: np.ndarray, far: np.ndarray, independent: float) -> None:
     oracles.require(np.mean(far > 0.95) >= 0.85, f"flags {np.mean(far > 0.95):.1%} of the far rows")
 
 
-def judge(model: nn.Module, stream: Stream, problem: Problem, seed: int) -> None:
+def judge(model: nn.Module, stream: Stream, problem: Problem, seed: int, share: float) -> None:
+    """The model's thresholds rest on that ``share`` of its rows."""
     found, far = (bayesfly.predict(model, x, 16, seed) for x in (problem.test_x, problem.far_x))
-    y, independent = problem.test_y, min(len(problem.y) / 4, _REFERENCE_ROWS)
+    y, independent = problem.test_y, min(share * len(problem.y), _REFERENCE_ROWS)
     if stream.regression:
         oracles.finite(found.total, "variances")
         losses = [np.square(answer - y) / y.var() for answer in (found.mean, problem.best)]
@@ -45,7 +46,8 @@ def judge(model: nn.Module, stream: Stream, problem: Problem, seed: int) -> None
 
 def learned_here(subject: Subject, stream: Stream, epochs: int, seed: int) -> None:
     problem = stream.problem(seed, ROWS[epochs])
-    judge(subject.fitted(stream, problem, seed, epochs), stream, problem, seed)
+    share = 1 / 4 if epochs == 1 or stream.regression else 1 / 10
+    judge(subject.fitted(stream, problem, seed, epochs), stream, problem, seed, share)
 
 
 def learned_elsewhere(stream: Stream, convert: bool, seed: int) -> None:
@@ -64,7 +66,7 @@ def learned_elsewhere(stream: Stream, convert: bool, seed: int) -> None:
     model = subjects.converted(network) if convert else network
     likelihood = "gaussian" if stream.regression else None
     bayesfly.fit_posterior(model, problem[:2], likelihood=likelihood, seed=seed)
-    judge(model, stream, problem, seed)
+    judge(model, stream, problem, seed, 1 / 5)
 
 
 def _streams() -> Iterator[tuple[str, Stream]]:
