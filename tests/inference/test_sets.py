@@ -66,3 +66,11 @@ def test_other_targets_and_levels_are_refused():
         bayesfly.predict(mlp(), x, likelihood="bernoulli").sets()
     with pytest.raises(AttributeError, match="no probs"):
         bayesfly.predict(mlp(), x, likelihood="gaussian").sets()
+
+
+def test_sets_cover_all_classes_after_they_came_in_turn(mnist):
+    (x, y), (test, labels) = mnist
+    order, model = np.argsort(y, kind="stable"), mlp((784, 100, 10))
+    bayesfly.fit_stream(model, (x[order], y[order]), seed=0)
+    sets = bayesfly.predict(model, test, seed=0).sets(0.9)
+    assert 0.85 < sets[np.arange(len(labels)), labels].mean() < 0.95

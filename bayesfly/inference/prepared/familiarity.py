@@ -152,7 +152,9 @@ class Scorer(prediction.Scorer):
 
     def sets(self, fields: Fields, level: float) -> np.ndarray:
         probs = self._probs(fields)
-        if probs is None or self._conformal is None or not self._conformal.seen:
+        # Where classes come in turn, the latest rows are the easy ones, and speak for no others.
+        in_turn = self._ranks is not None and not self._ranks.classes_are_mixed
+        if probs is None or self._conformal is None or not self._conformal.seen or in_turn:
             return super().sets(fields, level)
         return self._conformal.sets(probs, level)
 

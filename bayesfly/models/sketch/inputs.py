@@ -110,13 +110,23 @@ class InputSketch:
         return self._ranks
 
     def rank_against(self, measures: np.ndarray, labels: np.ndarray, probs: np.ndarray) -> None:
-        """Put held-out rows' measures in the place of the earlier ones of their best clusters."""
+        """Put held-out rows' measures in the place of the earlier ones of their classes.
+
+        A cluster's measures stand for its mass. So those of a class, in the present regime or in
+        the earlier ones, are dealt to its clusters there by mass, and all count about the same.
+        """
         clusters, best, entries = self._clusters, measures[:, BEST].astype(int), measures.copy()
         entries[:, DOUBT] = 1 - probs.max(1)
         entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
-        for c in np.unique(best):
-            own = entries[best == c][: clusters.history.shape[1]]
-            clusters.history[c], clusters.history[c, : len(own)] = VOID, own
+        present, masses = self.ranks().present, clusters.masses
+        groups = 2 * (np.arange(len(masses)) // clusters.per_class) + present
+        of_rows = 2 * (labels % len(clusters.drift)) + present[best]
+        for group in np.intersect1d(of_rows, groups[masses > 0]):
+            rows, homes = entries[of_rows == group], np.flatnonzero(groups == group)
+            ends = np.rint(len(rows) * masses[homes].cumsum() / masses[homes].sum()).astype(int)
+            for c, dealt in zip(homes, np.split(rows, ends[:-1]), strict=True):
+                own = dealt[: clusters.history.shape[1]]
+                clusters.history[c], clusters.history[c, : len(own)] = VOID, own
         self._ranks = None
 
     def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:

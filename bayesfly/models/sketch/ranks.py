@@ -94,7 +94,7 @@ class Ranks:
         """
         measures, found = measures.astype(np.float64), np.full(len(measures), UNDECIDED)
         measures[:, DOUBT] = layout.UNKNOWN if doubt is None else doubt
-        groups = self._present[measures[:, BEST].astype(int)]
+        groups = self.present[measures[:, BEST].astype(int)]
         for present in set(groups.tolist()):
             if (key := (present, calibrated)) not in self._tables:
                 self._tables[key] = self._sorted(present, calibrated)
@@ -136,7 +136,7 @@ class Ranks:
         return used & (self._history[..., SIZE] < layout.VOID)
 
     @cached_property
-    def _present(self) -> np.ndarray:
+    def present(self) -> np.ndarray:
         """The clusters that still get rows. All count as such unless both groups are large."""
         masses, seen = self._masses, self._stats[:, layout.SEEN]
         of_class = masses.reshape(-1, self._per_class).sum(1).repeat(self._per_class)
@@ -145,7 +145,7 @@ class Ranks:
         return present | (min(sizes) < _GROUP or not self.classes_are_mixed)
 
     def _sorted(self, present: bool, calibrated: bool) -> _Tables | None:
-        used = self._used & (self._present == present)[:, None]
+        used = self._used & (self.present == present)[:, None]
         sample = self._history[used].astype(np.float64)
         weights = (self._masses / used.sum(1).clip(1))[np.nonzero(used)[0]]
         if len(sample) < _ENOUGH:
