@@ -1,6 +1,6 @@
 """The three fly heads on MNIST, shuffled and one class at a time, in one pass at batch 1."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def learn(order: str, head: str, variant: str, seed: int, tiny: bool) -> dict[st
         model.adapt(x[rows[:ADAPT_ROWS]])
     if order != "shuffled":
         rows = rows[np.argsort(y[rows], kind="stable")]
-    replay = False if variant == NO_REPLAY else None
+    replay: Literal[False] | None = False if variant == NO_REPLAY else None
     bayesfly.fit_stream(model, (x[rows], y[rows]), replay=replay, seed=seed)
     known = bayesfly.predict(model, x_test, seed=seed)
     unknown = bayesfly.predict(model, data.load("fashion-mnist", sample=tiny).test[0], seed=seed)

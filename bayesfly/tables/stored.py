@@ -30,7 +30,8 @@ def take(
     pipeline.learner.trainer.engines()  # the rule's state follows a model that has grown
     contents, tensors = snapshot.take(pipeline.learner.trainer.state, extra)
     stream.change(present)
-    parameters = dict(stream.parameters, categorical=sorted(stream.columns.coded) or None)
+    parameters: dict[str, Any] = dict(stream.parameters)
+    parameters["categorical"] = sorted(stream.columns.coded) or None
     if not isinstance(parameters["random_state"], int | np.integer | None):
         parameters["random_state"] = pipeline.config.seed
     parameters["head"] = architecture.head_argument(parameters["head"], pipeline.learner.model)

@@ -40,7 +40,7 @@ def learn(network: str, seed: int, tiny: bool) -> dict[str, Any]:
     tuning = data.rotated(data.Dataset(train, old), [ANGLE], seed)[0]
     second, new = tuning.train, tuning.test
     torch.manual_seed(seed)
-    plain = converted.small_cnn()
+    plain: nn.Module = converted.small_cnn()
     if network == "MLP":
         plain = nn.Sequential(nn.Flatten(), *plain_mlp([784, 256, 128, 10], seed, bias=True))
     plain = _adam(plain, train, 1e-3, EPOCHS)

@@ -151,7 +151,7 @@ def step(
     for value in work.features[0, HIDDEN:]:
         largest = max(largest, abs(value))
     # A few rows with a wild input would decide its slope, so they count less.
-    weight *= max(min(_WILD * _LINEAR / largest, 1.0) ** 4, 0.1)
+    weight *= max(min(float(_WILD * _LINEAR / largest), 1.0) ** 4, 0.1)
     for which in range(FILTERS):
         first, prior = _FIRST_FEATURES[which], _PRIORS[which]
         covariance, stride = covariances[which, first:], covariances.shape[2]
