@@ -12,6 +12,7 @@ GROUP_RATE = 0.002  # at which the columns of categories are compared
 READOUT_RATE = 0.01  # and the mean-field readouts, for `AdaptiveHead.weights`
 _DRIFT = 1e-5  # of the stack's weights, in variance a row
 _LARGEST_ODDS = 10.0
+_SHARING = 100  # the most rows that share one run of luck while their labels are on the way
 _ROUNDING = 1e-13
 
 
@@ -60,7 +61,7 @@ def drift(horizon: int) -> float:
 @part
 def weigh_fallback(stack: Any, trust: Any, advantage: float, horizon: int) -> None:
     """Add a plain guess's advantage on one row to its log odds, which forget slowly."""
-    odds = stack.lag + (advantage - 0.002 * stack.lag) / (1 + horizon / 50)
+    odds = stack.lag + (advantage - 0.002 * stack.lag) / (1 + min(horizon, _SHARING) / 10)
     stack.lag = min(max(odds, -_LARGEST_ODDS), _LARGEST_ODDS)
     trust.fallback = 1 / (1 + math.exp(-stack.lag))
 
