@@ -28,7 +28,6 @@ _MOST_RAW = 1024  # numbers in a general module's input, beyond which its featur
 _EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
 # A large call to `predict` only copies its rows, since many callers never read the score.
 _DEFERRED_FROM_ROWS, _DEFERRED_BYTES = 128, 2**26
-_WIDENS_BETWEEN = 0.98, 0.995  # the scores over which a regression band gives way
 
 
 class Reader:
@@ -170,10 +169,9 @@ class Scorer(prediction.Scorer):
         width = targets.sums.shape[1]
         if width not in (1, mean[0].size):  # the model has grown since
             return None
-        share = np.interp(self(fields), _WIDENS_BETWEEN, (0, 1))[:, None]
-        spread = targets.variance * self._ranks.reach(self._all_measures)[:, None]
+        share, reach = (part[:, None] for part in self._ranks.reach(self._all_measures))
         gaps = mean.reshape(len(mean), -1) - targets.mean
-        return (share * (spread + gaps**2)).reshape(mean.shape)
+        return (share * (targets.variance * reach + gaps**2)).reshape(mean.shape)
 
     @cached_property
     def _all_measures(self) -> np.ndarray:

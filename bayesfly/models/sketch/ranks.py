@@ -24,6 +24,7 @@ _NARROW = {SIZE: 1.0, DOUBT: 0.3}
 # An angle is blind to scale, so for wide rows a size among the largest 5% counts as well.
 _SIZE_COUNTS_FROM, _SIZE_WEIGHT = -math.log(0.05), 1.5
 _HEADS_MISSES = 0.5  # about how many rows a head gets wrong for each one that the sketch does
+_FAR_BETWEEN = 1.4, 2.0  # in log distances from the median to the 95% quantile
 _MOST_REACH = 1000.0
 _SLOWS_FROM = 10.0  # a surprise
 
@@ -107,14 +108,18 @@ class Ranks:
             found[rows] = 1 - np.exp(excess - surprise) / (1 + excess)
         return found
 
-    def reach(self, measures: np.ndarray) -> np.ndarray:
-        """Each row's squared distance over the stream's median one, from 1 to a limit.
+    def reach(self, measures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How surely each row is far, from 0 to 1, and its squared distance over the stream's.
 
-        A linear function of unknown slope has a variance that grows by this factor.
+        A linear function of unknown slope has a variance that grows by the latter. Both rest on
+        the bulk of the stream's distances, since their tail holds rows that met a young sketch.
         """
-        sizes = self._history[self._used][:, SIZE]
-        usual = np.median(sizes) if len(sizes) else np.inf
-        return np.exp((measures[:, SIZE] - usual).clip(0, math.log(_MOST_REACH)))
+        sizes, asked = self._history[self._used][:, SIZE], measures[:, SIZE]
+        if len(sizes) < _ENOUGH:
+            return np.zeros(len(asked)), np.ones(len(asked))
+        median, usual, edge = np.quantile(sizes, [0.5, 0.7, 0.95])  # the second is about the mean
+        far = np.interp((asked - median) / max(edge - median, 0.01), _FAR_BETWEEN, (0, 1))
+        return far, np.exp((asked - usual).clip(0, math.log(_MOST_REACH)))
 
     @cached_property
     def classes_are_mixed(self) -> bool:
