@@ -247,3 +247,12 @@ def test_narrow_rows_that_keep_moving_keep_their_rate():
     model, test = trained(fly("dirichlet"), stream), blobs(1500, seed=9)[0]
     assert 0.015 < alarms(model, test + shifts[-1]) < 0.09
     assert alarms(model, test + shifts[-1] + 2) > 0.85
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_columns_that_rarely_vary_leave_the_sketch_finite(seed):
+    rng, model = np.random.default_rng(seed), mlp((15, 8, 1))
+    x = np.c_[rng.exponential(100, 600), rng.poisson([2] * 3 + [0.01] * 11, (600, 14))]
+    bayesfly.fit_stream(model, (x, x[:, 1]), likelihood="gaussian", seed=0)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    assert 0.01 < np.mean(bayesfly.predict(model, x, seed=0).ood_score > 0.95) < 0.1

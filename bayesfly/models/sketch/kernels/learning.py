@@ -25,6 +25,7 @@ _DRIFT_RATE, _DRIFT_STEP = 1 / 16, 9.0  # the second caps a row's square there, 
 _DRIFT_SURPRISE = 10.0  # a steady class seems to change at a rate below exp(-this)
 _DORMANT, _AFAR = 0.1, 1.0  # a cluster's LATELY, and a share of its variance
 _SUSPECT = 0.4  # of the bound on that mean
+_ROUNDING = 1e-12  # of a squared distance, in float32
 _SETTLED = 16  # rows, before which a cluster cannot tell a change
 _LARGEST_STEP = 25.0  # a row's squared distance counts for at most so many times the usual one
 
@@ -140,12 +141,15 @@ def _turn_directions(sketch: Sketch, c: Value, rate: Value) -> None:
     for i in code.range(0, sketch.rank):
         v = sketch.direction(c, i)
         p, left = sketch.dot(u, v), sketch.dot(u, u)
+        # Rows of a low rank leave only rounding, which would shrink until its inverse overflows.
+        spent = left < _ROUNDING * stats[TOTAL] + 1e-30
+        p, left = spent.select(0, p), spent.select(0, left)
         kept = (1 - rate) * stats[VARIANCES + i]
         new = kept < 1e-12 * rate * left  # a new direction, along what is left of the row
         old, along = new.select(0, kept), rate * new.select(left.sqrt(), p)
         variance = (old * old + 2 * old * along * p + along * along * left).max(0).sqrt()
         stats[VARIANCES + i] = variance
-        with code.when(variance > 0):
+        with code.when((variance > 0) & ~spent):
             a, b = old / variance, along / variance
             for span in sketch.spans():
                 v[span] = turned = v[span] * a + u[span] * b
