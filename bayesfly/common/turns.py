@@ -20,6 +20,7 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGAL
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 # The handlers as last seen, and those among them that are Python functions.
 _in_python: tuple[list[Any], dict[int, Any]] = [], {}
+_main_thread = threading.main_thread().ident
 _CTRL_C_ALONE = {int(signal.SIGINT): signal.default_int_handler}
 
 
@@ -60,10 +61,11 @@ class _HeldSignals:
 
     def hold(self) -> None:
         # Python does not know of a handler that C code has put over its own, and would drop it.
-        own, found = _pythons_c_handler(), _python_handlers().items()
-        self.handlers = {n: handler for n, handler in found if own in (None, _c_handler(n))}
-        for number in self.handlers:
-            _signal.signal(number, self)
+        own = _pythons_c_handler()
+        for number, handler in _python_handlers().items():
+            if own is None or own == _c_handler(number):
+                self.handlers[number] = handler
+                _signal.signal(number, self)
         self.holding = True
 
     def release(self) -> None:
@@ -114,7 +116,7 @@ class Turns:
             return
         signals = _HeldSignals()
         try:
-            if thread == threading.main_thread().ident:
+            if thread == _main_thread:
                 signals.hold()
             with self._queue:
                 self._lock.acquire()
@@ -166,6 +168,8 @@ _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
 
 
 def _free_the_locks_of_lost_threads() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
     for turns in _all:
         if turns._owner == threading.get_ident():
             turns._queue = threading.RLock()

@@ -169,9 +169,7 @@ class Recorded(nn.Module):
         if (sketch := pop_sketch(state, prefix + SKETCH_KEY)) or f"{prefix}_extra_state" in state:
             record_of(self).sketch = sketch
             keys = {name: prefix + SCALE_KEY + name for name in ("inputs", "targets")}
-            record_of(self).scales = {
-                name: RunningScale.from_array(state.pop(key).cpu().double().numpy())
-                for name, key in keys.items()
-                if key in state
-            }
+            (scales := record_of(self).scales).clear()  # in place, since a `Scaler` holds it
+            for name in (name for name, key in keys.items() if key in state):
+                scales[name] = RunningScale.from_array(state.pop(keys[name]).cpu().double().numpy())
         super()._load_from_state_dict(state, prefix, metadata, *args)

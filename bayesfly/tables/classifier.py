@@ -125,7 +125,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         with self._turns:
             stream = self._stream
             number = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
-            if stream and number is not None and number < stream.pipeline.model.n_classes:
+            if stream and number is not None and number < stream.pipeline.head.out_features:
                 probs = self._learn_quickly(stream, x, number, sample_weight)
                 if probs:
                     stream.hits += probs.index(max(probs)) == number

@@ -4,15 +4,18 @@ It calls the kernels that a `Batch` reaches through the `Learner`, and gives the
 learner's checks would cost several times as much as the step.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from bayesfly.common import records
+from bayesfly.common import jit, records
 from bayesfly.inference.engines.base import Block
 from bayesfly.inference.prepared.codes import Coder
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.training import glimpse
+from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads.adaptive import storage
 from bayesfly.models.heads.adaptive.head import AdaptiveHead
 from bayesfly.models.heads.adaptive.job import Job
@@ -33,7 +36,7 @@ class OneRow:
     def __init__(self, pipeline: Pipeline) -> None:
         model, encoder = pipeline.model, pipeline.encoder
         head = self._head = cast(AdaptiveHead, model.head)
-        self._pipeline, self._run, self._scales = pipeline, head.kernel(), encoder.scales
+        self._pipeline, self._scales = pipeline, encoder.scales
         self._layout, self._reader = encoder.columns.layout, QuickReader(encoder.columns.layout)
         (self._state, held), sizes = head.arrays(), head.sizes
         slots = self._layout.slots + self._layout.numbers
@@ -47,11 +50,25 @@ class OneRow:
         self._targets: Any = self._row.targets[0].data
         self._alarm = records.as_numbers(self._state.alarm)[0].data
         narrow = sizes.inputs * sizes.kenyon_cells <= _LARGEST_MATRIX
-        self._matrix = dense_code.matrix_of(model.expansion) if narrow else None
-        self._coder = Coder(model.expansion)
+        self._encode = self._encoder(model.expansion, narrow)
+        scaling = self._scales, self._reader.numbers, True, True, self._row.inputs
+        self._standardise = jit.specialised(scale.standardise, *scaling)
+        self._run = jit.specialised(head.kernel(), self._job.parcel, 1, LEARN, True)
         self._outcome = scale.UNCHANGED
         self._outputs_read = 0  # for the present row, so 0 if it has not been read
         self._backlog: list[tuple[bytes, float, list[float]]] = []  # rows, targets and answers
+
+    def _encoder(self, expansion: FlyExpansion, narrow: bool) -> Callable[[], None]:
+        """A function that writes the code of the row's inputs."""
+        row, cells, coder = self._row, expansion.kenyon_cells, Coder(expansion)
+        if narrow:
+            arguments = row.inputs, dense_code.matrix_of(expansion), cells, row.cells, row.values
+            return partial(jit.specialised(dense_code.encode, *arguments), *arguments)
+
+        def encode() -> None:
+            row.cells[:], row.values[:] = coder.sparse(row.inputs)
+
+        return encode
 
     def is_current(self) -> bool:
         encoder = self._pipeline.encoder
@@ -84,13 +101,10 @@ class OneRow:
         row, outputs = self._row, self._head.out_features
         read, self._outputs_read = self._outputs_read, 0  # until it is done: Ctrl-C may fall
         numbers = self._reader.numbers
-        outcome = scale.standardise(self._scales, numbers, learning, True, row.inputs)[1]
+        outcome = self._standardise(self._scales, numbers, learning, True, row.inputs)[1]
         again = outcome == scale.UNCHANGED and outputs == read
-        if not again and self._matrix is None:
-            row.cells[:], row.values[:] = self._coder.sparse(row.inputs)
-        elif not again:
-            cells = self._head.in_features
-            dense_code.encode(row.inputs, self._matrix, cells, row.cells, row.values)
+        if not again:
+            self._encode()
         self._run(self._job.parcel, outputs, LEARN if learning else PREDICT, again)
         self._outputs_read, self._outcome = outputs, outcome
         return self._means[:outputs].tolist()
@@ -102,8 +116,8 @@ class OneRow:
         """
         pipeline, alarms = self._pipeline, self._alarm[-1]
         pipeline.total_weight += weight
-        pipeline.encoder.rows += 1
-        self._targets[0], self._targets[1] = weight * pipeline.seen / pipeline.total_weight, y
+        seen = pipeline.encoder.rows = pipeline.encoder.rows + 1
+        self._targets[0], self._targets[1] = weight * seen / pipeline.total_weight, y
         if y < 0:
             pipeline.encoder.targets.floor[0] = -np.inf
         answer = self.answer(True)

@@ -76,6 +76,7 @@ class Pipeline:
         """The model takes the estimator's lock, and leaves the scale to it."""
         self.learner, self.model, self.turns = learner, cast(FlyModel, learner.model), turns
         learner.encoder = self.encoder
+        self.head = self.model.head
         record_of(self.model).turns, learner.trainer.scale.watching = turns, False
 
     @property

@@ -255,4 +255,4 @@ def test_columns_that_rarely_vary_leave_the_sketch_finite(seed):
     x = np.c_[rng.exponential(100, 600), rng.poisson([2] * 3 + [0.01] * 11, (600, 14))]
     bayesfly.fit_stream(model, (x, x[:, 1]), likelihood="gaussian", seed=0)
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
-    assert 0.01 < np.mean(bayesfly.predict(model, x, seed=0).ood_score > 0.95) < 0.1
+    assert score(model, x).mean() < 0.6 and score(model, x + 50).min() > 0.9

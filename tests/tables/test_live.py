@@ -258,3 +258,16 @@ def test_river_pipelines_with_late_labels_get_the_right_names():
     assert adapter.estimator.n_samples_seen_ == 500 and not adapter.clone().predict_proba_one({})
     stream = [(row, 3 * row[0]) for row in DICTS[:500]]
     assert evaluate.progressive_val_score(stream, regressor().to_river(), metrics.R2()).get() > 0.9
+
+
+def test_a_dict_that_is_refilled_after_its_prediction_is_learned_as_it_then_stands():
+    refilled, fresh, buffer = classifier("adaptive"), classifier("adaptive"), np.zeros(())
+    for at, (a, b) in enumerate(X[:80, :2].tolist()):
+        word = "7" if at == 50 else "ab"[at % 2]
+        row = {"a": a, "word": word, "b": buffer if at % 3 else b}
+        refilled.predict_one(row)
+        buffer[()] = b
+        row["a"] = a if at % 2 else -a
+        refilled.learn_one(row, Y[at])
+        fresh.partial_fit([row | {"b": b}], Y[at : at + 1])
+    assert refilled.predict_proba_one(row) == pytest.approx(fresh.predict_proba_one(row), abs=1e-5)

@@ -35,15 +35,16 @@ class Scaler:
             for name, chain, side in (("inputs", first, 0), ("targets", last, -1))
             if chain is not None
         }
+        self._input_scales = {} if first is None else record_of(first).scales
         self._applied: tuple[object, np.ndarray | None] = None, None
 
     @property
     def applied(self) -> np.ndarray | None:
-        if not self.follows("inputs"):
+        scale = self._input_scales.get("inputs")
+        if scale is None or not scale.applied:
             return None
-        scale = self._ends["inputs"][0].scales["inputs"]
         if scale.table is not self._applied[0]:
-            self._applied = scale.table, scale.affine.astype(np.float32) if scale.applied else None
+            self._applied = scale.table, scale.affine.astype(np.float32)
         return self._applied[1]
 
     def follows(self, name: str) -> bool:
@@ -62,6 +63,16 @@ class Scaler:
             fits = isinstance(rows, np.ndarray) and rows.dtype.kind == "f" and rows[0].size == width
             if fits and not record.steps and all(_is_fresh(end) for _, end in self._ends.values()):
                 record.scales.setdefault(name, RunningScale.of(width))
+
+    def observe_one(self, row: np.ndarray, label: np.ndarray) -> None:
+        """`observe` for a row of the right width and its class number."""
+        if (scale := self._input_scales.get("inputs")) is not None:
+            self._input_scales["inputs"] = scale.observed(row, label)
+
+    @property
+    def checks_next_input(self) -> bool:
+        scale = self._input_scales.get("inputs")
+        return scale is not None and scale.rows_to_check == 1
 
     def is_due(self, rows: int) -> bool:
         """Whether a check falls within so many further rows."""

@@ -75,7 +75,7 @@ class Lane:
         """The input as a new float32 row, if the sample is plainly clean."""
         if (rehearsal := self._state.rehearsal) is not None and not rehearsal.replay.resting:
             return None
-        if self._scaler.is_due(1):
+        if self._scaler.checks_next_input:
             return None
         if type(x) is not np.ndarray or x.size != self._features or x.dtype.char not in "fd":
             return None
@@ -100,7 +100,7 @@ class Lane:
             self._head.observe(probs, y)
         if state.rehearsal is not None:
             state.rehearsal.note(row, y, self._window)
-        self._scaler.observe(row, y)
+        self._scaler.observe_one(row, y)
         row, gain = self._read(row), self._reader.gain
         record.sketch_queue.add(Lesson(row, y, self._classes, self._window, probs, gain, False))
         return True

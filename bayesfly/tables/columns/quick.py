@@ -1,5 +1,6 @@
 """Read one dict in microseconds, if it is sound and brings no new column."""
 
+import datetime
 import math
 import operator
 import struct
@@ -9,7 +10,11 @@ from typing import Any
 import numpy as np
 
 from bayesfly.tables.columns import dicts, text, values
-from bayesfly.tables.columns.layout import Layout
+from bayesfly.tables.columns.fields import Field
+from bayesfly.tables.columns.layout import Layout, Place
+
+_MOST_WORDS, _LONGEST_WORD = 2**12, 100
+_IMMUTABLE = (str, int, float, type(None), datetime.date, datetime.timedelta, np.number)
 
 
 class QuickReader:
@@ -29,6 +34,14 @@ class QuickReader:
         late = any(column.late for column in layout.columns)
         self._plain = layout.only_numbers and layout.numbers > 1 and not late
         self._get: Callable[[Any], tuple[Any, ...]] | None = None
+        self._numeric = {
+            name: at
+            for name, (field, at, _, _) in layout.places.items()
+            if field.quantity and field.quantity.kind == text.NUMBER and not field.category
+        }
+        self._words: dict[tuple[str, str], tuple[int, int]] = {}  # their slots and keys
+        self._written: list[Any] = []  # the names and values that the arrays hold
+        self._unusual: list[tuple[Field, Any]] = []  # those among them that may need a new column
 
     def read(self, x: Any, learning: bool) -> bool:
         """Returns False if it declines."""
@@ -36,7 +49,7 @@ class QuickReader:
             return False
         if self._get is not None and len(x) == self._width:  # a number for each column, most likely
             try:
-                found = self._get(x)
+                found, self._written = self._get(x), []
                 self._pack(self._memory, 0, *found)
                 if math.hypot(*found) <= text.LARGEST:
                     self.keys = []
@@ -46,22 +59,45 @@ class QuickReader:
         return self._read_each(x, learning)
 
     def _read_each(self, x: dict[Any, Any], learning: bool) -> bool:
-        layout, row, slots = self._layout, self._row, self._slots
-        row.fill(np.nan)
-        slots.fill(0)
-        if len(set(map(str, x))) < len(x):
-            return False
+        """A row mostly comes twice, to be predicted and then to be learned, and is written once."""
+        entries, written = [*x, *x.values()], self._written
         try:
-            for key, value in x.items():
-                place = layout.places[str(key)]
-                if learning and place.field.after(value, True, False) is not place.field:
+            if not 0 < len(entries) == len(written) or not all(map(operator.is_, entries, written)):
+                self._written = []
+                if len(set(map(str, x))) < len(x):
                     return False
-                dicts.write(place, value, row, slots)
+                self._write(x)
+                if all(isinstance(value, _IMMUTABLE) for _, value in self._unusual):
+                    self._written = entries
+            return not learning or all(f.after(v, True, False) is f for f, v in self._unusual)
         except (KeyError, values.BadValueError):
             return False
+
+    def _write(self, x: dict[Any, Any]) -> None:
+        layout, row, slots = self._layout, self._row, self._slots
+        numbers, keys, numeric, words = row.data, slots.data, self._numeric, self._words
+        row.fill(np.nan)
+        slots.fill(0)
+        self._unusual = []
+        for name, value in zip(map(str, x), x.values(), strict=True):
+            kind = type(value)
+            if (kind is float or kind is int) and name in numeric and abs(value) <= text.LARGEST:
+                numbers[numeric[name]] = value
+            elif kind is str and (known := words.get((name, value))):
+                keys[known[0]] = known[1]
+            else:
+                dicts.write(place := layout.places[name], value, row, slots)
+                self._unusual.append((place.field, value))
+                if kind is str:
+                    self._note_word(place, value)
         self.keys = layout.keys_of_one(row.tolist(), slots.tolist())
-        if self._plain and self._get is None:
+        if self._plain and self._get is None and len(x) == self._width:
             given = {str(key): key for key in x}
-            if len(given) == self._width:
-                self._get = operator.itemgetter(*(given[name] for name in layout.names))
-        return True
+            self._get = operator.itemgetter(*(given[name] for name in layout.names))
+
+    def _note_word(self, place: Place, value: str) -> None:
+        field = place.field
+        if field.category and len(self._words) < _MOST_WORDS and len(value) <= _LONGEST_WORD:
+            quantity, key = field.read(value)
+            if key and math.isnan(quantity) and field.after(value, True, False) is field:
+                self._words[field.name, value] = place.slot, key

@@ -37,10 +37,11 @@ def interpret(text: str) -> tuple[str, Any]:
 
 def seconds(time: datetime.date) -> float:
     """Whole seconds since 1970 in UTC. A time without a zone is taken to be in UTC."""
-    found = 86_400 * (time.toordinal() - _EPOCH.toordinal())
+    found = 86_400 * (datetime.date.toordinal(time) - _EPOCH.toordinal())
     if isinstance(time, datetime.datetime):
         found += 3600 * time.hour + 60 * time.minute + time.second
-        found -= (time.utcoffset() or datetime.timedelta()) // datetime.timedelta(seconds=1)
+        if time.tzinfo is not None and (offset := time.utcoffset()):
+            found -= offset // datetime.timedelta(seconds=1)
     return float(found)
 
 

@@ -40,14 +40,14 @@ def interpret(value: Any) -> tuple[str, Any]:
         return text.interpret(str.__str__(value))  # of an Enum that is text, its value
     if is_missing(value):
         return MISSING, None
+    if isinstance(value, datetime.date):
+        return TIME, text.seconds(value)
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return DURATION, float(np.timedelta64(value).astype("m8[us]").astype(np.int64) / 1e6)
     if isinstance(value, datetime.time):
         return CLOCK, 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
     if isinstance(value, np.datetime64):
         return TIME, float(value.astype("M8[s]").astype(np.int64))
-    if isinstance(value, datetime.date):
-        return TIME, text.seconds(value)
     if isinstance(value, _NUMBERS) or _is_scalar_array(value):
         found = int(value) if isinstance(value, numbers.Integral) else float(value)
         if abs(found) > LARGEST:

@@ -1,5 +1,6 @@
 """The head for streams whose order matters."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from statistics import NormalDist
@@ -82,7 +83,7 @@ class AdaptiveHead(Head):
         )
         _check_size(self.sizes)
         self._views: tuple[State, Rows] | None = None
-        self._addresses: list[int] = []
+        self._moved: list[object] = []
         self._adopt(*storage.fresh(self.sizes))
 
     def options(self) -> dict[str, Any]:
@@ -96,14 +97,11 @@ class AdaptiveHead(Head):
 
     def arrays(self) -> tuple[State, Rows]:
         """The state and the held rows, as views of the buffers. Ask again before each use."""
-        # Torch moves a tensor's storage when it is shared with another process.
-        addresses = [*map(Tensor.data_ptr, self._buffers.values())]  # type: ignore[arg-type]
-        if self._views is None or addresses != self._addresses:
-            self._addresses = addresses
-            found = {name: tensor.numpy() for name, tensor in self.named_buffers()}
+        if self._views is None or self._moved:
+            found = {name: tensor.numpy().copy() for name, tensor in self.named_buffers()}
             found |= {n: records.as_records(found[n], kind) for n, kind in storage.RECORDS.items()}
             state = State(*(found[name] for name in State._fields))
-            self._views = state, Rows(*(found[f"held_{name}"] for name in Rows._fields))
+            return self._adopt(state, Rows(*(found[f"held_{name}"] for name in Rows._fields)))
         return self._views
 
     @property
@@ -242,7 +240,7 @@ class AdaptiveHead(Head):
             self.sizes = sizes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_views": None}
+        return vars(self) | {"_views": None, "_moved": [], "_watchers": []}
 
     @property
     def _regression(self) -> bool:
@@ -270,19 +268,30 @@ class AdaptiveHead(Head):
         return Rows(np.array(inputs, np.float32, order="C"), cells, values, units, amounts, targets)
 
     @torch.inference_mode(False)
-    def _adopt(self, state: State, held: Rows) -> None:
+    def _adopt(self, state: State, held: Rows) -> tuple[State, Rows]:
+        """Make these arrays the buffers. NumPy owns their memory, so a kernel never loses it.
+
+        Torch moves a tensor that is shared with another process, and lets go of its array then.
+        """
+        self._moved, self._watchers = [], []
         arrays = state._asdict() | {f"held_{name}": part for name, part in held._asdict().items()}
         for name, array in arrays.items():
             numbers = records.as_numbers(array) if name in storage.RECORDS else array
-            self.register_buffer(name, torch.from_numpy(numbers))
-        self._views = None
+            self.register_buffer(name, torch.from_numpy(lent := numbers.view()))
+            self._watchers.append(weakref.ref(lent, self._moved.append))
+        self._views = state, held
+        return self._views
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return self  # its arrays stay in host memory, and keep their types
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         storage.upgrade(state, prefix)
+        buffers = list(self.buffers())
         super()._load_from_state_dict(state, prefix, *args)
+        self._moved += [
+            old for old, new in zip(buffers, self.buffers(), strict=True) if old is not new
+        ]
 
 
 def _half_width(widths: np.ndarray, level: float) -> Any:

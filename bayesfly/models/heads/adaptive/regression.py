@@ -102,9 +102,12 @@ def _filter(
     scores = work.scores[c]
     own_miss = target - work.stacked[c]
     plain_miss = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
-    # The stack's noise is slow to forget the first rows, whose errors may dwarf the present ones.
-    recent = max(trust.fast_error, trust.slow_error) / spread
-    gain = 0.05 * (own_miss**2 - plain_miss**2) / min(stack.noise, recent**2)
+    # The long memory of the noise keeps a run of zeros from making the last target look good. But
+    # where categories have levels, it is the memory of their first rows, which dwarf the present.
+    yardstick = stack.noise
+    if stack.spreads[OWN_LAST] < stack.spreads[LAST] / 2:
+        yardstick = min(yardstick, (max(trust.fast_error, trust.slow_error) / spread) ** 2)
+    gain = 0.05 * (own_miss**2 - plain_miss**2) / yardstick
     stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
     for i in range(SCORES):
         stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
