@@ -77,7 +77,8 @@ def feed(
         # A head that has seen little would be judged on what it no longer says.
         wanted = min(horizon, max(stream.pipeline.seen // 5, 1))
         beyond = np.searchsorted(counted, done) + wanted
-        size = (counted[beyond] if beyond < len(counted) else len(y)) - done
+        # A short rest joins this part, since alone it would pass for labels that came at once.
+        size = (counted[beyond] if beyond + wanted // 4 < len(counted) else len(y)) - done
         layout, events = ahead or next(blocks)
         parts = [events]
         while (have := sum(len(part.numbers) for part in parts)) < size:

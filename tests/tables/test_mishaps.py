@@ -73,6 +73,14 @@ def test_mostly_zero_targets_keep_their_mean(head):
         assert model.predict(X[TEST]).mean() == pytest.approx(y.mean(), rel=0.35)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_one_more_row_after_fit_does_not_bring_the_last_target_back(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.gamma(2, 500, 4000) * (rng.random(4000) < 0.1)
+    model = new(FlyRegressor, "adaptive").fit(X[TRAIN], y).partial_fit(X[:1], [0.0])
+    assert model.predict(X[TEST]).mean() == pytest.approx(y.mean(), rel=0.3)
+
+
 def by_row(head, x, y):
     """As if each label had come before the next row."""
     model = new(FlyRegressor, head).set_params(delay=0 if head == "adaptive" else None)

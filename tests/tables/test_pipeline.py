@@ -2,6 +2,7 @@
 
 import pickle
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,7 +85,9 @@ def test_weights_arrive_through_meta_estimators(head, wrap, monkeypatch):
         learn(self, rows, targets, sample_weight, whole)
 
     monkeypatch.setattr(kind, "_learn", spy)
-    options = {"cv": 2} if wrap is CalibratedClassifierCV else {"n_estimators": 2}
+    options = (
+        {"cv": 2} if wrap is CalibratedClassifierCV else {"n_estimators": 2, "random_state": 0}
+    )
     model = wrap(classifier(head), **options).fit(X[:200], Y[:200], sample_weight=1 + Y[:200])
     assert given[0].max() == pytest.approx(4 * given[0].min())
     assert model.score(X, Y) > 0.8
@@ -143,11 +146,11 @@ def test_any_level_unit_and_share_of_sentinels_ends_on_a_standard_scale(level, p
 def test_the_late_stack_is_the_best_convex_combination():
     from scipy.optimize import nnls
 
-    rng, size = np.random.default_rng(0), state.SCORES + 1
+    rng, size, solve = np.random.default_rng(0), state.SCORES + 1, convex.solve
     errors = rng.normal(size=(200, 1)) + rng.uniform(0.3, 3, size) * rng.normal(size=(200, size))
     stack, trust = np.zeros(1, state.STACK), np.zeros(1, state.TRUST)
     products = stack["errors"][0] = errors.T @ errors
-    convex.solve.py_func(stack.view(np.recarray)[0], trust.view(np.recarray)[0], np.zeros(size))
+    numba.njit(lambda s, t, v: solve(s[0], t[0], v))(stack, trust, np.zeros(size))
     own, past = np.diag(products), (np.arange(size) >= state.LAST) & (np.arange(size) < size - 1)
     root = np.linalg.cholesky(
         products + np.diag(0.3 * (own - 0.99 * own.min()) + 0.5 * own.min() * past)

@@ -9,13 +9,14 @@ from bayesfly.common import checks
 from bayesfly.likelihoods.conformal import ConformalScores
 from bayesfly.models.moments import Moments
 from bayesfly.models.sketch.clusters import Clusters, Pace
-from bayesfly.models.sketch.layout import BEST, DOUBT, MISS, ROWS, SEEN, VOID
+from bayesfly.models.sketch.layout import BEST, DOUBT, MISS, ROWS, SEEN, UNKNOWN, VOID
 from bayesfly.models.sketch.ranks import Ranks
 
 _RANK = 16
 _WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
 _MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
 _MOST_PER_CLASS = 16  # regimes that are kept apart. A further one replaces the stalest.
+_FEW_HELD_OUT = 100  # rows
 _LEAST_WINDOW = 256  # rows. A shorter memory would hold too few of them to rank against.
 # Wide rows are costly, and few to their width: a class has one cluster until its inputs change.
 _WIDE_PACE = Pace(class_rows=96, stream_rows=512, least=1 / 32, recency=2, shift=0.1)
@@ -119,14 +120,18 @@ class InputSketch:
         entries[:, DOUBT] = 1 - probs.max(1)
         entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
         present, masses = self.ranks().present, clusters.masses
+        # Too few to rank against alone, so the first pass's distances stay, without its doubts.
+        keeps = len(measures) < _FEW_HELD_OUT and not self.kind[2]
         groups = 2 * (np.arange(len(masses)) // clusters.per_class) + present
         of_rows = 2 * (labels % len(clusters.drift)) + present[best]
         for group in np.intersect1d(of_rows, groups[masses > 0]):
             rows, homes = entries[of_rows == group], np.flatnonzero(groups == group)
             ends = np.rint(len(rows) * masses[homes].cumsum() / masses[homes].sum()).astype(int)
             for c, dealt in zip(homes, np.split(rows, ends[:-1]), strict=True):
-                own = dealt[: clusters.history.shape[1]]
-                clusters.history[c], clusters.history[c, : len(own)] = VOID, own
+                earlier = clusters.history[c].copy()
+                earlier[:, DOUBT] = UNKNOWN
+                own = np.concatenate([dealt, earlier if keeps else np.full_like(earlier, VOID)])
+                clusters.history[c] = own[: len(earlier)]
         self._ranks = None
 
     def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:

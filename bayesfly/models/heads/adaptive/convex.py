@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.lean import part
+from bayesfly.models.heads.adaptive import stacking
 from bayesfly.models.heads.adaptive.state import LAST, SCORES
 
 LONG = 32  # the horizon from which this takes the place of the Kalman filter
@@ -51,4 +52,4 @@ def solve(stack: Any, trust: Any, shares: np.ndarray) -> None:
             total += shares[i]
     for i in range(SCORES):
         trust.weights[i] = shares[i] / total
-    trust.fallback = 0.0
+    stacking.drop_fallback(stack, trust)

@@ -67,6 +67,12 @@ def weigh_fallback(stack: Any, trust: Any, advantage: float, horizon: int) -> No
 
 
 @part
+def drop_fallback(stack: Any, trust: Any) -> None:
+    """Its odds too, or the next single row would bring it back as it once stood."""
+    stack.lag, trust.fallback = -_LARGEST_ODDS, 0.0
+
+
+@part
 def position_of_largest(values: np.ndarray, count: int) -> int:
     best = 0
     for i in range(count):
