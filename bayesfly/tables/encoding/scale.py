@@ -27,7 +27,7 @@ UNCHANGED, CHANGED, WANTS_MORE = range(3)
 
 _SPAN = 10_000  # rows over which the statistics are averaged
 _CLIP = 8.0  # deviations
-_LARGEST, _MUTED = 6.0, 4.5  # of a squashed value; and past which a far range speaks alone
+_LARGEST, _MUTED = 6.0, 4.0  # of a squashed value; and of one whose column has a far range
 _YOUTH = 64  # rows after a column's first change, for which it is held exactly, at most
 _SAMPLE_WORTH = 1024  # rows times distinct values, at which a sample is complete
 _UNRESOLVED = 0.3  # the squashed width of a range, below which it needs its own scale
@@ -45,7 +45,7 @@ SCALE = record(
     centre=(),  # the two that are applied. The spread of a constant column is 0.
     spread=(),
     emphasis=(),  # a factor on the result
-    muted=(),  # whether far values have a range's input. Here they would pass for the old tail.
+    muted=(),  # whether far values have a range's input, which this one must not drown
     reach=(),  # of a range, from its centre. It also leaves out `deviation` about `mean`.
     rows=(),
     mean=(),
@@ -109,7 +109,7 @@ def _standardised(scale: Any, value: float) -> float:
     ):
         return 0.0
     found = _squashed(scale, bent)
-    return 0.0 if scale.muted and abs(found) > _MUTED else float(found * scale.emphasis)
+    return float((min(max(found, -_MUTED), _MUTED) if scale.muted else found) * scale.emphasis)
 
 
 @part
