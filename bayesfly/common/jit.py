@@ -53,7 +53,10 @@ def specialised(dispatcher: Any, *example: Any) -> Callable[..., Any]:
 
     It saves numba's look at each member of each tuple, which costs as much as a small step.
     """
-    return dispatcher.compile(tuple(map(numba.typeof, example)))
+    compiled = dispatcher.compile(tuple(map(numba.typeof, example)))
+    # Measures of a model's memory, such as River's, stop at a Python function. From a compiled one
+    # they go on through all of numba, and can fail on its dead weak references.
+    return lambda *arguments: compiled(*arguments)
 
 
 def c_function(

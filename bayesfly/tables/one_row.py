@@ -5,6 +5,7 @@ learner's checks would cost several times as much as the step.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -50,12 +51,9 @@ class OneRow:
         self._alarm = records.as_numbers(self._state.alarm)[0].data
         narrow = sizes.inputs * sizes.kenyon_cells <= _LARGEST_MATRIX
         self._encode = self._encoder(model.expansion, narrow)
-        scales, numbers, inputs = self._scales, self._reader.numbers, self._row.inputs
-        standardise = jit.specialised(scale.standardise, scales, numbers, True, True, inputs)
-        run = jit.specialised(head.kernel(), parcel := self._job.parcel, 1, LEARN, True)
-        # In closures, since River's measure of memory walks into a compiled function and fails.
-        self._standardise = lambda learning: standardise(scales, numbers, learning, True, inputs)[1]
-        self._run = lambda outputs, mode, again: run(parcel, outputs, mode, again)
+        scaling = self._scales, self._reader.numbers, True, True, self._row.inputs
+        self._standardise = jit.specialised(scale.standardise, *scaling)
+        self._run = jit.specialised(head.kernel(), self._job.parcel, 1, LEARN, True)
         self._outcome = scale.UNCHANGED
         self._outputs_read = 0  # for the present row, so 0 if it has not been read
         self._backlog: list[tuple[bytes, float, list[float]]] = []  # rows, targets and answers
@@ -65,8 +63,7 @@ class OneRow:
         row, cells, coder = self._row, expansion.kenyon_cells, Coder(expansion)
         if narrow:
             arguments = row.inputs, dense_code.matrix_of(expansion), cells, row.cells, row.values
-            dense = jit.specialised(dense_code.encode, *arguments)
-            return lambda: dense(*arguments)
+            return partial(jit.specialised(dense_code.encode, *arguments), *arguments)
 
         def encode() -> None:
             row.cells[:], row.values[:] = coder.sparse(row.inputs)
@@ -101,13 +98,14 @@ class OneRow:
 
     def answer(self, learning: bool = False) -> list[float]:
         """The probabilities, or the predicted targets."""
-        outputs = self._head.out_features
+        row, outputs = self._row, self._head.out_features
         read, self._outputs_read = self._outputs_read, 0  # until it is done: Ctrl-C may fall
-        outcome = self._standardise(learning)
+        numbers = self._reader.numbers
+        outcome = self._standardise(self._scales, numbers, learning, True, row.inputs)[1]
         again = outcome == scale.UNCHANGED and outputs == read
         if not again:
             self._encode()
-        self._run(outputs, LEARN if learning else PREDICT, again)
+        self._run(self._job.parcel, outputs, LEARN if learning else PREDICT, again)
         self._outputs_read, self._outcome = outputs, outcome
         return self._means[:outputs].tolist()
 

@@ -1,12 +1,14 @@
 """Both estimators on a live stream: one row at a time, with threads, restarts and River."""
 
 import copy
+import gc
 import itertools
 import pickle
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType, ModuleType
 
 import joblib
 import numpy as np
@@ -245,6 +247,22 @@ def test_what_is_kept_is_bounded():
 @pytest.mark.parametrize("make", [classifier, regressor])
 def test_rivers_own_checks_pass(make):
     checks.check_estimator(make().to_river())
+
+
+@every_estimator
+def test_a_walk_that_measures_memory_stays_out_of_the_compiler(make, y):
+    model = make()
+    for row, target in zip(DICTS[:100], y, strict=False):
+        model.predict_one(row)
+        model.learn_one(row, target)
+    found, pending = {}, [model]
+    while pending:
+        part = pending.pop()
+        if id(part) not in found and not issubclass(type(part), type | ModuleType | FunctionType):
+            found[id(part)] = part
+            pending += gc.get_referents(part)
+    packages = {type(part).__module__.partition(".")[0] for part in found.values()}
+    assert "torch" in packages and not packages & {"numba", "llvmlite"}
 
 
 def test_river_pipelines_with_late_labels_get_the_right_names():
