@@ -85,7 +85,7 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def novelty(self, X: Any) -> np.ndarray:
         """The head's own score for unfamiliar rows. Higher is less familiar."""
-        return self._predict(X, lambda found: found.novelty.astype(np.float64))
+        return self._predict(X, lambda found: found.novelty.astype(np.float64), scored=False)
 
     def ood_score(self, X: Any) -> np.ndarray:
         """The recommended score for unfamiliar rows, from 0 to 1, as `Prediction.ood_score`."""
@@ -264,10 +264,14 @@ class FlyEstimator(BaseEstimator, ABC):
             )
 
     def _predict(
-        self, X: Any, read: Callable[[Prediction], np.ndarray], samples: int = SAMPLES
+        self,
+        X: Any,
+        read: Callable[[Prediction], np.ndarray],
+        samples: int = SAMPLES,
+        scored: bool = True,
     ) -> np.ndarray:
         return self._each_block(
-            X, lambda events: read(self._fitted().pipeline.predict(events, samples))
+            X, lambda events: read(self._fitted().pipeline.predict(events, samples, scored))
         )
 
     def _each_block(self, X: Any, function: Callable[[Events], np.ndarray]) -> np.ndarray:

@@ -105,7 +105,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         with self._turns:
-            numbers = self._predict(X, lambda found: found.labels)
+            numbers = self._predict(X, lambda found: found.labels, scored=False)
             places = np.argsort(class_labels.order(self._labels()))
             return self.classes_[places[numbers]]
 
@@ -168,7 +168,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
             return self._fitted().hits / self.n_samples_seen_
 
     def _means(self, X: Any) -> np.ndarray:
-        return self._predict(X, lambda found: found.probs)
+        return self._predict(X, lambda found: found.probs, scored=False)
 
     def _labels(self) -> list[Hashable]:
         """Those that the model has an output for, in the order of its outputs."""

@@ -84,7 +84,7 @@ def feed(
         while (have := sum(len(part.numbers) for part in parts)) < size:
             layout, events = next(blocks)
             parts.append(events)
-        events, ahead = stack(parts) if len(parts) > 1 else events, None
+        events, ahead = stack(parts), None
         if horizon > 1 and have > size:
             ahead, events = (layout, events.rows(slice(size, None))), events.rows(slice(size))
         here = slice(done, done + len(events.numbers))

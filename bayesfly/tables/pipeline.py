@@ -149,8 +149,8 @@ class Pipeline:
             if sketch is not None and sketch.targets is not None:
                 sketch.targets = head.target_moments()
 
-    def predict(self, events: Events, samples: int) -> Prediction:
-        return self.learner.predict(self.encoder.encode(events), samples)
+    def predict(self, events: Events, samples: int, scored: bool) -> Prediction:
+        return self.learner.trainer.predict_batch(self.encoder.encode(events), samples, scored)
 
     def ood_score(self, events: Events) -> np.ndarray:
         """A category that was never seen is as unfamiliar as new ones have been rare."""

@@ -148,7 +148,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     def _means(self, X: Any) -> np.ndarray:
         targets = self._fitted().pipeline.encoder.targets
-        means = self._predict(X, lambda found: found.mean)
+        means = self._predict(X, lambda found: found.mean, scored=False)
         return targets.restored(means.reshape(len(means), len(targets.centre)))
 
     def _shaped(self, columns: np.ndarray) -> np.ndarray:

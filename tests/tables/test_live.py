@@ -20,7 +20,9 @@ from river import checks, evaluate, metrics, preprocessing
 
 import bayesfly
 from bayesfly.inference.training.glimpse import Glimpse
+from bayesfly.inference.training.lane import Lane
 from bayesfly.models import FlyModel
+from bayesfly.models.sketch.inputs import InputSketch
 from bayesfly.tables import dense_code
 from tests.helpers import assert_same
 from tests.tables.streams import HEADS, answers, classifier, four_blobs, regressor, shop
@@ -56,6 +58,37 @@ def test_cuts_dicts_copies_and_checkpoints_change_nothing(make, y, tmp_path):
     np.testing.assert_array_equal(answers(cut, FRAME), answers(whole, FRAME))
     np.testing.assert_allclose(cut.ood_score(FRAME), whole.ood_score(FRAME), atol=1e-6)
     assert cut.n_samples_seen_ == cut.learner_.steps == len(y)
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+@pytest.mark.parametrize("categories", [False, True])
+def test_a_mean_field_heads_single_events_match_a_block_and_take_the_short_way(
+    categories, in_turn, monkeypatch
+):
+    frame, y = FRAME if categories else FRAME.select_dtypes("number"), MAKERS["mean-field"][1]
+    order = np.argsort(y, kind="stable") if in_turn else np.arange(len(y))
+    frame, y = frame.iloc[order], y[order]
+    whole, single = classifier("mean-field").partial_fit(frame, y), classifier("mean-field")
+    taken, learn = [], Lane.learn
+    monkeypatch.setattr(Lane, "learn", lambda *given: taken.append(learn(*given)) or taken[-1])
+    for row, label in zip(frame.to_dict("records"), y.tolist(), strict=True):
+        single.predict_one(row)
+        single.learn_one(row, label)
+    assert sum(taken) > (0 if in_turn else len(y) / 2)
+    assert single.online_accuracy_ == whole.online_accuracy_
+    np.testing.assert_array_equal(single.predict_proba(frame), whole.predict_proba(frame))
+    np.testing.assert_allclose(single.ood_score(frame), whole.ood_score(frame), atol=1e-6)
+
+
+@every_estimator
+def test_a_plain_prediction_equals_the_scored_one_and_leaves_the_sketch_alone(make, y, monkeypatch):
+    model = make().fit(FRAME, y)
+    pipeline, name = model._stream.pipeline, "mean" if y.dtype.kind == "f" else "probs"
+    events = next(pipeline.encoder.blocks(FRAME[:50]))
+    expected = getattr(pipeline.predict(events, 10, scored=True), name)
+    monkeypatch.setattr(InputSketch, "measure", None)
+    np.testing.assert_array_equal(getattr(pipeline.predict(events, 10, False), name), expected)
+    assert len(model.predict(FRAME[:5])) == 5
 
 
 @pytest.mark.parametrize("delay", [0, 5])

@@ -146,8 +146,13 @@ class PreparedModel:
         task: TaskKey,
         likelihood: Likelihood,
         raw: bool = False,
+        scored: bool = True,
     ) -> Prediction:
-        """The caller has the model's turn. ``raw`` leaves out all that the stream has to add."""
+        """The caller has the model's turn.
+
+        ``raw`` leaves out all that the stream has to add. Unless ``scored``, the rows are not held
+        against the sketch, which is enough for probabilities, labels, means and novelty.
+        """
         self.check(likelihood)
         categories = None
         if isinstance(x, Batch):
@@ -156,11 +161,11 @@ class PreparedModel:
         if self.structure.head is None or (shape == (1,) and self._trained_elsewhere()):
             likelihood.check_outputs(shape)
         parts: list[Fields | DeferredOutputs] = []
-        sketch = None if raw else self.record.sketch
+        sketch = self.record.sketch if scored and not raw else None
         scale, scorer = None, Scorer(sketch, self.reader.gain, len(rows))
         calibration = None if raw else self.calibration()
-        if sketch is not None and self.structure.head is None and len(shape) == 1:
-            calibration = sketch.conformal.calibration
+        if not raw and self.structure.head is None and len(shape) == 1 and self.record.sketch:
+            calibration = self.record.sketch.conformal.calibration
         for outputs in self._outputs(rows, shape, columns, samples, seed, task, scorer, categories):
             if isinstance(outputs, Outputs):
                 outputs = outputs._replace(calibration=calibration)

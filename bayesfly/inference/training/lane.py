@@ -37,6 +37,8 @@ class Lane:
         self._window, self._reader = state.rule.window, binding.prepared.reader
         self._coder, self._head = binding.prepared.coder, binding.prepared.structure.head
         self._scaler, self._stack = binding.prepared.scaler, cast(Stack, binding.stack)
+        expansion = binding.prepared.structure.expansion
+        self._has_categories = expansion is not None and expansion.category_inputs is not None
         self.scores = np.empty((1, 2))  # the latest step's loss and hit
 
     @staticmethod
@@ -69,7 +71,8 @@ class Lane:
         return DeferredPrediction(partial(state.likelihood.summarise, scorer.outputs), None, scorer)
 
     def _read(self, row: np.ndarray) -> Any:
-        return row if self._scaler.applied is None else self._reader.rows(row, None)
+        as_it_is = self._scaler.applied is None and not self._has_categories
+        return row if as_it_is else self._reader.rows(row, None)
 
     def _accept(self, x: Any, y: Any) -> np.ndarray | None:
         """The input as a new float32 row, if the sample is plainly clean."""

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
 from bayesfly.common.turns import Turns
@@ -159,9 +160,13 @@ class Trainer:
             engines, likelihood, task = self.engines(), self.state.likelihood, batch.task
             prepared = engines.binding.prepared
             x, categories = prepared.unpack(batch)
+            lane, y = self._lane, cast(np.ndarray, batch.y)
+            plain = clean and y.shape == (1,) and batch.weight is None and task is None
+            if plain and lane is not None and lane.learn(x, y[0]):
+                return lane.scores[:, 1].copy()
             try:
                 if clean:
-                    rows = Rows(x, cast(np.ndarray, batch.y), prepared.intake.shaped(x, task)[1])
+                    rows = Rows(x, y, prepared.intake.shaped(x, task)[1])
                 else:
                     rows = prepared.intake.pair(x, batch.y, True, task, likelihood)
                     rows = prepared.intake.clean(rows, likelihood)
@@ -268,6 +273,13 @@ class Trainer:
         with self.turns:
             prepared = self.engines().binding.prepared
             return prepared.predict_all(x, samples, seed, task, self.state.likelihood)
+
+    def predict_batch(self, batch: Batch, samples: int, scored: bool) -> Prediction:
+        """With the learner's seed. `PreparedModel.predict` says what ``scored`` is for."""
+        with self.turns:
+            prepared, state = self.engines().binding.prepared, self.state
+            seed = checks.draw_seed(state.settings.seed)
+            return prepared.predict(batch, samples, seed, None, state.likelihood, scored=scored)
 
     def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
         """How much each row's label would be worth having."""

@@ -50,7 +50,7 @@ class Field(NamedTuple):
         if category is not None and category.reading in _TAKE_ALL:
             return self
         kind, found = values.interpret(value)
-        if kind == MISSING:
+        if kind == MISSING or (quantity is not None and kind == quantity.kind == NUMBER):
             return self
         if declared and quantity is None and category is None:
             return Field(name, None, Column(name, CATEGORY, late, ALL))

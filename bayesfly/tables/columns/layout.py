@@ -140,6 +140,8 @@ def natural_order(column: Column | Field) -> tuple[list[Any], str]:
 
 def stack(blocks: Sequence[Events]) -> Events:
     """One block after another. Narrower ones are padded with missing numbers and empty slots."""
+    if len(blocks) == 1:
+        return blocks[0]
     parts = zip(*blocks, strict=True)
     return Events(*(padded(p, fill) for p, fill in zip(parts, (np.nan, 0, 0), strict=True)))
 

@@ -262,13 +262,13 @@ def extended(scales: np.ndarray, given: list[bool]) -> np.ndarray:
 def with_added(scales: np.ndarray, room: bool) -> np.ndarray:
     """With the ranges and the sentinels' flags that are due. Without ``room``, they are dropped."""
     new = []
-    for at in np.flatnonzero(scales["wanted"]):
+    for at in scales["wanted"].nonzero()[0]:
         own = scales[at]
         own["wanted"] = own["stay"] = 0
         if room and (scale := _range(own, scales)) is not None:
             own["ranges"] += 1
             new.append(scale)
-    for at in np.flatnonzero(scales["recurred"] >= _RECURS):
+    for at in (scales["recurred"] >= _RECURS).nonzero()[0]:
         own = scales[at]
         own["recurred"] = 0
         if room and not own["sentinels"][-1]:
