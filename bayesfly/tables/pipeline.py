@@ -150,7 +150,8 @@ class Pipeline:
                 sketch.targets = head.target_moments()
 
     def predict(self, events: Events, samples: int, scored: bool) -> Prediction:
-        return self.learner.trainer.predict_batch(self.encoder.encode(events), samples, scored)
+        batch, learner = self.encoder.encode(events), self.learner
+        return learner.trainer.predict(batch, samples, learner.seed, None, scored)
 
     def ood_score(self, events: Events) -> np.ndarray:
         """A category that was never seen is as unfamiliar as new ones have been rare."""

@@ -128,13 +128,19 @@ class PreparedModel:
         return own if named is None and isinstance(self.caller.model, MultiHead) else named
 
     def predict_all(
-        self, x: Any, samples: int, seed: int, task: TaskKey, likelihood: Likelihood
+        self,
+        x: Any,
+        samples: int,
+        seed: int,
+        task: TaskKey,
+        likelihood: Likelihood,
+        scored: bool = True,
     ) -> Prediction:
         """`predict` on rows, or on a loader."""
         return predict_all(
             x,
             lambda rows, own: self.predict(
-                rows, samples, seed, self.task_of(task, own), likelihood
+                rows, samples, seed, self.task_of(task, own), likelihood, scored=scored
             ),
         )
 

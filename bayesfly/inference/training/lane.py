@@ -37,8 +37,6 @@ class Lane:
         self._window, self._reader = state.rule.window, binding.prepared.reader
         self._coder, self._head = binding.prepared.coder, binding.prepared.structure.head
         self._scaler, self._stack = binding.prepared.scaler, cast(Stack, binding.stack)
-        expansion = binding.prepared.structure.expansion
-        self._has_categories = expansion is not None and expansion.category_inputs is not None
         self.scores = np.empty((1, 2))  # the latest step's loss and hit
 
     @staticmethod
@@ -62,17 +60,13 @@ class Lane:
         if (row := self._accept(x, y)) is None:
             return None
         state, head = self._state, self._head
-        scorer = StepScorer(self._binding.record, self._reader.gain, self._read(row))
+        scorer = StepScorer(self._binding.record, self._reader.gain, self._reader.rows(row, None))
         calibration = None if head is None else head.calibration()
         if not self._learn(row, y):
             return None
         draws = self._workspace.outputs()
         scorer.outputs = Outputs(draws, stochastic=state.rule.bayesian, calibration=calibration)
         return DeferredPrediction(partial(state.likelihood.summarise, scorer.outputs), None, scorer)
-
-    def _read(self, row: np.ndarray) -> Any:
-        as_it_is = self._scaler.applied is None and not self._has_categories
-        return row if as_it_is else self._reader.rows(row, None)
 
     def _accept(self, x: Any, y: Any) -> np.ndarray | None:
         """The input as a new float32 row, if the sample is plainly clean."""
@@ -104,6 +98,6 @@ class Lane:
         if state.rehearsal is not None:
             state.rehearsal.note(row, y, self._window)
         self._scaler.observe_one(row, y)
-        row, gain = self._read(row), self._reader.gain
+        row, gain = cast(np.ndarray, self._reader.rows(row, None)), self._reader.gain
         record.sketch_queue.add(Lesson(row, y, self._classes, self._window, probs, gain, False))
         return True

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
 from bayesfly.common.turns import Turns
@@ -269,17 +268,12 @@ class Trainer:
         summarise = partial(before.summarise, outputs)
         return DeferredPrediction(summarise, outputs.interval_scale, scorer)
 
-    def predict(self, x: Any, samples: int, seed: int, task: TaskKey) -> Prediction:
+    def predict(
+        self, x: Any, samples: int, seed: int, task: TaskKey, scored: bool = True
+    ) -> Prediction:
         with self.turns:
             prepared = self.engines().binding.prepared
-            return prepared.predict_all(x, samples, seed, task, self.state.likelihood)
-
-    def predict_batch(self, batch: Batch, samples: int, scored: bool) -> Prediction:
-        """With the learner's seed. `PreparedModel.predict` says what ``scored`` is for."""
-        with self.turns:
-            prepared, state = self.engines().binding.prepared, self.state
-            seed = checks.draw_seed(state.settings.seed)
-            return prepared.predict(batch, samples, seed, None, state.likelihood, scored=scored)
+            return prepared.predict_all(x, samples, seed, task, self.state.likelihood, scored)
 
     def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
         """How much each row's label would be worth having."""
