@@ -1,1 +1,1 @@
-"""The papers' experiments. Run each from a checkout, as ``python -m evaluation.<name>``."""
+"""The experiments. Run each from a checkout, as ``python -m evaluation.<subject>.<name>``."""

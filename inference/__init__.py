@@ -1,1 +1,1 @@
-"""Measurements of rules and engines. Run each as ``python -m inference.<name>``."""
+"""Measurements of the package. Run each as ``python -m inference.<subject>.<name>``."""

@@ -8,7 +8,7 @@ import pandas as pd
 
 import bayesfly
 from bayesfly.evaluation import expected_calibration_error
-from evaluation import report, sweep
+from evaluation.common import report, sweep
 from evaluation.drift import streams
 from evaluation.drift.streams import CLASSES, REGRESSION, SETTLING, Stream
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import bayesfly
-from evaluation import report, sweep
+from evaluation.common import report, sweep
 from evaluation.drift import batches, peers, streams
 from evaluation.drift.streams import CLASSES, LATE, REGRESSION, SETTLING
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from evaluation import sweep
+from evaluation.common import sweep
 from evaluation.drift import streams
 
 STORED = Path(__file__).parents[1] / "results" / "drift_peers.json"

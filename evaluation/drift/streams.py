@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesfly.evaluation import expected_calibration_error
-from evaluation import files
+from evaluation.common import files
 
 ROWS = 20_000
 NUMERIC = ("electricity", "weather", "outdoor")

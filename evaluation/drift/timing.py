@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 import bayesfly
-from evaluation import report, sweep
+from evaluation.common import report, sweep
 from evaluation.drift import peers, streams
 
 STREAMS = ("weather", "electricity")

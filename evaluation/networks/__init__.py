@@ -1,1 +1,1 @@
-"""Whether the uncertainty of networks holds at default settings."""
+"""Networks at default settings: the package's own, converted ones, and those trained elsewhere."""

@@ -13,7 +13,8 @@ from torch import nn
 
 import bayesfly
 from bayesfly import data, evaluation, models
-from evaluation import converted, files, report, sweep, unfamiliar
+from evaluation.common import files, report, sweep, unfamiliar
+from evaluation.networks import converted
 from models.mesu_paper import plain_mlp
 
 ANGLE, EPOCHS, RATES = 60.0, 2, (1e-4, 3e-4, 1e-3)

@@ -5,7 +5,7 @@ import re
 import sys
 
 import bayesfly
-from evaluation.trials import catalogue, runner
+from evaluation.trials import registry, runner
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--list", action="store_true", help="print the names, and run nothing")
     parser.add_argument("--verbose", action="store_true", help="also print the trials that pass")
     options = parser.parse_args(arguments)
-    names = [name for name in catalogue.trials() if re.search(options.match, name)]
+    names = [name for name in registry.trials() if re.search(options.match, name)]
     if not names:
         parser.error(f"no trial's name matches {options.match!r}")
     if options.list:
@@ -24,7 +24,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     print(f"{len(names) * len(options.seeds):,} trials of {bayesfly.__path__[0]}", flush=True)
     results = []
-    for result in runner.run(catalogue.trials, names, options.seeds):
+    for result in runner.run(registry.trials, names, options.seeds):
         results.append(result)
         if result.failure or options.verbose:
             print(result, flush=True)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from evaluation.trials.oracles import OracleError
 
 Trial = Callable[[int], object]  # takes a seed, and raises to fail
-Catalogue = Callable[[], Mapping[str, Trial]]
+Registry = Callable[[], Mapping[str, Trial]]
 
 
 class Result(NamedTuple):
@@ -30,9 +30,9 @@ class Result(NamedTuple):
         )
 
 
-def attempt(catalogue: Catalogue, name: str, seed: int) -> Result:
+def attempt(registry: Registry, name: str, seed: int) -> Result:
     """One trial in this process. Any exception fails it, and so does an arithmetic warning."""
-    trial, failure, start = catalogue()[name], None, time.process_time()
+    trial, failure, start = registry()[name], None, time.process_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", RuntimeWarning)
@@ -47,14 +47,14 @@ def attempt(catalogue: Catalogue, name: str, seed: int) -> Result:
     return Result(name, seed, failure, time.process_time() - start)
 
 
-def run(catalogue: Catalogue, names: Sequence[str], seeds: Sequence[int]) -> Iterator[Result]:
-    """Each result as it comes. ``catalogue`` has to be a function that can be imported."""
+def run(registry: Registry, names: Sequence[str], seeds: Sequence[int]) -> Iterator[Result]:
+    """Each result as it comes. ``registry`` has to be a function that can be imported."""
     waiting = deque((name, seed) for seed in seeds for name in names)
     while waiting:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
             try:
                 while waiting:
                     name, seed = waiting.popleft()
-                    yield worker.submit(attempt, catalogue, name, seed).result()
+                    yield worker.submit(attempt, registry, name, seed).result()
             except BrokenProcessPool:
                 yield Result(name, seed, "the interpreter crashed")

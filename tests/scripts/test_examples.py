@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 from torchvision.transforms.functional import to_tensor
 
-from evaluation.images import paint
+from evaluation.common.images import paint
 from examples import backbone_with_fly_head as folders
 from tests.helpers import ROOT, python
 

@@ -5,43 +5,52 @@ import re
 
 import pytest
 
-from evaluation import permuted_mnist, sweep
+from evaluation.common import sweep
+from evaluation.mesu_paper import permuted_mnist
 from tests.helpers import ROOT, python
 
 # For each script: a report that it writes, and the number of rows in that report's tables. Then one
 # figure that shows that it did its work: its row and column, and the range in which it has to lie.
 SCRIPTS = {
-    "evaluation.permuted_mnist --seeds 1 --methods mesu si": ("permuted_mnist", 2, (0, 4, 85, 95)),
-    "evaluation.defaults --seeds 1": ("defaults", 7, (0, 3, 55, 90)),
-    "evaluation.heads_mnist --seeds 1": ("heads_mnist", 8, (0, 3, 78, 92)),
-    "evaluation.heads_cifar --seeds 1": ("heads_cifar", 6, (3, 2, 90, 100)),
-    "evaluation.fly_rules": ("fly_rules", 5, (0, 4, 45, 70)),
-    "evaluation.odours --seeds 1": ("odours", 7, (5, 1, 50, 80)),
-    "evaluation.few_labels --seeds 1": ("few_labels", 2, (0, 1, 55, 80)),
-    "evaluation.long_training": ("long_training", 2, (0, 1, 50, 95)),
-    "evaluation.window": ("window", 1, (0, 2, 11, 40)),
-    "evaluation.window --best": ("window_best", 1, (0, 2, 70, 92)),
-    "evaluation.animals --seeds 1": ("animals", 2, (0, 1, 35, 100)),
-    "evaluation.cifar_tasks": ("cifar_tasks", 1, (0, 1, 5, 70)),
-    "evaluation.extract vtab": ("extract", 2, (0, 2, 432, 432)),
-    "evaluation.image_classes --seeds 1": ("image_classes_cifar100", 8, (7, 5, 75, 95)),
-    "evaluation.plasticity": ("plasticity", 14, (0, 5, 30, 45)),
-    "evaluation.supplement --parts plasticity": (
+    "evaluation.mesu_paper.permuted_mnist --seeds 1 --methods mesu si": (
+        "permuted_mnist",
+        2,
+        (0, 4, 85, 95),
+    ),
+    "evaluation.networks.defaults --seeds 1": ("defaults", 7, (0, 3, 55, 90)),
+    "evaluation.heads.mnist --seeds 1": ("heads_mnist", 8, (0, 3, 78, 92)),
+    "evaluation.heads.cifar --seeds 1": ("heads_cifar", 6, (3, 2, 90, 100)),
+    "evaluation.heads.rules": ("fly_rules", 5, (0, 4, 45, 70)),
+    "evaluation.fly_paper.odours --seeds 1": ("odours", 7, (5, 1, 50, 80)),
+    "evaluation.uncertainty.few_labels --seeds 1": ("few_labels", 2, (0, 1, 55, 80)),
+    "evaluation.mesu_paper.long_training": ("long_training", 2, (0, 1, 50, 95)),
+    "evaluation.mesu_paper.window": ("window", 1, (0, 2, 11, 40)),
+    "evaluation.mesu_paper.window --best": ("window_best", 1, (0, 2, 70, 92)),
+    "evaluation.mesu_paper.animals --seeds 1": ("animals", 2, (0, 1, 35, 100)),
+    "evaluation.mesu_paper.cifar_tasks": ("cifar_tasks", 1, (0, 1, 5, 70)),
+    "evaluation.fly_paper.extract vtab": ("extract", 2, (0, 2, 432, 432)),
+    "evaluation.fly_paper.image_classes --seeds 1": ("image_classes_cifar100", 8, (7, 5, 75, 95)),
+    "evaluation.fly_paper.plasticity": ("plasticity", 14, (0, 5, 30, 45)),
+    "evaluation.fly_paper.supplement --parts plasticity": (
         "supplement_plasticity_cifar100",
         6,
         (1, 2, 30, 50),
     ),
-    "evaluation.supplement --parts multilayer": (
+    "evaluation.fly_paper.supplement --parts multilayer": (
         "supplement_multilayer_cifar100",
         7,
         (2, 1, 25, 45),
     ),
-    "evaluation.supplement --parts imbalance": ("supplement_imbalance_cifar100", 2, (0, 9, 70, 90)),
-    "inference.speed": ("speed_mesu", 7, (1, 2, 1, 1)),
-    "inference.memory": ("memory", 4, (0, 1, 100, 10_000)),
-    "inference.endurance": ("endurance", 5, (4, 1, 2, 8)),
-    "inference.checkpoint_faults": ("checkpoint_faults", 3, (1, 1, 4, 4)),
-    "inference.posterior_quality": ("posterior_quality", 8, (6, 5, 85, 93)),
+    "evaluation.fly_paper.supplement --parts imbalance": (
+        "supplement_imbalance_cifar100",
+        2,
+        (0, 9, 70, 90),
+    ),
+    "inference.speed.__main__": ("speed_mesu", 7, (1, 2, 1, 1)),
+    "inference.robustness.memory": ("memory", 4, (0, 1, 100, 10_000)),
+    "inference.robustness.endurance": ("endurance", 5, (4, 1, 2, 8)),
+    "inference.robustness.checkpoint_faults": ("checkpoint_faults", 3, (1, 1, 4, 4)),
+    "inference.quality.posterior": ("posterior_quality", 8, (6, 5, 85, 93)),
 }
 
 
@@ -62,7 +71,9 @@ def test_a_tiny_run_reports_a_sound_figure(command, tmp_path):
 
 
 def test_the_service_learns_every_label_once_across_a_restart(tmp_path):
-    sent, learned, waiting, _ = tiny_table("inference.service_load", "service_load", tmp_path)
+    sent, learned, waiting, _ = tiny_table(
+        "inference.robustness.service_load", "service_load", tmp_path
+    )
     assert sent[1] == learned[1] != " 0, 0, 0 " and int(waiting[1]) == 0
 
 
@@ -89,7 +100,7 @@ def test_no_script_is_left_out():
     scripts = [p for p in files if p.stem == "__main__" or '"__main__"' in p.read_text("utf-8")]
     tests = "".join(path.read_text("utf-8") for path in (ROOT / "tests/scripts").glob("*.py"))
     names = {p.parent.name if p.stem == "__main__" else p.stem for p in scripts}
-    named = re.findall(r"(?:evaluation|inference)(?:\.| import )([\w, ]+)", tests)
+    named = re.findall(r"(?:evaluation|inference)\.([\w,. ]+)", tests)
     assert len(names) > 20 and names <= set(re.findall(r"\w+", " ".join(named)))
 
 
@@ -117,7 +128,7 @@ def test_a_sweep_keeps_what_finished_and_resumes(tmp_path):
 def test_two_dask_workers_give_the_results_of_one_process(tmp_path):
     command = [
         "-m",
-        "evaluation.permuted_mnist",
+        "evaluation.mesu_paper.permuted_mnist",
         "--tiny",
         "--methods",
         "mesu",

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from evaluation import backbones, extract, image_classes, images
+from evaluation.common import backbones, images
+from evaluation.fly_paper import extract, image_classes
 
 BIRDS = [f"{number:03}.Bird_{number}" for number in range(1, 11)]
 

@@ -4,7 +4,9 @@ import gzip
 
 import numpy as np
 
-from evaluation import replay, text, uncertainty, unfamiliar
+from evaluation.common import text, unfamiliar
+from evaluation.replay import comparison
+from evaluation.uncertainty import ood
 
 
 def cells(path, *start):
@@ -15,7 +17,7 @@ def cells(path, *start):
 
 def test_ood_score_tells_garments_from_digits(tmp_path):
     parts = ["--parts", "MLP", "baselines"]
-    uncertainty.main(["--tiny", "--seeds", "1", "--out", str(tmp_path), *parts])
+    ood.main(["--tiny", "--seeds", "1", "--out", str(tmp_path), *parts])
     table = tmp_path / "uncertainty.md"
     assert float(cells(table, "MLP: `ood_score`")[0]) > 0.95
     assert float(cells(table, "nearest neighbour")[0]) > 0.9
@@ -29,13 +31,13 @@ def test_both_sides_of_a_pair_have_the_same_black_and_white(tmp_path):
 
 
 def test_replay_beats_naive_training(tmp_path):
-    replay.main(["--tiny", "--seeds", "1", "--out", str(tmp_path)])
+    comparison.main(["--tiny", "--seeds", "1", "--out", str(tmp_path)])
     naive, gaussian = (
         float(cells(tmp_path / "replay.md", "MNIST, a class at a time", "MLP", method)[1])
         for method in ("naive", "gaussian")
     )
     assert gaussian > naive + 20
-    assert float(cells(tmp_path / "replay_front.md", "MNIST", "random convolutions")[0]) > 75
+    assert float(cells(tmp_path / "replay_encoder.md", "MNIST", "random convolutions")[0]) > 75
 
 
 def test_messages_are_read_with_their_quotes_and_line_breaks(tmp_path, monkeypatch):

@@ -5,8 +5,11 @@ import re
 import pytest
 
 import bayesfly
-from evaluation import cifar_tasks, converted, images
-from evaluation.networks import absent_classes, alarms, intervals, posterior, sets
+from evaluation.common import images
+from evaluation.mesu_paper import cifar_tasks
+from evaluation.networks import converted, posterior
+from evaluation.replay import absent_classes
+from evaluation.uncertainty import alarms, intervals, sets
 from tests.helpers import assert_same, weights
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from inference import peers, speed, startup
+from inference.speed import __main__ as speed
+from inference.speed import peers, startup
 
 
 def figures(path):

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from evaluation.trials import __main__ as command
-from evaluation.trials import catalogue, oracles, runner
+from evaluation.trials import oracles, registry, runner
 from evaluation.trials.tables import (
     accuracy,
     calibration,
@@ -160,7 +160,7 @@ def test_a_trial_passes_the_sound_learner_and_fails_the_faulty_one(run, kind, fa
         run(Subject("faulty", kind, regression=sound is Line), 0)
 
 
-def little_catalogue():
+def little_registry():
     return {
         "passes": abs,
         "fails": lambda seed: oracles.require(False, f"measured {seed}"),
@@ -172,7 +172,7 @@ def little_catalogue():
 
 
 def test_the_command_reports_every_failure_and_outlives_a_crash(monkeypatch, capsys):
-    monkeypatch.setattr(catalogue, "trials", little_catalogue)
+    monkeypatch.setattr(registry, "trials", little_registry)
     assert command.main(["--seeds", "7", "--verbose"]) == 1
     lines = capsys.readouterr().out.splitlines()[1:]
     expected = [
@@ -188,11 +188,11 @@ def test_the_command_reports_every_failure_and_outlives_a_crash(monkeypatch, cap
 
 
 def test_the_command_runs_only_the_trials_that_match(monkeypatch, capsys):
-    def run(catalogue, names, seeds):
+    def run(registry, names, seeds):
         return (result for name in names for result in map(partial(attempt, name), seeds))
 
-    attempt = partial(runner.attempt, little_catalogue)
-    monkeypatch.setattr(catalogue, "trials", little_catalogue)
+    attempt = partial(runner.attempt, little_registry)
+    monkeypatch.setattr(registry, "trials", little_registry)
     monkeypatch.setattr(runner, "run", run)
     assert command.main(["-k", "pass|follow"]) == 0
     assert "0 failed and 10 passed" in capsys.readouterr().out

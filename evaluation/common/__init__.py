@@ -1,0 +1,1 @@
+"""What the experiments share: their data, their sweeps and their reports."""

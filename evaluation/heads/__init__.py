@@ -1,0 +1,1 @@
+"""The fly model's heads, beside each other and beside simpler learners."""

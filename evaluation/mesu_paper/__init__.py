@@ -1,0 +1,1 @@
+"""The MESU paper's experiments."""

@@ -1,0 +1,1 @@
+"""Classes that come in turn, with replay and without."""

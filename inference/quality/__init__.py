@@ -1,0 +1,1 @@
+"""How near the learned posterior is to the exact one."""

@@ -1,0 +1,1 @@
+"""Long streams, load, signals and damaged files."""

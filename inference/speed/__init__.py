@@ -1,0 +1,1 @@
+"""Times and their ratios. ``python -m inference.speed`` runs the main ones."""
