@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from bayesfly.tables.classifier import FlyClassifier
     from bayesfly.tables.regressor import FlyRegressor
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FitResult",
@@ -43,5 +43,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in ("FlyClassifier", "FlyRegressor"):  # on demand, since they load scikit-learn
-        return getattr(importlib.import_module("bayesfly.estimator"), name)
+        module = importlib.import_module(f"bayesfly.tables.{name.removeprefix('Fly').lower()}")
+        return getattr(module, name)
     raise AttributeError(f"module 'bayesfly' has no attribute {name!r}")

@@ -11,11 +11,11 @@ from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.inference import Learner, predict
-from bayesfly.inference.replay.catalogue import REPLAYS
-from bayesfly.inference.rules.catalogue import RULES
-from bayesfly.likelihoods.catalogue import LIKELIHOODS
+from bayesfly.inference.replay.registry import REPLAYS
+from bayesfly.inference.rules.registry import RULES
+from bayesfly.likelihoods.registry import LIKELIHOODS
 from bayesfly.models import BayesianMLP, FlyModel
-from bayesfly.models.heads.catalogue import HEADS
+from bayesfly.models.heads.registry import HEADS
 
 _ROWS, _MANY_ROWS, _LIVE_STEPS, _CELLS = 48, 400, 3, 256
 # The encoder has a form for tables, for images, for wide and for very wide rows.
@@ -35,7 +35,7 @@ def compile_kernels(rules: Sequence[str] | None = None) -> Path:
     Raises:
         OSError: If the folder cannot be written to, so that nothing would be kept.
     """
-    from bayesfly.common import jit
+    from bayesfly.kernels.compiler import jit
 
     names = [rules] if isinstance(rules, str) else list(RULES if rules is None else rules)
     fusable = [name for name in names if RULES[checks.one_of("rule", name, RULES)].fusable]
@@ -88,7 +88,8 @@ def _compile_heads() -> None:
 
 
 def _compile_estimators() -> None:
-    from bayesfly.estimator import FlyClassifier, FlyRegressor
+    from bayesfly.tables.classifier import FlyClassifier
+    from bayesfly.tables.regressor import FlyRegressor
 
     x, y = _rows(8, _MANY_ROWS)
     for kind, head in itertools.product((FlyClassifier, FlyRegressor), ("adaptive", "full")):

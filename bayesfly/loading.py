@@ -7,10 +7,10 @@ from torch import nn
 
 from bayesfly.inference.checkpoint import container, snapshot, subclasses
 from bayesfly.inference.prepared.calling import unwrapped
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
-from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods import registry as likelihoods
 
 
 def load(
@@ -63,7 +63,8 @@ def load(
 def _base(contents: dict[str, Any]) -> type:
     if contents["kind"] == "learner":
         return Learner
-    from bayesfly.estimator import FlyClassifier, FlyRegressor
+    from bayesfly.tables.classifier import FlyClassifier
+    from bayesfly.tables.regressor import FlyRegressor
 
     kinds = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
     return kinds[contents["estimator"].get("class", "FlyClassifier")]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bayesfly import __main__ as command
-from bayesfly.common import jit
 from bayesfly.compiling import compile_kernels
+from bayesfly.kernels.compiler import jit
 from tests.helpers import python
 
 # Other sizes and options than those that the kernels were compiled on.

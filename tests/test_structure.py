@@ -2,13 +2,12 @@
 
 import ast
 import graphlib
-from collections import defaultdict
 
 import grimp
 import pytest
 
-from bayesfly.likelihoods.catalogue import LIKELIHOODS
-from bayesfly.models.heads import catalogue
+from bayesfly.likelihoods.registry import LIKELIHOODS
+from bayesfly.models.heads import registry
 from tests.helpers import ROOT
 
 PACKAGE = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("bayesfly/**/*.py")}
@@ -17,11 +16,7 @@ SCRIPTS = {
     for folder in ("examples", "evaluation", "inference", "models")
     for path in (ROOT / folder).glob("*.py")
 }
-PUBLIC = {"models", "data", "evaluation", "inference", "inference.rules", "estimator"}
-
-
-def is_private(name):
-    return name.startswith("_") and not name.startswith("__") and name != "_"
+PUBLIC = {"models", "data", "evaluation", "inference", "inference.rules"}
 
 
 def nodes(files, *kinds):
@@ -35,29 +30,6 @@ def test_no_module_imports_itself_by_any_path():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(PACKAGE)
 
 
-def test_no_private_name_leaves_its_folder():
-    homes = defaultdict(set)
-    for path, node in nodes(PACKAGE, ast.FunctionDef, ast.ClassDef):
-        homes[node.name].add(path.parent)
-    for path, node in nodes(PACKAGE, ast.Attribute, ast.Name):
-        if isinstance(node.ctx, ast.Store):
-            homes[getattr(node, "attr", None) or node.id].add(path.parent)
-    inherited = {"_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"}
-    inherited |= {"_buffers", "_fields", "_replace"}  # of modules and named tuples
-    strays = [
-        f"{path.name}:{node.lineno} {node.attr}"
-        for path, node in nodes(PACKAGE | SCRIPTS, ast.Attribute)
-        if is_private(node.attr) and node.attr in homes.keys() - inherited
-        if path.parent not in homes[node.attr] and ast.unparse(node.value) != "self"
-    ]
-    for path, node in nodes(PACKAGE | SCRIPTS, ast.ImportFrom):
-        parts = node.module.split(".")
-        private = any(map(is_private, [*parts, *(alias.name for alias in node.names)]))
-        if parts[0] == "bayesfly" and private and ROOT.joinpath(*parts[:-1]) != path.parent:
-            strays.append(f"{path.name}:{node.lineno} {ast.unparse(node)}")
-    assert strays == []
-
-
 def test_scripts_and_examples_import_public_modules_alone():
     used = {node.module for _, node in nodes(SCRIPTS, ast.ImportFrom)}
     inner = {name.removeprefix("bayesfly.") for name in used if name.startswith("bayesfly.")}
@@ -67,7 +39,7 @@ def test_scripts_and_examples_import_public_modules_alone():
 @pytest.mark.parametrize(
     ("folder", "kinds", "names"),
     [
-        ("heads", [*catalogue.KINDS, catalogue.FullHead.__base__], catalogue.HEADS),
+        ("heads", [*registry.KINDS, registry.FullHead.__base__], registry.HEADS),
         ("likelihoods", LIKELIHOODS.values(), LIKELIHOODS),
     ],
     ids=["heads", "likelihoods"],

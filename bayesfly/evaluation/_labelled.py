@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.common.numerics import IGNORED
 from bayesfly.evaluation._arrays import joined
-from bayesfly.likelihoods.prediction import IGNORED
 
 
 def probs_and_targets(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -36,16 +36,16 @@ class Likelihood:
     """
 
     name: ClassVar[str] = "likelihood"
-    fusable: ClassVar[bool] = False  # whether `kernel` names its loss in the fused engine
-    needs_standard_targets: ClassVar[bool] = False
-    reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
-    shift_invariant: ClassVar[bool] = False  # whether only the logits' differences count
+    _fusable: ClassVar[bool] = False  # whether `_kernel` names its loss in the fused engine
+    _needs_standard_targets: ClassVar[bool] = False
+    _reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
+    _shift_invariant: ClassVar[bool] = False  # whether only the logits' differences count
     state: np.ndarray = np.zeros(0)
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
         cls.name = own.get("name", cls.__name__)
-        cls.fusable = own.get("fusable", False)  # a promise about one formula
+        cls._fusable = own.get("_fusable", False)  # a promise about one formula
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The distribution of the targets, given the model's outputs, (..., outputs)."""
@@ -60,21 +60,21 @@ class Likelihood:
         log_probs = self.distribution(outputs).log_prob(y)
         return -log_probs.reshape(*outputs.shape[:2], -1).sum(2)
 
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _score(self, outputs: Tensor, y: Tensor) -> Tensor:
         # The predictive distribution's summed loss, and its hits or NaN.
         loss = (math.log(len(outputs)) - (-self.nll(outputs, y)).logsumexp(0)).sum()
         return torch.stack([loss, torch.full_like(loss, math.nan)])
 
-    def check_outputs(self, outputs: Shape) -> None:
+    def _check_outputs(self, outputs: Shape) -> None:
         # Refuse a model whose output for one row, of this shape, cannot describe a target.
         return
 
-    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+    def _shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
         # `y` with one target a row, not copied. `outputs` is the shape of one row's output.
         found = self.distribution(torch.ones(1, *outputs))
         return reshaped(y, (*found.batch_shape, *found.event_shape)[1:])
 
-    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+    def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         # A block that engines can trust, or a BadRowError at its first fault.
         y = inputs.clean_numbers(y, dtype, "target")
         support = self.distribution(torch.ones(1, *outputs)).support
@@ -86,85 +86,85 @@ class Likelihood:
             raise BadRowError(row, f"has the target {target}, which {self.name} cannot produce")
         return y
 
-    def class_numbers(self, y: np.ndarray) -> np.ndarray | None:
+    def _class_numbers(self, y: np.ndarray) -> np.ndarray | None:
         # Clean targets as class numbers, negative where they are soft. None if they are no classes.
         return None
 
-    def positions(self, y: Tensor) -> int:
+    def _positions(self, y: Tensor) -> int:
         # The pixels or tokens of a row, over which a rule that descends a mean loss averages too.
         return math.prod(y.shape[1:]) if y.ndim > 2 else 1
 
-    def summarise(self, outputs: Outputs) -> Fields:
+    def _summarise(self, outputs: Outputs) -> Fields:
         # The fields of a prediction, by the law of total variance.
         found = self.distribution(torch.from_numpy(outputs.draws).double())
         means, variances = found.mean.numpy(), found.variance.numpy()
         return moment_fields(means.mean(0), variances.mean(0), variance_of_draws(means))
 
-    def doubt(self, prediction: Prediction) -> np.ndarray:
+    def _label_value(self, prediction: Prediction) -> np.ndarray:
         # How much each row's target would be worth having, (n,).
         return prediction.novelty
 
-    def test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
+    def _test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
         # R^2, over blocks of predictions and their targets.
         y = np.concatenate([t.reshape(-1, t.shape[1] if t.ndim == 2 else 1) for _, t in tested])
         mean = np.concatenate([found.mean.ravel() for found, _ in tested]).reshape(y.shape)
         return float(1 - np.mean((mean - y) ** 2) / y.var(axis=0).mean())
 
-    def kernel(self, y: np.ndarray) -> str:
+    def _kernel(self, y: np.ndarray) -> str:
         # The name of the loss in the fused engine, for these clean targets.
         return self.name
 
-    def begin(self, y: np.ndarray, outputs: Shape) -> None:
+    def _begin(self, y: np.ndarray, outputs: Shape) -> None:
         # Make the state ready for a clean block that is about to be learned.
         return
 
     @contextmanager
-    def on_device(self, device: torch.device) -> Iterator[None]:
+    def _on_device(self, device: torch.device) -> Iterator[None]:
         # Keep the state on the device for a block of steps, so that no step has to synchronise.
         yield
 
-    def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
+    def _observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
         # Update the state after a step, unless that step overflowed.
         return
 
     @property
-    def estimates_errors(self) -> bool:
+    def _estimates_errors(self) -> bool:
         # Whether the state follows the model's errors, and so must not see a learned row again.
         return False
 
-    def standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
-        # If it `estimates_errors`: their sizes in predictive deviations, (rows, outputs).
+    def _standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # If it `_estimates_errors`: their sizes in predictive deviations, (rows, outputs).
         raise NotImplementedError
 
     @contextmanager
-    def holding_state(self) -> Iterator[None]:
+    def _holding_state(self) -> Iterator[None]:
         # Leave the state as it is, for a block of rows that the model has learned before.
         yield
 
-    def refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
-        # If it `estimates_errors`: take the state from blocks of predictions and their targets,
+    def _refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
+        # If it `_estimates_errors`: take the state from blocks of predictions and their targets,
         # which were not learned. Returns their standard errors under the new state, flat.
         raise NotImplementedError
 
-    def in_units(self, gain: np.ndarray) -> AbstractContextManager[None]:
-        # If it `needs_standard_targets`: hold the state for targets times these powers of two.
+    def _in_units(self, gain: np.ndarray) -> AbstractContextManager[None]:
+        # If it `_needs_standard_targets`: hold the state for targets times these powers of two.
         raise ValueError(
             f"this model has learned real targets, and scales its outputs for them. It cannot go "
             f"on under the likelihood {self.name!r}"
         )
 
-    def restart(self, gain: np.ndarray) -> None:
+    def _restart(self, gain: np.ndarray) -> None:
         # Drop what the state has estimated, since the outputs' scale has changed to this.
         return
 
-    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
         # A random direction in the outputs, of mean 0, whose covariance is the loss's curvature.
         with torch.enable_grad():
             leaf = outputs.clone().requires_grad_()
             found = self.distribution(leaf)
             return torch.autograd.grad(found.log_prob(found.sample()).sum(), leaf)[0]
 
-    def frozen(self) -> Self:
+    def _snapshot(self) -> Self:
         # The likelihood as it is now, which later steps leave alone.
         if not len(self.state):
             return self

@@ -9,11 +9,12 @@ from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
 from bayesfly.common.inputs import Shape
+from bayesfly.common.numerics import IGNORED
 from bayesfly.likelihoods import labels
 from bayesfly.likelihoods.base import Likelihood, reshaped
 from bayesfly.likelihoods.entropy import decompose
 from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.likelihoods.prediction import IGNORED, Fields, Prediction
+from bayesfly.likelihoods.prediction import Fields, Prediction
 
 
 class Bernoulli(Likelihood):
@@ -24,8 +25,8 @@ class Bernoulli(Likelihood):
     """
 
     name = "bernoulli"
-    fusable = True
-    reads_logits = True
+    _fusable = True
+    _reads_logits = True
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         return distributions.Bernoulli(logits=outputs)
@@ -33,19 +34,19 @@ class Bernoulli(Likelihood):
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         return _cross_entropy(logsigmoid(outputs), logsigmoid(-outputs), y).flatten(2).sum(2)
 
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _score(self, outputs: Tensor, y: Tensor) -> Tensor:
         yes, no = (logsigmoid(z).logsumexp(0) - math.log(len(z)) for z in (outputs, -outputs))
         given = y != IGNORED
         found = torch.stack([_cross_entropy(yes, no, y), ((yes > no) == (y > 0.5)) & given])
         return (found.flatten(2).sum(2) / given.flatten(1).sum(1).clamp_min(1)).sum(1)
 
-    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+    def _shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
         return reshaped(y, outputs)
 
-    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+    def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         return labels.clean_bits(y, dtype)
 
-    def summarise(self, outputs: Outputs) -> Fields:
+    def _summarise(self, outputs: Outputs) -> Fields:
         samples, *shape = outputs.draws.shape
         logits = outputs.draws.reshape(samples, -1)
         probs, parts = decompose(np.stack([np.zeros_like(logits), logits], 2), outputs.draw_weights)
@@ -56,10 +57,10 @@ class Bernoulli(Likelihood):
         fields = {k: v.reshape(shape) for k, v in (fields | {"probs": probs[:, 1]}).items()}
         return fields | {"novelty": novelty.reshape(shape).mean(tuple(range(1, len(shape))))}
 
-    def doubt(self, prediction: Prediction) -> np.ndarray:
+    def _label_value(self, prediction: Prediction) -> np.ndarray:
         return prediction.total.reshape(len(prediction), -1).mean(1)
 
-    def test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
+    def _test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
         hits = [(found.labels.reshape(y.shape) == (y > 0.5))[y != IGNORED] for found, y in tested]
         return float(np.concatenate(hits).mean())
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, distributions
 
 from bayesfly.common.inputs import BadInputError, Shape
+from bayesfly.common.numerics import IGNORED, LEAST_PROBABILITY
 from bayesfly.likelihoods import labels
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.entropy import Uncertainty, decompose
 from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.likelihoods.prediction import IGNORED, Fields, Prediction
+from bayesfly.likelihoods.prediction import Fields, Prediction
 
-LEAST_PROBABILITY = 1e-30  # keeps the reported loss of a confident mistake finite
 _SAY_WHICH = "pass likelihood=inference.Categorical(axis=1), or axis=-1"
 
 
@@ -30,8 +30,8 @@ class Categorical(Likelihood):
     """
 
     name = "categorical"
-    fusable = True
-    reads_logits = shift_invariant = True
+    _fusable = True
+    _reads_logits = _shift_invariant = True
 
     def __init__(self, axis: int | None = None) -> None:
         if axis not in (None, 1, -1):
@@ -49,7 +49,7 @@ class Categorical(Likelihood):
         log_probs = self._classes_last(outputs).log_softmax(-1)
         return -_of_targets(log_probs, y).reshape(*outputs.shape[:2], -1).sum(2)
 
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _score(self, outputs: Tensor, y: Tensor) -> Tensor:
         probs = self._classes_last(outputs).softmax(-1).mean(0)
         losses = -_of_targets(probs.clamp_min(LEAST_PROBABILITY).log()[None], y)[0]
         wanted = y.argmax(-1) if y.is_floating_point() else y
@@ -57,19 +57,19 @@ class Categorical(Likelihood):
         labelled = (wanted != IGNORED).reshape(len(y), -1).sum(1).clamp_min(1)
         return (found.sum(2) / labelled).sum(1)  # a row counts once, whatever its positions
 
-    def check_outputs(self, outputs: Shape) -> None:
+    def _check_outputs(self, outputs: Shape) -> None:
         if math.prod(outputs) == 1 or (outputs[0] == 1 and len(outputs) > 2 and self.axis != -1):
             raise ValueError(
                 "a classifier needs one output a class, and this model has a single output. Pass "
                 "likelihood='bernoulli' if that is a logit, or likelihood='gaussian' for regression"
             )
 
-    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+    def _shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
         given = y.shape[1:]
         if len(outputs) == 1 and math.prod(given) == 1:
             return y.reshape(len(y))
         if len(outputs) > 1:
-            self.check_outputs(outputs)
+            self._check_outputs(outputs)
             axis = self._find_axis(given, outputs)
             if given == outputs:  # soft labels, laid out like the output
                 return np.moveaxis(y, axis, -1)
@@ -83,7 +83,7 @@ class Categorical(Likelihood):
             )
         return y
 
-    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+    def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         if y.ndim > len(outputs):
             return labels.clean_probabilities(y, dtype)
         if len(outputs) == 1:
@@ -91,21 +91,21 @@ class Categorical(Likelihood):
         classes = outputs[0 if self._find_axis(y.shape[1:], outputs) == 1 else -1]
         return labels.clean_positions(y, classes)
 
-    def class_numbers(self, y: np.ndarray) -> np.ndarray:
+    def _class_numbers(self, y: np.ndarray) -> np.ndarray:
         return y if y.dtype.kind == "i" else np.where(y.max(-1) == 1, y.argmax(-1), IGNORED)
 
-    def positions(self, y: Tensor) -> int:
+    def _positions(self, y: Tensor) -> int:
         return math.prod(y.shape[1:-1] if y.is_floating_point() else y.shape[1:])
 
-    def begin(self, y: np.ndarray, outputs: Shape) -> None:
+    def _begin(self, y: np.ndarray, outputs: Shape) -> None:
         if len(outputs) > 1:
             given = y.shape[1:] if y.dtype.kind == "i" else y.shape[1:-1]
             self.state = np.array([self._find_axis(given, outputs)], dtype=np.float64)
 
-    def kernel(self, y: np.ndarray) -> str:
+    def _kernel(self, y: np.ndarray) -> str:
         return "categorical" if y.ndim == 1 else "soft labels"
 
-    def summarise(self, outputs: Outputs) -> Fields:
+    def _summarise(self, outputs: Outputs) -> Fields:
         if outputs.draws.ndim > 3:
             return self._summarise_positions(outputs)
         probs, parts = decompose(outputs.draws, outputs.draw_weights)
@@ -122,17 +122,17 @@ class Categorical(Likelihood):
             novelty = parts.epistemic if outputs.stochastic else parts.total
         return {"probs": probs, "labels": probs.argmax(1), **parts._asdict(), "novelty": novelty}
 
-    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
         # Drawn labels would nearly always be the predicted ones, and tell little.
         axis = self.axis or -1
         probs = outputs.softmax(axis)
         noise = probs.sqrt() * torch.randn_like(probs).sign()
         return noise - probs * noise.sum(axis, keepdim=True)
 
-    def doubt(self, prediction: Prediction) -> np.ndarray:
+    def _label_value(self, prediction: Prediction) -> np.ndarray:
         return labels.closeness(prediction.probs)
 
-    def test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
+    def _test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
         hits = []
         for found, y in tested:
             wanted = y if y.dtype.kind == "i" else y.argmax(-1)
@@ -148,7 +148,7 @@ class Categorical(Likelihood):
                 f"which axis of an output {shape} holds the classes? To say, {_SAY_WHICH}"
             )
         draws = np.moveaxis(outputs.draws, 2 if axis == 1 else -1, -1)
-        flat = self.summarise(
+        flat = self._summarise(
             outputs._replace(draws=draws.reshape(len(draws), -1, draws.shape[-1]))
         )
         fields = {k: v.reshape(*draws.shape[1:-1], *v.shape[1:]) for k, v in flat.items()}

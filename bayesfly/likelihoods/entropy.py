@@ -20,7 +20,7 @@ def decompose(
 
     ``shares`` weights the samples, which otherwise count equally.
     """
-    from bayesfly.likelihoods.softmax import summarise
+    from bayesfly.kernels.softmax import summarise
 
     samples = len(logits)
     shares = np.ones(samples) if shares is None else shares

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +11,10 @@ from torch.distributions import Distribution, Normal
 
 from bayesfly.common import checks, inputs
 from bayesfly.common.inputs import Shape
+from bayesfly.common.numerics import next_noise
 from bayesfly.likelihoods.base import Likelihood, moment_fields, reshaped, variance_of_draws
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import Fields, Prediction
-
-
-def next_noise(variance: Any, squared_error: Any, seen: Any, rows: int) -> Any:
-    """A running mean of the squared errors made before learning.
-
-    It leans on the latest quarter of the stream, so that the untrained model's errors fade fast,
-    and on no more than the last 2,000 rows or so, so that it follows drift.
-    """
-    memory = 1 / (4 / (seen + 40) + 1 / 2000)
-    return (memory * variance + rows * (squared_error + 1e-20)) / (memory + rows)
 
 
 class Gaussian(Likelihood):
@@ -35,8 +25,8 @@ class Gaussian(Likelihood):
     """
 
     name = "gaussian"
-    fusable = True
-    needs_standard_targets = True
+    _fusable = True
+    _needs_standard_targets = True
 
     def __init__(self, noise: float | None = None) -> None:
         if noise is None:
@@ -60,19 +50,19 @@ class Gaussian(Likelihood):
             .sum(2)
         )
 
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _score(self, outputs: Tensor, y: Tensor) -> Tensor:
         variance = self._variances(outputs) + outputs.var(0, correction=0)
         loss = ((2 * math.pi * variance).log() + (outputs.mean(0) - y) ** 2 / variance).sum() / 2
-        loss = loss / self.positions(y)
+        loss = loss / self._positions(y)
         return torch.stack([loss, torch.full_like(loss, math.nan)])
 
-    def shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
+    def _shape_targets(self, y: np.ndarray, outputs: Shape) -> np.ndarray:
         return reshaped(y, outputs)
 
-    def clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
+    def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         return inputs.clean_numbers(y, dtype, "target")
 
-    def summarise(self, outputs: Outputs) -> Fields:
+    def _summarise(self, outputs: Outputs) -> Fields:
         belief, noise = outputs.belief, self._widened(_noises(outputs.draws.shape[2:]))[1:]
         if belief is None:
             draws = outputs.draws.astype(np.float64)
@@ -84,11 +74,11 @@ class Gaussian(Likelihood):
         fields = moment_fields(mean, np.broadcast_to(noise, mean.shape).astype(float), epistemic)
         return fields if outputs.novelty is None else fields | {"novelty": outputs.novelty}
 
-    def begin(self, y: np.ndarray, outputs: Shape) -> None:
+    def _begin(self, y: np.ndarray, outputs: Shape) -> None:
         self.state = self._widened(_noises(outputs))
 
     @contextmanager
-    def on_device(self, device: torch.device) -> Iterator[None]:
+    def _on_device(self, device: torch.device) -> Iterator[None]:
         self._device_state = torch.tensor(self.state, dtype=checks.widest_float(device)).to(device)
         try:
             yield
@@ -96,7 +86,7 @@ class Gaussian(Likelihood):
             self.state = self._device_state.numpy(force=True).astype(np.float64)
             self._device_state = None
 
-    def observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
+    def _observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
         state = self._device_state
         if self.noise is None and state is not None:
             seen, error = state[:1], ((outputs.mean(0) - y) ** 2).mean(0)
@@ -105,15 +95,15 @@ class Gaussian(Likelihood):
             self._device_state = torch.where(healthy, new, state)
 
     @property
-    def estimates_errors(self) -> bool:
+    def _estimates_errors(self) -> bool:
         return self.noise is None
 
-    def standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         variance = self._variances(outputs) + outputs.var(0, correction=0)
         return (outputs.mean(0) - y).abs() / variance.sqrt()
 
     @contextmanager
-    def holding_state(self) -> Iterator[None]:
+    def _holding_state(self) -> Iterator[None]:
         seen, self.state[0] = self.state[0], math.inf
         try:
             yield
@@ -121,18 +111,18 @@ class Gaussian(Likelihood):
             self.state[0] = seen
 
     @contextmanager
-    def in_units(self, gain: np.ndarray) -> Iterator[None]:
+    def _in_units(self, gain: np.ndarray) -> Iterator[None]:
         self.state[1:] *= gain.astype(float) ** 2
         try:
             yield
         finally:
             self.state[1:] /= gain.astype(float) ** 2
 
-    def restart(self, gain: np.ndarray) -> None:
+    def _restart(self, gain: np.ndarray) -> None:
         if self.noise is None:
             self.state = np.r_[0, gain**-2.0]
 
-    def refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
+    def _refit(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> np.ndarray:
         width = len(self.state) - 1
         errors = np.concatenate([p.mean.ravel() - y.ravel() for p, y in tested]).reshape(-1, width)
         epistemic = np.concatenate([p.epistemic.ravel() for p, _ in tested]).reshape(-1, width)

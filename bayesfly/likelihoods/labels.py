@@ -4,7 +4,7 @@ import numpy as np
 
 from bayesfly.common import inputs
 from bayesfly.common.inputs import BadRowError
-from bayesfly.likelihoods.prediction import IGNORED
+from bayesfly.common.numerics import IGNORED
 
 
 def clean_class_numbers(block: np.ndarray, classes: int) -> np.ndarray:

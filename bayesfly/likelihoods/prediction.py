@@ -7,10 +7,9 @@ from statistics import NormalDist
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.common.numerics import IGNORED
 from bayesfly.likelihoods.conformal import sets_by_mass
 from bayesfly.likelihoods.outputs import IntervalScale
-
-IGNORED = -100  # the label of a position that has none, as in torch
 
 Fields = dict[str, np.ndarray]
 

@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from bayesfly.models.record import Recorded
+from bayesfly.models.training_state import StatefulModel
 
 
-class Chain(Recorded, nn.Sequential):
+class Chain(StatefulModel, nn.Sequential):
     """An ``nn.Sequential`` that flattens images, and whose slices are plain ones."""
 
     def __getitem__(self, index: int | slice) -> nn.Module:  # type: ignore[override]

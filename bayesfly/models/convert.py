@@ -102,7 +102,7 @@ def to_deterministic(module: nn.Module) -> nn.Module:
         kind = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
         new, posterior = _twin(layer, kind, device="meta"), layer.posterior
         new.weight, new.bias = posterior.weight.mu, getattr(posterior.bias, "mu", None)  # type: ignore[assignment]
-        if isinstance(layer, BayesianLinear) and any(layer.scale(s) is not None for s in SCALES):
+        if isinstance(layer, BayesianLinear) and any(layer._scale(s) is not None for s in SCALES):
             _fold_scales(layer, new)
         return new.train(layer.training)
 
@@ -121,7 +121,7 @@ def _fold_scales(layer: BayesianLinear, plain: Any) -> None:
     weight = plain.weight.double()
     neutral = weight.new_tensor([[0.0], [1.0]])
     (centre, gain), (level, factor) = (
-        neutral if (scale := layer.scale(name)) is None else scale.double() for name in SCALES
+        neutral if (scale := layer._scale(name)) is None else scale.double() for name in SCALES
     )
     bias = (0 if plain.bias is None else plain.bias) - (weight * gain * centre).sum(1)
     plain.bias = nn.Parameter((bias / factor + level).to(plain.weight))

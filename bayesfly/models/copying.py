@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from bayesfly.models.record import records_in
+from bayesfly.models.training_state import training_states
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -23,5 +23,5 @@ def copy_of(module: _Module) -> _Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     # A rule's state and a replay's memory are of no use to a copy that is about to be changed.
-    copied |= {id(record.training): None for record in records_in(module)}
+    copied |= {id(record.training): None for record in training_states(module)}
     return copy.deepcopy(module, copied)

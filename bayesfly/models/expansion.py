@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bayesfly.common import checks
-from bayesfly.models import passes, wiring
+from bayesfly.common import checks, wiring
+from bayesfly.models import passes
 from bayesfly.models.categories import CategoryInputs
 
 MAX_SYNAPSES = 2**30
@@ -67,7 +67,7 @@ class FlyExpansion(nn.Module):
     offsets: Tensor | None
     centre: Tensor
     gain: Tensor
-    category_inputs: CategoryInputs | None = None  # if some inputs stand for a table's categories
+    _category_inputs: CategoryInputs | None = None  # if some inputs stand for a table's categories
 
     @torch.inference_mode(False)
     def __init__(
@@ -137,14 +137,14 @@ class FlyExpansion(nn.Module):
         """The code without its zeros: active cells in rising order, and activities, (n, k)."""
         return self._code(self._rows(x))
 
-    def typical_deviation(self) -> float:
+    def _typical_deviation(self) -> float:
         # Of a cell's activation, for standardised inputs.
         squares = self.synaptic_degree if self.strengths is None else self.strengths.float() ** 2
         total = torch.as_tensor(squares).sum(-1) + (0 if self.offsets is None else self.offsets**2)
         return math.sqrt(total.float().mean())
 
     @torch.inference_mode(False)
-    def add_inputs(self, n: int, seed: int, cells_each: int | None = None) -> np.ndarray:
+    def _add_inputs(self, n: int, seed: int, cells_each: int | None = None) -> np.ndarray:
         # Append inputs and return their positions. Rows in which they are 0 keep their codes.
         # They are wired like the others, or else with the weight 1 onto `cells_each` cells.
         new = np.arange(self.in_features, self.in_features + n)

@@ -12,11 +12,11 @@ from bayesfly.models.categories import CELLS_A_CATEGORY, LOUDNESS, CategoryInput
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
-from bayesfly.models.heads import catalogue
+from bayesfly.models.heads import registry
 from bayesfly.models.heads.base import Head
 from bayesfly.models.meaning import Meaning, check_same
-from bayesfly.models.record import record_of
 from bayesfly.models.standardise import centre_and_gain
+from bayesfly.models.training_state import training_state
 
 WIDE = 128  # inputs, from which on they are wired as an image or an embedding, not as a table
 
@@ -53,8 +53,8 @@ class FlyModel(Chain):
 
     expansion: FlyExpansion
     head: Head
-    lends_record = True
-    meaning: Meaning | None = None  # if it belongs to an estimator
+    _shares_state = True
+    _meaning: Meaning | None = None  # if it belongs to an estimator
 
     @torch.inference_mode(False)
     def __init__(
@@ -62,7 +62,7 @@ class FlyModel(Chain):
         in_features: int,
         n_classes: int,
         *,
-        head: catalogue.Choice = "mean-field",
+        head: registry.Choice = "mean-field",
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
@@ -76,7 +76,7 @@ class FlyModel(Chain):
     ) -> None:
         wide = checks.count("in_features", in_features) >= WIDE
         cells = None if kenyon_cells is None else checks.count("kenyon_cells", kenyon_cells)
-        usual = catalogue.wiring_for(head, wide, cells)
+        usual = registry.wiring_for(head, wide, cells)
         expansion = FlyExpansion(
             in_features,
             usual.cells,
@@ -88,7 +88,7 @@ class FlyModel(Chain):
             unit_length=True,
             seed=seed,
         )
-        readout = catalogue.resolve(
+        readout = registry.resolve(
             head,
             wide,
             cells,
@@ -108,34 +108,34 @@ class FlyModel(Chain):
 
     def add_classes(self, n: int) -> None:
         """Append ``n`` classes. What the model and its learner know of the others is kept."""
-        with record_of(self).turns:
+        with training_state(self).lock:
             self.head.add_classes(n)
 
-    def room(self) -> tuple[int, int]:
+    def _room(self) -> tuple[int, int]:
         # The numbers and the units of categories that a table's `Batch` may have.
-        if (inputs := self.expansion.category_inputs) is not None:
+        if (inputs := self.expansion._category_inputs) is not None:
             return len(inputs.numbers), len(inputs.units) + 1
-        return self.expansion.in_features, self.head.category_units
+        return self.expansion.in_features, self.head._category_units
 
-    def make_room(self, numbers: int, categories: int, seed: int) -> None:
+    def _make_room(self, numbers: int, categories: int, seed: int) -> None:
         # Grow to at least that, in steps that do not depend on how the rows were cut into calls.
-        expansion, (old_numbers, units) = self.expansion, self.room()
+        expansion, (old_numbers, units) = self.expansion, self._room()
         if numbers <= old_numbers and categories <= units:
             return
-        inputs = expansion.category_inputs
-        if self.head.reads_categories:
-            self.head.make_room(inputs=numbers, categories=categories)
+        inputs = expansion._category_inputs
+        if self.head._reads_categories:
+            self.head._make_room(inputs=numbers, categories=categories)
         if numbers > old_numbers:
-            added = expansion.add_inputs(numbers - old_numbers, seed)
+            added = expansion._add_inputs(numbers - old_numbers, seed)
             inputs = inputs and inputs._replace(numbers=np.r_[inputs.numbers, added])
-        while units < categories and not self.head.reads_categories:
+        while units < categories and not self.head._reads_categories:
             if inputs is None:
                 own = np.arange(expansion.in_features)
-                inputs = CategoryInputs(own, own[:0], LOUDNESS * expansion.typical_deviation())
+                inputs = CategoryInputs(own, own[:0], LOUDNESS * expansion._typical_deviation())
             cells = max(CELLS_A_CATEGORY, math.ceil(expansion.kenyon_cells / 1000))
-            added = expansion.add_inputs(min(max(4 * units, 16), categories) - units, seed, cells)
+            added = expansion._add_inputs(min(max(4 * units, 16), categories) - units, seed, cells)
             inputs, units = inputs._replace(units=np.r_[inputs.units, added]), units + len(added)
-        expansion.category_inputs = inputs
+        expansion._category_inputs = inputs
 
     def adapt(self, x: Any) -> "FlyModel":
         """Fix the inputs' centre and scale from a sample of rows, and return the model.
@@ -143,7 +143,7 @@ class FlyModel(Chain):
         This is refused once learning has begun, since it would move every code. The sample must
         not hold future or test data.
         """
-        record, expansion = record_of(self), self.expansion
+        record, expansion = training_state(self), self.expansion
         # An optimizer leaves no steps on the record, but it does move the means off zero.
         if record.steps or any(g.mu.any() for g in gaussians(self).values()):
             raise ValueError(
@@ -171,7 +171,7 @@ class FlyModel(Chain):
         """
         if not isinstance(other, FlyModel) or type(other.head) is not type(self.head):
             raise ValueError("shards must be FlyModels with the same kind of head")
-        check_same(self.meaning, other.meaning)
+        check_same(self._meaning, other._meaning)
         mine, theirs = self.expansion.state_dict(), other.expansion.state_dict()
         same = mine.keys() == theirs.keys() and all(
             torch.equal(mine[name].cpu(), theirs[name].cpu()) for name in mine
@@ -181,10 +181,10 @@ class FlyModel(Chain):
                 "the shards' codes differ: give them the same seed, sizes and adapt, "
                 "or copy one model before training"
             )
-        record, added = record_of(self), record_of(other)
+        record, added = training_state(self), training_state(other)
         if record.columns and added.columns and record.columns != added.columns:
             raise ValueError(f"the shards' columns differ: {record.columns} and {added.columns}")
-        first, second = sorted((record.turns, added.turns), key=id)  # one order, so no deadlock
+        first, second = sorted((record.lock, added.lock), key=id)  # one order, so no deadlock
         with first, second:
             self.head.merge(other.head)
             if not record.steps:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.common.numerics import VARIANCE_FLOOR
 from bayesfly.models import passes
 from bayesfly.models.gaussian import GaussianParameter, Posterior
-
-# Added to each pre-activation's variance: the root has no gradient at an all-zero input.
-VARIANCE_FLOOR = 1e-16
 
 # name: (bound of the uniform means, sigma), both in units of 1 / sqrt(fan_in).
 INITS = {"paper": (4.0, 2.0), "deep": (math.sqrt(6), 0.5)}

@@ -33,7 +33,7 @@ class BayesianLinear(GaussianLayer):
     torch.Size([3, 2])
     """
 
-    optional_state: tuple[str, ...] = SCALES
+    _optional_state: tuple[str, ...] = SCALES
 
     def __init__(
         self,
@@ -52,32 +52,32 @@ class BayesianLinear(GaussianLayer):
         self.in_features = n_in
         self.out_features = n_out
 
-    def scale(self, name: str) -> Tensor | None:
+    def _scale(self, name: str) -> Tensor | None:
         # One of `SCALES`: a centre and a gain, (2, width), where a model's stream has needed them.
         return self._buffers.get(name)
 
-    def set_scale(self, name: str, scale: Tensor | None) -> None:
+    def _set_scale(self, name: str, scale: Tensor | None) -> None:
         if scale is None:
             self._buffers.pop(name, None)
         else:
             with torch.inference_mode(False):
                 self._buffers[name] = scale.to(self.posterior.weight.mu, copy=True)
 
-    def scaled(self, x: Tensor) -> Tensor:
-        scale = self.scale("input_scale")
+    def _scaled(self, x: Tensor) -> Tensor:
+        scale = self._scale("input_scale")
         return x if scale is None else (x - scale[0]) * scale[1]
 
-    def unscaled(self, y: Tensor) -> Tensor:
-        scale = self.scale("output_scale")
+    def _unscaled(self, y: Tensor) -> Tensor:
+        scale = self._scale("output_scale")
         return y if scale is None else y / scale[1] + scale[0]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.unscaled(super().forward(self.scaled(x)))
+        return self._unscaled(super().forward(self._scaled(x)))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state):  # a scale comes and goes with the weights
             for name, width in zip(SCALES, (self.in_features, self.out_features), strict=True):
-                self.set_scale(name, torch.ones(2, width) if prefix + name in state else None)
+                self._set_scale(name, torch.ones(2, width) if prefix + name in state else None)
         super()._load_from_state_dict(state, prefix, *args)
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.models.record import Recorded
+from bayesfly.models.training_state import StatefulModel
 
 
-class MultiHead(Recorded):
+class MultiHead(StatefulModel):
     """A shared body and one head a task. Idle heads neither learn nor forget.
 
     ``task=`` in ``step``, ``fit`` and ``predict`` picks the head, and so does a scenario.

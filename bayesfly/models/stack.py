@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bayesfly.common.numerics import VARIANCE_FLOOR
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import Code, FlyExpansion
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.layer import VARIANCE_FLOOR
 from bayesfly.models.linear import BayesianLinear
 
 # Standard normal noise that broadcasts to (samples, rows, width), given a layer's mean output.
@@ -48,7 +48,7 @@ class Dense:
 
     def __call__(self, x: Tensor | Code, noise: Noise, calls: list[LayerCall] | None) -> Tensor:
         found, own = self.weights, self.module if isinstance(self.module, BayesianLinear) else None
-        x = own.scaled(x) if own and isinstance(x, Tensor) else x
+        x = own._scaled(x) if own and isinstance(x, Tensor) else x
         means = [w.mu if isinstance(w, GaussianParameter) else w for w in found]
         mean = _affine(x, *means)
         if calls is not None and mean.requires_grad:
@@ -58,7 +58,7 @@ class Dense:
             squares = Code(x.cells, x.values**2) if isinstance(x, Code) else x * x
             deviation = (_affine(squares, *spreads) + VARIANCE_FLOOR).sqrt()
             mean = torch.addcmul(mean, deviation, noise(mean))
-        mean = own.unscaled(mean) if own else mean
+        mean = own._unscaled(mean) if own else mean
         return mean.relu() if self.relu else mean
 
 

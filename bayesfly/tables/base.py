@@ -13,7 +13,7 @@ from sklearn.utils import Tags
 
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.inference.checkpoint import container, subclasses
 from bayesfly.inference.prepared.predict import SAMPLES
 from bayesfly.inference.training.learner import Learner
@@ -26,7 +26,7 @@ from bayesfly.tables.feeding import LONG_HORIZON, WEIGHTS
 from bayesfly.tables.stream import Stream
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
-_locks: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
+_locks: "weakref.WeakKeyDictionary[Any, ModelLock]" = weakref.WeakKeyDictionary()
 
 
 class Targets(Protocol):
@@ -60,17 +60,17 @@ class FlyEstimator(BaseEstimator, ABC):
     def _refit(self, learn: Callable[[Self], object]) -> Self:
         """Have a fresh estimator learn, and take over what it knows. A refusal loses nothing."""
         fresh = type(self)(**self.get_params(deep=False))
-        _locks[fresh] = self._turns
+        _locks[fresh] = self._lock
         learn(fresh)
         if fresh._stream is None:
             raise ValueError("fit needs at least one row with a weight above zero, and got 0")
-        with self._turns:
+        with self._lock:
             self._stream, self.extra_ = fresh._stream, None
         return self
 
     def encode(self, X: Any) -> Batch:
         """The rows as ``learner_`` takes them: standardised numbers, and units for categories."""
-        with self._turns:
+        with self._lock:
             return self._fitted().pipeline.encoder.transform(X)
 
     def uncertainty(self, X: Any) -> Uncertainty:
@@ -103,7 +103,7 @@ class FlyEstimator(BaseEstimator, ABC):
     @property
     def compartment_weights_(self) -> dict[float, float]:
         """For each of the head's memory windows, how far it is trusted at present."""
-        with self._turns:
+        with self._lock:
             head, window = self._fitted().pipeline.model.head, self.learner_.rule.window
             shares: dict[float, float] = {}
             for length, share in zip(head.windows(window), head.weights.tolist(), strict=True):
@@ -112,10 +112,10 @@ class FlyEstimator(BaseEstimator, ABC):
 
     @property
     def learner_(self) -> Learner:
-        with self._turns:
+        with self._lock:
             stream = self._fitted()
             stream.catch_up()
-            stream.pipeline.model.meaning = stream.pipeline.encoder.meaning(list(stream.numbers))
+            stream.pipeline.model._meaning = stream.pipeline.encoder.meaning(list(stream.numbers))
             return stream.pipeline.learner
 
     @property
@@ -136,7 +136,7 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def save(self, path: container.FilePath, extra: Any = None) -> None:
         """Write a checkpoint with the scale and all names, for `bayesfly.load`."""
-        with self._turns:
+        with self._lock:
             stream, extra = self._fitted(), self.extra_ if extra is None else extra
             parameters = self.get_params(deep=False)
             contents, tensors = stored.take(stream, extra, self._stored_as, parameters)
@@ -147,7 +147,7 @@ class FlyEstimator(BaseEstimator, ABC):
     def restore(cls, learner: Learner, own: dict[str, Any], tensors: dict[str, Any]) -> Self:
         new = cls(**own["parameters"])
         parameters = new.get_params(deep=False)
-        new._stream = stored.restore(learner, own, tensors, parameters, cls._regression, new._turns)
+        new._stream = stored.restore(learner, own, tensors, parameters, cls._regression, new._lock)
         new.extra_ = learner.extra
         return new
 
@@ -166,7 +166,7 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, so that what is pickled is the state between two steps."""
-        with self._turns:
+        with self._lock:
             state = dict(super().__getstate__())
             if self._stream is not None:
                 self._stream.catch_up()
@@ -178,14 +178,14 @@ class FlyEstimator(BaseEstimator, ABC):
             scales = self._stream.pipeline.encoder.scales
             if not scales.flags.writeable:  # mapped from a file by joblib
                 self._stream = copy.deepcopy(self._stream)
-            self._stream.pipeline.adopt(self._stream.pipeline.learner, self._turns)
+            self._stream.pipeline.adopt(self._stream.pipeline.learner, self._lock)
 
     @property
-    def _turns(self) -> Turns:
+    def _lock(self) -> ModelLock:
         """One lock for the estimator and its model, which the warm-up replaces."""
         if (stream := self._stream) is not None:
-            return stream.pipeline.turns
-        return _locks.get(self) or _locks.setdefault(self, Turns())
+            return stream.pipeline.lock
+        return _locks.get(self) or _locks.setdefault(self, ModelLock())
 
     def _fitted(self) -> Stream:
         if self._stream is None:
@@ -213,12 +213,12 @@ class FlyEstimator(BaseEstimator, ABC):
         weights = feeding.clean_weights(sample_weight, length)
         if not weights.any():
             return
-        with self._turns:
+        with self._lock:
             stream = self._stream
             if stream is None:
                 parameters = self.get_params(deep=False)
                 stream, blocks = Stream.begin(
-                    rows, parameters, self._regression, targets.outputs, self._turns
+                    rows, parameters, self._regression, targets.outputs, self._lock
                 )
             else:
                 if not stream.checked:
@@ -238,7 +238,7 @@ class FlyEstimator(BaseEstimator, ABC):
             if self._stream is None:
                 self._stream, self.extra_ = stream, None
         while more:
-            with self._turns:
+            with self._lock:
                 more = next(feed, False)
         stream.warn_of_ambiguous_text()
 
@@ -276,7 +276,7 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def _each_block(self, X: Any, function: Callable[[Events], np.ndarray]) -> np.ndarray:
         """All in one turn, so that all answers come from the same state."""
-        with self._turns:
+        with self._lock:
             stream = self._fitted()
             stream.catch_up()
             blocks, layout = (

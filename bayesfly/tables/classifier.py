@@ -104,25 +104,25 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
-        with self._turns:
+        with self._lock:
             numbers = self._predict(X, lambda found: found.labels, scored=False)
             places = np.argsort(class_labels.order(self._labels()))
             return self.classes_[places[numbers]]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities (n, classes), in the order of ``classes_``."""
-        with self._turns:
+        with self._lock:
             return self._means(X)[:, class_labels.order(self._labels())]
 
     def predict_set(self, X: Any, level: float = 0.9) -> np.ndarray:
         """A mask (n, classes) that holds a row's true class at the rate ``level``."""
-        with self._turns:
+        with self._lock:
             sets = self._predict(X, lambda found: found.sets(level))
             return sets[:, class_labels.order(self._labels())]
 
     def learn_one(self, x: Any, y: Hashable, sample_weight: float | None = None) -> None:
         """Learn from one dict and its label."""
-        with self._turns:
+        with self._lock:
             stream = self._stream
             number = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
             if stream and number is not None and number < stream.pipeline.head.out_features:
@@ -134,7 +134,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """Each label's probability for one dict. It is empty before anything has been learned."""
-        return self._turns.read(self._probabilities_of_one, x)
+        return self._lock.read(self._probabilities_of_one, x)
 
     def _probabilities_of_one(self, x: Any) -> dict[Any, float]:
         if (stream := self._stream) is None:
@@ -143,7 +143,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     def predict_one(self, x: Any) -> Any:
         """The most probable label of one dict, or None before anything has been learned."""
-        return self._turns.read(self._label_of_one, x)
+        return self._lock.read(self._label_of_one, x)
 
     def _label_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:
@@ -159,12 +159,12 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        with self._turns:
+        with self._lock:
             return class_labels.sorted_array(self._labels())
 
     @property
     def online_accuracy_(self) -> float:
-        with self._turns:
+        with self._lock:
             return self._fitted().hits / self.n_samples_seen_
 
     def _means(self, X: Any) -> np.ndarray:

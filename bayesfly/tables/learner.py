@@ -18,7 +18,7 @@ class TableLearner(Learner):
 
     def predict(self, x: Any, *arguments: Any, **options: Any) -> Prediction:
         """An array counts as standardised already, unless the table has categories."""
-        with self.trainer.turns:
+        with self.trainer.lock:
             standardised = isinstance(x, np.ndarray | Tensor) and not self.encoder.vocabulary
             if not standardised and not isinstance(x, Batch):
                 x = self.encoder.transform(x)

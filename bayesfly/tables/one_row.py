@@ -10,20 +10,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from bayesfly.common import jit, records
 from bayesfly.inference.engines.base import Block
 from bayesfly.inference.prepared.codes import Coder
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.training import glimpse
+from bayesfly.kernels import records
+from bayesfly.kernels.adaptive import storage
+from bayesfly.kernels.adaptive.arguments import Job
+from bayesfly.kernels.adaptive.state import LEARN, MEAN, PREDICT
+from bayesfly.kernels.compiler import jit
+from bayesfly.kernels.expansion import dense_code
+from bayesfly.kernels.tables import scale
 from bayesfly.models.expansion import FlyExpansion
-from bayesfly.models.heads.adaptive import storage
-from bayesfly.models.heads.adaptive.head import AdaptiveHead
-from bayesfly.models.heads.adaptive.job import Job
-from bayesfly.models.heads.adaptive.state import LEARN, MEAN, PREDICT
-from bayesfly.models.record import record_of
-from bayesfly.tables import dense_code
+from bayesfly.models.heads.adaptive import AdaptiveHead
+from bayesfly.models.training_state import training_state
 from bayesfly.tables.columns.quick import QuickReader
-from bayesfly.tables.encoding import scale
 from bayesfly.tables.pipeline import Pipeline
 
 _LARGEST_MATRIX = 200_000  # synapses, zeros included, up to which the dense encoder is faster
@@ -62,7 +63,18 @@ class OneRow:
         """A function that writes the code of the row's inputs."""
         row, cells, coder = self._row, expansion.kenyon_cells, Coder(expansion)
         if narrow:
-            arguments = row.inputs, dense_code.matrix_of(expansion), cells, row.cells, row.values
+            parts = expansion.indices, expansion.strengths, expansion.offsets
+            wiring = [
+                np.array(d) if p is None else p.numpy()
+                for p, d in zip(parts, (0, 1, 0), strict=True)
+            ]
+            arguments = (
+                row.inputs,
+                dense_code.matrix_of(expansion.in_features, *wiring),
+                cells,
+                row.cells,
+                row.values,
+            )
             return partial(jit.specialised(dense_code.encode, *arguments), *arguments)
 
         def encode() -> None:
@@ -135,7 +147,7 @@ class OneRow:
         (rows, y, answers), self._backlog = zip(*self._backlog, strict=True), []
         inputs = np.frombuffer(bytearray().join(rows), np.float32).reshape(len(y), -1)
         model, window = self._pipeline.model, self._pipeline.learner.rule.window
-        record_of(model).steps += len(y)
+        training_state(model).steps += len(y)
         if self._pipeline.config.regression:
             block = Block(inputs, np.array(y)[:, None], 1)
         else:

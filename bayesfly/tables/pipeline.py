@@ -6,19 +6,19 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
+from bayesfly.kernels.tables import scale
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.heads.adaptive.head import AdaptiveHead
-from bayesfly.models.record import record_of
+from bayesfly.models.heads.adaptive import AdaptiveHead
+from bayesfly.models.training_state import training_state
 from bayesfly.tables.columns.layout import MOST_COLUMNS, Events, Layout, padded
 from bayesfly.tables.columns.reader import Columns
-from bayesfly.tables.encoding import scale
+from bayesfly.tables.drift import DriftDetector
 from bayesfly.tables.encoding.encoder import TableEncoder
 from bayesfly.tables.encoding.vocabulary import UNKNOWN
 from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.warm_up import Held, WarmUp
-from bayesfly.tables.watch import Watch
 
 _MOST_WARM_UP = 2**20
 _NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
@@ -51,7 +51,7 @@ class Config(NamedTuple):
 
 
 class Pipeline:
-    """Callers hold ``turns``.
+    """Callers hold ``lock``.
 
     A head that follows drift scales its own targets, and sounds its own alarm. The others need
     their inputs to keep their meaning, so a `WarmUp` fixes the scales, and a `Watch` listens.
@@ -61,23 +61,23 @@ class Pipeline:
     """
 
     def __init__(
-        self, config: Config, columns: Columns, learner: TableLearner, turns: Turns
+        self, config: Config, columns: Columns, learner: TableLearner, lock: ModelLock
     ) -> None:
         self.config, self.total_weight = config, 0.0
         head = cast(FlyModel, learner.model).head
-        most = _MOST_UNITS if head.reads_categories else _MOST_INPUTS
+        most = _MOST_UNITS if head._reads_categories else _MOST_INPUTS
         outputs = head.out_features if config.regression else 0
-        self.encoder = TableEncoder(columns, most, head.follows_drift, outputs)
-        self.adopt(learner, turns)
-        self.warm_up = None if head.follows_drift else WarmUp()
-        self.watch = None if head.follows_drift else Watch()
+        self.encoder = TableEncoder(columns, most, head._follows_drift, outputs)
+        self.adopt(learner, lock)
+        self.warm_up = None if head._follows_drift else WarmUp()
+        self.watch = None if head._follows_drift else DriftDetector()
 
-    def adopt(self, learner: TableLearner, turns: Turns) -> None:
+    def adopt(self, learner: TableLearner, lock: ModelLock) -> None:
         """The model takes the estimator's lock, and leaves the scale to it."""
-        self.learner, self.model, self.turns = learner, cast(FlyModel, learner.model), turns
+        self.learner, self.model, self.lock = learner, cast(FlyModel, learner.model), lock
         learner.encoder = self.encoder
         self.head = self.model.head
-        record_of(self.model).turns, learner.trainer.scale.watching = turns, False
+        training_state(self.model).lock, learner.trainer.scale.watching = lock, False
 
     @property
     def seen(self) -> int:
@@ -96,7 +96,7 @@ class Pipeline:
     def fits(self, outputs: int, inputs: int = MOST_COLUMNS, categories: int = _MOST_UNITS) -> bool:
         """Whether the head could grow so far. By default, as far as any table could ask."""
         try:
-            self.model.head.check_size(outputs, inputs, categories)
+            self.model.head._check_size(outputs, inputs, categories)
         except ValueError:
             return False
         return True
@@ -106,7 +106,7 @@ class Pipeline:
         encoder = self.encoder
         inputs = encoder.width + blocks[-1][0].numbers - encoder.columns.layout.numbers
         keys = set().union(*(np.unique(events.keys).tolist() for _, events in blocks))
-        self.model.head.check_size(outputs, inputs, encoder.vocabulary.room_with(keys))
+        self.model.head._check_size(outputs, inputs, encoder.vocabulary.room_with(keys))
 
     def learn(
         self, layout: Layout, events: Events, y: np.ndarray, weights: np.ndarray, together: bool
@@ -145,7 +145,7 @@ class Pipeline:
         The sketch sees such a head's targets as they came, with their strays and jumps.
         """
         if self.config.regression and self.encoder.follows:
-            sketch, head = record_of(self.model).sketch, cast(AdaptiveHead, self.model.head)
+            sketch, head = training_state(self.model).sketch, cast(AdaptiveHead, self.model.head)
             if sketch is not None and sketch.targets is not None:
                 sketch.targets = head.target_moments()
 
@@ -218,7 +218,7 @@ class Pipeline:
         )
 
     def _grow(self, numbers: int) -> None:
-        self.model.make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
+        self.model._make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
 
     def _rescale(self, held: Held) -> None:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""
@@ -228,7 +228,7 @@ class Pipeline:
         scale.refix(encoder.scales)
         if self.config.regression:
             kept = encoder.targets.fit(held.y)
-        self.adopt(learner, self.turns)
+        self.adopt(learner, self.lock)
         categories = Categories(held.cells, held.amounts, encoder.columns.layout.slots)
         self._teach(Batch(encoder.numbers(held.x), held.y, held.weights, categories), kept, False)
         if self.seen >= self.config.warm_up:

@@ -86,13 +86,13 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Each row's target, and if asked for, also the standard deviation of its error."""
-        with self._turns:
+        with self._lock:
             mean = self._shaped(self._means(X))
             return (mean, np.sqrt(self.uncertainty(X).total)) if return_std else mean
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of intervals that hold a share ``level`` of the targets."""
-        with self._turns:
+        with self._lock:
             ends = self._predict(X, lambda found: np.stack(found.interval(level), 1), samples=1)
             pipeline = self._fitted().pipeline
             ends = ends.reshape(len(ends), 2, pipeline.model.n_classes)
@@ -105,14 +105,14 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     def uncertainty(self, X: Any) -> Uncertainty:
         """Each row's ``total``, ``aleatoric`` and ``epistemic`` variance, in the targets' units."""
-        with self._turns:
+        with self._lock:
             parts, spread = super().uncertainty(X), self._fitted().pipeline.encoder.targets.spread
             columns = (part.reshape(len(part), len(spread)) for part in parts)
             return Uncertainty(*(self._shaped(column * spread**2) for column in columns))
 
     def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
         """Learn from one dict and its target."""
-        with self._turns:
+        with self._lock:
             stream = self._stream
             plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
             if (
@@ -126,7 +126,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
 
     def predict_one(self, x: Any) -> Any:
         """The target of one dict, or None before anything has been learned."""
-        return self._turns.read(self._target_of_one, x)
+        return self._lock.read(self._target_of_one, x)
 
     def _target_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:

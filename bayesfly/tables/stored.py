@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayesfly.common import records
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.inference.checkpoint import architecture, snapshot
 from bayesfly.inference.training.learner import Learner
+from bayesfly.kernels import records
+from bayesfly.kernels.tables import scale
 from bayesfly.models.categories import CategoryInputs
 from bayesfly.tables import labels as class_labels
 from bayesfly.tables.columns.reader import Columns
-from bayesfly.tables.encoding import scale
 from bayesfly.tables.encoding.vocabulary import Vocabulary
 from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.pipeline import Config, Pipeline
@@ -55,13 +55,13 @@ def restore(
     tensors: dict[str, torch.Tensor],
     parameters: Parameters,
     regression: bool,
-    turns: Turns,
+    lock: ModelLock,
 ) -> Stream:
     mine = (name for name in tensors if name.startswith("estimator/"))
     arrays = {name.removeprefix("estimator/"): tensors[name].numpy() for name in mine}
     seed, seen, announced, hits = own["counters"]
     config, columns = Config.of(parameters, regression, seed), Columns.restore(own["input"])
-    pipeline = Pipeline(config, columns, TableLearner.from_state(learner.trainer.state), turns)
+    pipeline = Pipeline(config, columns, TableLearner.from_state(learner.trainer.state), lock)
     pipeline.encoder.rows = seen
     _restore_arrays(pipeline, arrays)
     new = Stream(pipeline, parameters)
@@ -76,7 +76,7 @@ def _arrays_of(pipeline: Pipeline) -> Arrays:
     found = {"keys": encoder.vocabulary.keys, "total_weight": np.array([pipeline.total_weight])}
     found |= {f"scale_{field}": encoder.scales[field] for field in scale.SCALE.names or ()}
     found |= {f"target_{name}": array for name, array in vars(encoder.targets).items()}
-    if (inputs := pipeline.model.expansion.category_inputs) is not None:
+    if (inputs := pipeline.model.expansion._category_inputs) is not None:
         found |= {"number_inputs": inputs.numbers, "cell_inputs": inputs.units}
         found["loudness"] = np.array([inputs.loudness])
     if pipeline.warm_up is not None:
@@ -99,7 +99,7 @@ def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
         array[:] = arrays.get(f"target_{name}", array)
     if "loudness" in arrays:
         parts = arrays["number_inputs"], arrays["cell_inputs"], arrays["loudness"].item()
-        model.expansion.category_inputs = CategoryInputs(*parts)
+        model.expansion._category_inputs = CategoryInputs(*parts)
     pipeline.warm_up = None
     if "held_x" in arrays:
         pipeline.warm_up = WarmUp(Held(*(arrays[f"held_{name}"] for name in Held._fields)))
@@ -111,6 +111,6 @@ def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
     known = (sources >= 0) & (sources < encoder.columns.layout.numbers)
     if not (known & (sizes >= 0) & (sizes < encoder.scales["values"].shape[1])).all():
         raise ValueError("the scales do not fit the columns")
-    numbers, categories = model.room()
+    numbers, categories = model._room()
     if numbers != encoder.width or categories < encoder.vocabulary.room:
         raise ValueError("the columns do not fit the model")

@@ -7,7 +7,7 @@ from typing import Any, Self
 from sklearn.utils import check_random_state
 
 from bayesfly.common import checks
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.tables.columns import fields
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.tables import Blocks
@@ -47,7 +47,7 @@ class Stream:
 
     @classmethod
     def begin(
-        cls, rows: Input, parameters: Parameters, regression: bool, outputs: int, turns: Turns
+        cls, rows: Input, parameters: Parameters, regression: bool, outputs: int, lock: ModelLock
     ) -> tuple[Self, Blocks]:
         """A stream that has learned nothing, and its first rows."""
         columns = rows.first_columns(parameters["categorical"])
@@ -58,7 +58,7 @@ class Stream:
         else:
             seed = int(check_random_state(parameters["random_state"]).randint(2**31))
         config = Config.of(parameters, regression, seed)
-        pipeline = Pipeline(config, columns, config.build(first[0].numbers, outputs), turns)
+        pipeline = Pipeline(config, columns, config.build(first[0].numbers, outputs), lock)
         return cls(pipeline, parameters), itertools.chain([first], blocks)
 
     def change(self, parameters: Parameters) -> list[str]:
@@ -73,7 +73,7 @@ class Stream:
             config = Config.of(self.parameters | possible, old.regression, old.seed)
             self.checked = False  # so that a refusal is repeated until the parameter is mended
             trial: Any = config.build(pipeline.encoder.width, 1).model
-            if trial.head.follows_drift:
+            if trial.head._follows_drift:
                 return changed
             pipeline.config, self.parameters = config, self.parameters | possible
         return [name for name in changed if name not in possible]

@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from bayesfly.common import sources
+from bayesfly.kernels.compiler import sources
 from tests.helpers import ROOT, python
 
 KERNEL = """
-from bayesfly.common.jit import kernel
-from bayesfly.common.helper import STEP
+from bayesfly.kernels.compiler.jit import kernel
+from bayesfly.kernels.compiler.helper import STEP
 
 @kernel
 def advance(x):
@@ -16,7 +16,7 @@ def advance(x):
 """
 # It prints the result, and how often the kernel was compiled.
 CALL = """
-from bayesfly.common.example import advance
+from bayesfly.kernels.compiler.example import advance
 print(advance(1), sum(advance.stats.cache_misses.values()))
 """
 
@@ -24,18 +24,19 @@ print(advance(1), sum(advance.stats.cache_misses.values()))
 @pytest.fixture
 def package(tmp_path):
     """The real cache under a package of one kernel, which starts without loading torch."""
-    folder = tmp_path / "bayesfly" / "common"
+    folder = tmp_path / "bayesfly" / "kernels" / "compiler"
     folder.mkdir(parents=True)
     for name in ("jit.py", "sources.py"):
-        shutil.copy(ROOT / "bayesfly" / "common" / name, folder)
-    files = {"../__init__": "", "__init__": "", "example": KERNEL, "helper": "STEP = 1"}
+        shutil.copy(ROOT / "bayesfly" / "kernels" / "compiler" / name, folder)
+    files = dict.fromkeys(["../../__init__", "../__init__", "__init__"], "")
+    files |= {"example": KERNEL, "helper": "STEP = 1"}
     for name, text in files.items():
         (folder / f"{name}.py").write_text(text)
     return folder
 
 
 def call(package, program=CALL):
-    root = package.parents[1]
+    root = package.parents[2]
     settings = {"NUMBA_CACHE_DIR": str(root / "cache"), "PYTHONPATH": str(root)}
     return python("-B", "-c", program, cwd=root, env=os.environ | settings).split()
 
@@ -44,13 +45,13 @@ def test_a_kernel_follows_what_it_imports_and_nothing_else(package):
     assert call(package) == ["2", "1"]
     (package / "other.py").write_text("STEP = 7")
     assert call(package) == ["2", "0"]
-    (package / "helper.py").write_text("from bayesfly.common.other import STEP")
+    (package / "helper.py").write_text("from bayesfly.kernels.compiler.other import STEP")
     assert call(package) == ["8", "1"]
 
 
 def test_a_damaged_file_is_compiled_again_and_replaced(package):
     call(package)
-    (file,) = package.parents[1].glob("cache/kernels/*")
+    (file,) = package.parents[2].glob("cache/kernels/*")
     whole = file.read_bytes()
     for damaged in (b"", whole[:1000] + bytes(50) + whole[1050:][::-1]):
         file.write_bytes(damaged)
@@ -59,7 +60,7 @@ def test_a_damaged_file_is_compiled_again_and_replaced(package):
 
 
 def test_long_compiling_is_announced_once(monkeypatch, caplog):
-    from bayesfly.common import jit
+    from bayesfly.kernels.compiler import jit
 
     clock = iter([0, 1, 50, 50.5, 60, 61, 70, 79])
     monkeypatch.setattr(jit, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
@@ -72,8 +73,8 @@ def test_long_compiling_is_announced_once(monkeypatch, caplog):
 
 
 def test_the_families_of_kernels_share_no_sources():
-    fused, heads = "bayesfly.inference.engines.fused", "bayesfly.models.heads.kernels"
+    fused, heads = "bayesfly.kernels.network", "bayesfly.kernels.heads.products"
     assert not [name for name in sources.reach(heads) if name.startswith(fused)]
     steps = sources.reach(f"{fused}.steps")
-    assert {"bayesfly.common.simd", f"{fused}.maths", "bayesfly.models.layer"} <= steps
-    assert not steps & {heads, f"{fused}.screening", f"{fused}.drawing"}
+    assert {"bayesfly.kernels.compiler.simd", f"{fused}.maths"} <= steps
+    assert not steps & {heads, "bayesfly.kernels.expansion.screening", f"{fused}.prediction"}

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
-from bayesfly.common.tracing import inner
 from bayesfly.inference.engines.autograd import AutogradEngine
-from bayesfly.inference.engines.fused import maths
-from bayesfly.inference.engines.fused.layout import padded
+from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.network import maths
+from bayesfly.kernels.network.layout import padded
 
 
 @pytest.fixture(scope="session")

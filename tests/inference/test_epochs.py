@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bayesfly
 from bayesfly import fit_stream, models, predict
+from bayesfly.common.moments import Moments
 from bayesfly.likelihoods.conformal import ConformalScores
-from bayesfly.models.moments import Moments
 from tests.helpers import assert_same, blobs, fly, mlp
 
 REGRESSION = {"likelihood": "gaussian", "seed": 0}

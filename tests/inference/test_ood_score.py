@@ -13,7 +13,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import evaluation, models
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 from tests.helpers import HEADS, assert_same, blobs, fly, mlp, plain
 
 
@@ -202,7 +202,7 @@ def test_a_deep_frozen_trunk_s_features_are_sketched(include, width):
     x, y = blobs(2400, 25)
     images = x.reshape(-1, 1, 5, 5).repeat(8, 2).repeat(8, 3)
     trained(model, (images[:2000], y[:2000]), batch_size=20)
-    assert record_of(model).sketch.width == width
+    assert training_state(model).sketch.width == width
     assert 0.005 < alarms(model, images[2000:]) < 0.12 and alarms(model, images[:50] + 9) > 0.9
 
 
@@ -210,7 +210,7 @@ def test_a_frozen_encoder_s_features_are_sketched():
     model = nn.Sequential(nn.Linear(40, 5).requires_grad_(False), fly("dirichlet"))
     trained(model, blobs(1500, 40))
     test = blobs(600, 40, seed=1)[0]
-    assert record_of(model).sketch.width == 5
+    assert training_state(model).sketch.width == 5
     assert 0.02 < alarms(model, test) < 0.09 and alarms(model, 5 * test) > 0.9
 
 
@@ -224,7 +224,9 @@ def test_large_images_are_known_by_their_features_and_a_trunk_runs_once(converte
     model[0][1].register_forward_hook(lambda module, args, output: rows.append(len(output)))
     trained(model, (images[:2000], y[:2000]), batch_size=20)
     expected = score(model, images[2000:])
-    assert record_of(model).sketch.width == 12 and sum(rows) <= 2400 + 4  # and the made-up rows
+    assert (
+        training_state(model).sketch.width == 12 and sum(rows) <= 2400 + 4
+    )  # and the made-up rows
     assert np.mean(expected > 0.95) < 0.1 and alarms(model, -images[:50]) > 0.8
 
     for module in ("module_route", "familiarity"):

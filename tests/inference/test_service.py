@@ -24,7 +24,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import Learner, data, fit_stream, models, predict
-from bayesfly.models.heads import catalogue
+from bayesfly.models.heads import registry
 from tests.helpers import assert_same, blobs, fly, mlp, weights
 
 X, Y = blobs(400, classes=6)
@@ -36,7 +36,7 @@ def network():
     return models.bayesianize(nn.Sequential(*layers))
 
 
-HEADS = {name: {"head": name} for name in catalogue.HEADS} | {"compartments": {"compartments": 2}}
+HEADS = {name: {"head": name} for name in registry.HEADS} | {"compartments": {"compartments": 2}}
 MODELS = {name: lambda o=options: fly(classes=6, **o) for name, options in HEADS.items()}
 MODELS |= {"stack": lambda: mlp((5, 11, 6)), "network": network}
 
@@ -251,7 +251,7 @@ def test_saving_over_a_file_keeps_its_mode(tmp_path):
 
 @pytest.mark.parametrize(
     ("head", "other"),
-    [(head, {"coding_level": 0.3}) for head in catalogue.HEADS]
+    [(head, {"coding_level": 0.3}) for head in registry.HEADS]
     + [(head, {"prior": 0.77}) for head in ("mean-field", "full", "dirichlet")],
     ids=str,
 )

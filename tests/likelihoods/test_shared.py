@@ -12,7 +12,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import Learner, data, fit_stream, models, predict
-from bayesfly.likelihoods import catalogue
+from bayesfly.likelihoods import registry
 from examples.own_likelihood import Poisson
 from tests.helpers import assert_same, blobs, mlp, weights
 
@@ -49,14 +49,14 @@ def learner_for(case, **options):
 
 
 def test_the_table_holds_every_likelihood():
-    assert {case.likelihood for case in TABLE.values()} > set(catalogue.LIKELIHOODS)
+    assert {case.likelihood for case in TABLE.values()} > set(registry.LIKELIHOODS)
 
 
 @every_case
 @given(seed=st.integers(0, 99))
 def test_the_loss_is_the_negative_log_likelihood(case, seed):
-    likelihood, shape = catalogue.resolve(case.likelihood, None, Poisson()), (case.outputs,)
-    y = likelihood.clean_targets(likelihood.shape_targets(case.y[:4], shape), shape, np.float64)
+    likelihood, shape = registry.resolve(case.likelihood, None, Poisson()), (case.outputs,)
+    y = likelihood._clean_targets(likelihood._shape_targets(case.y[:4], shape), shape, np.float64)
     outputs = 2 * np.random.default_rng(seed).standard_normal((3, 4, case.outputs))
     expected = [
         [-case.log_likelihood(z, t) for z, t in zip(draw, y, strict=True)] for draw in outputs

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from bayesfly import Learner, fit_stream, predict
+from bayesfly.kernels.adaptive.state import HIDDEN, WINDOWS
 from bayesfly.models import FlyModel
-from bayesfly.models.heads.adaptive.state import HIDDEN, WINDOWS
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((4000, 5)).astype(np.float32)

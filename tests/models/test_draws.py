@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from bayesfly import fit_stream, models, predict
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 from tests.helpers import assert_same, blobs, fly, mlp, plain, weights
 
 X, Y = blobs(80)
@@ -64,7 +64,7 @@ def test_draws_repeat_by_seed_and_leave_everything_alone(build):
 def test_regression_draws_have_the_predicted_mean_and_epistemic_variance(options):
     model = fly("full", classes=2, kenyon_cells=60)
     fit_stream(model, (X, 50 + np.sin(2 * X[:, :2])), likelihood="gaussian", **options)
-    record_of(model).sketch = None  # which would widen the far rows' bands
+    training_state(model).sketch = None  # which would widen the far rows' bands
     found, expected = outputs(model, NEW, 800), predict(model, NEW)
     np.testing.assert_allclose(found.var(0), expected.epistemic, rtol=0.2)
     assert (abs(found.mean(0) - expected.mean) < 0.15 * np.sqrt(expected.epistemic)).all()

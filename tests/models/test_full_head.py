@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesfly import Learner, fit_stream, models, predict
-from bayesfly.models.heads import factoring, gram
+from bayesfly.kernels.heads import gram
+from bayesfly.models.heads import factoring
 from bayesfly.models.heads.solution import Solution
 from tests.helpers import HEADS, assert_same, blobs, fly
 

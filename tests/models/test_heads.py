@@ -11,18 +11,18 @@ from torch import nn
 
 import bayesfly
 from bayesfly import Learner, fit_stream, models, predict
-from bayesfly.models.heads import catalogue
+from bayesfly.models.heads import registry
 from examples.own_head import ClassGaussians
 from tests.helpers import assert_same, blobs, fly, weights
 
-TABLE = {name: {"head": name} for name in catalogue.HEADS}
+TABLE = {name: {"head": name} for name in registry.HEADS}
 TABLE |= {"compartments": {"compartments": 2}, "own": {"head": ClassGaussians}}
 every_head = pytest.mark.parametrize("options", TABLE.values(), ids=TABLE)
 X, Y = blobs(150)
 
 
 def test_the_table_holds_every_head():
-    assert {type(fly(**options).head) for options in TABLE.values()} >= set(catalogue.KINDS)
+    assert {type(fly(**options).head) for options in TABLE.values()} >= set(registry.KINDS)
 
 
 @every_head

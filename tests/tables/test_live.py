@@ -21,9 +21,9 @@ from river import checks, evaluate, metrics, preprocessing
 import bayesfly
 from bayesfly.inference.training.glimpse import Glimpse
 from bayesfly.inference.training.lane import Lane
+from bayesfly.kernels.expansion import dense_code
 from bayesfly.models import FlyModel
-from bayesfly.models.sketch.inputs import InputSketch
-from bayesfly.tables import dense_code
+from bayesfly.ood.sketch import InputSketch
 from tests.helpers import assert_same
 from tests.tables.streams import HEADS, answers, classifier, four_blobs, regressor, shop
 
@@ -113,13 +113,16 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     x = np.random.default_rng(0).integers(-2, 3, (6, width + added)).astype(np.float32)
     x[:3, width:] = 0
     before = model.expansion(torch.tensor(x[:3, :width]))
-    model.expansion.add_inputs(added, seed=0)
+    model.expansion._add_inputs(added, seed=0)
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
     cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
-    dense_code.encode(
-        x, dense_code.matrix_of(model.expansion), model.head.in_features, cells, values
-    )
+    parts = model.expansion.indices, model.expansion.strengths, model.expansion.offsets
+    wiring = [
+        np.array(d) if p is None else p.numpy() for p, d in zip(parts, (0, 1, 0), strict=True)
+    ]
+    matrix = dense_code.matrix_of(width + added, *wiring)
+    dense_code.encode(x, matrix, model.head.in_features, cells, values)
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)
 

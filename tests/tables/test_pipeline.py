@@ -13,7 +13,8 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import AdaBoostClassifier
 
 from bayesfly.common.batch import Batch, Categories
-from bayesfly.models.heads.adaptive import convex, head, state
+from bayesfly.kernels.adaptive import convex, state
+from bayesfly.models.heads import adaptive
 from tests.tables.streams import HEADS, classifier, four_blobs, regressor, shop
 
 FRAME, AMOUNT = shop()
@@ -48,7 +49,7 @@ def test_a_batch_that_does_not_fit_the_model_is_refused(head):
 
 
 def test_a_size_that_is_refused_changes_nothing(monkeypatch):
-    monkeypatch.setattr(head, "MOST_WEIGHTS", 4 * (1000 + 1 + 1024))
+    monkeypatch.setattr(adaptive, "MOST_WEIGHTS", 4 * (1000 + 1 + 1024))
     ids = pd.DataFrame({"id": [f"id {n}" for n in range(1500)]})
     model = classifier().partial_fit(ids[:900], Y[:900])
     before = pickle.dumps(model)

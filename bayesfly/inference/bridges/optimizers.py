@@ -14,9 +14,9 @@ from bayesfly.inference.prepared import calling
 from bayesfly.inference.rules.adaptive import PlainStep
 from bayesfly.inference.rules.base import Rule, forgetting_period
 from bayesfly.inference.rules.bayesian import BayesianRule
-from bayesfly.inference.rules.catalogue import option_names
 from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.mesu import MESU
+from bayesfly.inference.rules.registry import option_names
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.models.gaussian import GaussianParameter, owners
 
@@ -149,7 +149,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
         beta1, beta2 = group["betas"]
         given: dict[str, Any] = group | {"beta1": beta1, "beta2": beta2}
         rule = self._rule(**{name: given[name] for name in option_names(self._rule)})
-        return rule.suited_to(self._owners.values())
+        return rule._suited_to(self._owners.values())
 
     def _plain_rule(self, rule: BayesianRule) -> Rule:
         """Its scales are read off all the weights, so they are kept from step to step."""
@@ -157,7 +157,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
         if key not in self._plain_rules:
             tensors = [tensor for group in self.param_groups for tensor in group["params"]]
             plain = [t for t in tensors if t.requires_grad and id(t) not in self._owners]
-            self._plain_rules[key] = rule.for_plain(dict.fromkeys(self._owners.values()), plain)
+            self._plain_rules[key] = rule._for_plain(dict.fromkeys(self._owners.values()), plain)
         found = self._plain_rules[key]
         if isinstance(found, PlainStep):
             return dataclasses.replace(found, beta1=rule.beta1, beta2=rule.beta2)

@@ -15,7 +15,7 @@ from bayesfly.inference.prepared.model import prepare
 from bayesfly.models import passes
 from bayesfly.models.copying import copy_of
 from bayesfly.models.gaussian import GaussianParameter, gaussians
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 _Draws = dict[GaussianParameter, Tensor]
 
@@ -48,7 +48,7 @@ class PyroModel:
         axis = len(particles)  # that of the rows
         site = output.unsqueeze(axis) if particles else output
         pyro.deterministic("output", site, event_dim=output.ndim - axis)
-        found: Any = record_of(self._network).likelihood.distribution(output)
+        found: Any = training_state(self._network).likelihood.distribution(output)
         # Pyro samples from its own subclasses of torch's distributions.
         found.__class__ = type(type(found).__name__, (type(found), TorchDistributionMixin), {})
         likelihood = found.to_event(len(found.batch_shape) - axis - 1)

@@ -14,7 +14,7 @@ from bayesfly.models import passes
 from bayesfly.models.conv import GEOMETRY, BayesianConv2d
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.heads import catalogue
+from bayesfly.models.heads import registry
 from bayesfly.models.heads.base import Head
 from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.linear import SCALES, BayesianLinear
@@ -45,7 +45,7 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
 }
 _COME_AND_GO = ("mu_prior", *SCALES)  # tensors that take their shape from a `state_dict`
 _CONTAINERS = (nn.Sequential, BayesianMLP, FlyModel, MultiHead, nn.ModuleList, nn.ModuleDict)
-_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *catalogue.KINDS)}
+_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *registry.KINDS)}
 
 
 def describe(model: nn.Module) -> Spec | None:
@@ -55,7 +55,7 @@ def describe(model: nn.Module) -> Spec | None:
     return spec if spec and _shapes(build(spec, shapes_only=True)) == _shapes(model) else None
 
 
-def head_argument(head: catalogue.Choice, model: nn.Module) -> str | subclasses.Name:
+def head_argument(head: registry.Choice, model: nn.Module) -> str | subclasses.Name:
     """An estimator's ``head`` as plain data. `bayesfly.load` has to be able to build its model."""
     if isinstance(head, str):
         return head
@@ -159,7 +159,7 @@ def claimed_elements(spec: Spec) -> int:
 
     if issubclass(kind, Head):
         size("kenyon_cells", "n_classes")  # refuses what is not a whole number
-        return max(inside, kind.stored_numbers(**given))
+        return max(inside, kind._stored_numbers(**given))
     return (
         inside
         + size("in_features", "out_features")

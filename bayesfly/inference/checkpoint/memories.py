@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.inference.checkpoint.container import CheckpointError
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.replay.rehearsal import Rehearsal
 from bayesfly.inference.training.state import LearnerState
-from bayesfly.models.record import Recorded, record_of
+from bayesfly.models.training_state import StatefulModel, training_state
 
 SKETCH, _MEMORY, _DRAWN = "sketch/", "replay/memory/", "replay/drawn/"
 
@@ -18,7 +18,7 @@ SKETCH, _MEMORY, _DRAWN = "sketch/", "replay/memory/", "replay/drawn/"
 def take(state: LearnerState) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
     """A description of the replay, and the tensors that the model's ``state_dict`` lacks."""
     model, rehearsal = state.model, state.rehearsal
-    tensors = {} if state_dict_has_sketch(model) else record_of(model).sketch_tensors(SKETCH)
+    tensors = {} if state_dict_has_sketch(model) else training_state(model).sketch_tensors(SKETCH)
     if rehearsal is None:
         return None, tensors
     rehearsal.catch_up()
@@ -32,8 +32,10 @@ def take(state: LearnerState) -> tuple[dict[str, Any] | None, dict[str, Tensor]]
 
 
 def state_dict_has_sketch(model: nn.Module) -> bool:
-    record = record_of(model)
-    return any(isinstance(m, Recorded) and record_of(m) is record for m in model.modules())
+    record = training_state(model)
+    return any(
+        isinstance(m, StatefulModel) and training_state(m) is record for m in model.modules()
+    )
 
 
 def restore_rehearsal(

@@ -15,15 +15,15 @@ from bayesfly.inference.checkpoint import architecture, memories
 from bayesfly.inference.checkpoint.container import CheckpointError
 from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.rules.catalogue import RULES, option_names
+from bayesfly.inference.rules.registry import RULES, option_names
 from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.state import LearnerState, Settings
-from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods import registry as likelihoods
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import Record, pop_sketch, record_of
+from bayesfly.models.training_state import TrainingState, pop_sketch, training_state
 
 Contents = dict[str, Any]
 
@@ -51,7 +51,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
     replay, remembered = memories.take(state)
     built_in = type(rule) in RULES.values()
     options = {name: getattr(rule, name) for name in option_names(rule)} if built_in else None
-    is_the_models = state.likelihood is record_of(model).likelihood
+    is_the_models = state.likelihood is training_state(model).likelihood
     contents = {
         "kind": "learner",
         "architecture": architecture.describe(model),
@@ -98,7 +98,7 @@ def restore(
     weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
     _check_fits(model, weights)
 
-    with record_of(model).turns:
+    with training_state(model).lock:
         model.load_state_dict(weights)
         frozen, evaluating = set(contents["frozen"]), set(contents["evaluating"])
         for name, parameter in model.named_parameters():
@@ -110,7 +110,7 @@ def restore(
                 setattr(record, field, getattr(records[name], field))
 
         if not memories.state_dict_has_sketch(model):
-            record_of(model).sketch = sketch
+            training_state(model).sketch = sketch
 
     slots: Slots = {}
     for key, tensor in tensors.items():
@@ -124,12 +124,12 @@ def restore(
     )
 
 
-def _records(model: nn.Module) -> dict[str, Record]:
+def _records(model: nn.Module) -> dict[str, TrainingState]:
     heads = model.heads.named_children() if isinstance(model, MultiHead) else ()
-    return {"": record_of(model)} | {name: record_of(head) for name, head in heads}
+    return {"": training_state(model)} | {name: training_state(head) for name, head in heads}
 
 
-def _describe(record: Record) -> Contents:
+def _describe(record: TrainingState) -> Contents:
     return {
         "steps": record.steps,
         "likelihood": likelihoods.describe(record.likelihood),
@@ -137,10 +137,10 @@ def _describe(record: Record) -> Contents:
     }
 
 
-def _record(stored: Contents, given: likelihoods.Choice) -> Record:
+def _record(stored: Contents, given: likelihoods.Choice) -> TrainingState:
     steps = checks.count("steps", stored["steps"], minimum=0)
     likelihood = _likelihood(stored["likelihood"], given)
-    return Record(steps, likelihood, stored["columns"])
+    return TrainingState(steps, likelihood, stored["columns"])
 
 
 def _likelihood(stored: Contents, given: likelihoods.Choice) -> Likelihood:
@@ -203,7 +203,7 @@ def _check_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
     optional = tuple(
         f"{path}.{key}".lstrip(".")
         for path, module in model.named_modules()
-        for key in getattr(module, "optional_state", ())
+        for key in getattr(module, "_optional_state", ())
     )
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else None for side in (own, weights))

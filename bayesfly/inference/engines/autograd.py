@@ -18,8 +18,8 @@ from bayesfly.inference.prepared.codes import fused_search
 from bayesfly.inference.prepared.trunk import Trunk
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models import passes
-from bayesfly.models.record import Record
 from bayesfly.models.stack import LayerCall, Stack
+from bayesfly.models.training_state import TrainingState
 
 Gradients = dict[Tensor, Tensor]
 
@@ -44,7 +44,7 @@ class AutogradEngine(Engine):
         with (
             calling.training(binding.model, batch),
             calling.own_randomness(device) as reseed,
-            binding.likelihood.on_device(device),
+            binding.likelihood._on_device(device),
         ):
             for start in range(0, len(y), batch):
                 rows = slice(start, start + batch)
@@ -55,7 +55,7 @@ class AutogradEngine(Engine):
                 with binding.recycler.watching() if binding.recycler else nullcontext():
                     outputs, grads, squares = self._gradients(part, y[rows], block.task)
                 with torch.no_grad():
-                    score = binding.likelihood.score(outputs, y[rows])
+                    score = binding.likelihood._score(outputs, y[rows])
                     sums = [outputs.square().sum(), *(grad.sum() for grad in grads.values())]
                     healthy = healthy & (torch.stack(sums).sum() + score[0]).isfinite()
                     for buffer, before in zip(changing, statistics, strict=True):
@@ -65,8 +65,8 @@ class AutogradEngine(Engine):
                         break
                     self._update(grads, squares, batch, clocks, healthy)
                     if block.errors is not None:
-                        probs.append(binding.likelihood.standard_errors(outputs, y[rows]))
-                    binding.likelihood.observe(outputs, y[rows], healthy)
+                        probs.append(binding.likelihood._standard_errors(outputs, y[rows]))
+                    binding.likelihood._observe(outputs, y[rows], healthy)
                     scores[attempted] = torch.where(healthy, score, torch.nan)
                 attempted += 1
                 self._latest = outputs
@@ -88,7 +88,7 @@ class AutogradEngine(Engine):
         grads: Gradients,
         squares: Gradients,
         batch: int,
-        clocks: list[Record],
+        clocks: list[TrainingState],
         healthy: Tensor,
     ) -> None:
         """Apply the rule, and any forgetting that is due."""
@@ -110,7 +110,7 @@ class AutogradEngine(Engine):
         """Outputs (samples, rows, ...), gradients, and mean squared gradients if wanted."""
         binding, rule = self.binding, self.binding.rule
         leaves = [leaf for weights in binding.weights for leaf in weights.differentiated]
-        positions = binding.likelihood.positions(y)
+        positions = binding.likelihood._positions(y)
         scale = 1 / (self.samples if rule.bayesian else len(y) * positions)
         calls: list[LayerCall] = []
         grads: Gradients = {}

@@ -23,7 +23,7 @@ class Block(NamedTuple):
         together: Whether the labels of all rows came at once.
         repeated: Whether the model has learned these rows before, so that they tell nothing of its
             errors.
-        errors: In the place of ``probs``, receives `Likelihood.standard_errors`.
+        errors: In the place of ``probs``, receives `Likelihood._standard_errors`.
     """
 
     x: Inputs

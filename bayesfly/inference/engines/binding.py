@@ -17,7 +17,7 @@ from bayesfly.inference.rules.sgd import SGD
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.gaussian import GaussianParameter, gaussians
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import Record, record_of
+from bayesfly.models.training_state import TrainingState, training_state
 
 
 class Binding:
@@ -86,25 +86,27 @@ class Binding:
     def weights_of(self, source: GaussianParameter | Tensor) -> Weights:
         return self._by_source[id(source)]
 
-    def clocks(self, task: TaskKey) -> list[Record]:
+    def clocks(self, task: TaskKey) -> list[TrainingState]:
         """The records that a step on this task advances: the model's, and its head's."""
         if isinstance(self.model, MultiHead):
-            return [self.record, record_of(self.model.head(task))]
+            return [self.record, training_state(self.model.head(task))]
         return [self.record]
 
-    def part_name(self, clock: Record | None) -> str:
+    def part_name(self, clock: TrainingState | None) -> str:
         """A lasting name for the head that a clock belongs to, or "" for the whole model."""
         if clock is self.record:
             return ""
         assert isinstance(self.model, MultiHead)
-        return next(name for name, h in self.model.heads.named_children() if record_of(h) is clock)
+        return next(
+            name for name, h in self.model.heads.named_children() if training_state(h) is clock
+        )
 
     def _collect(self) -> dict[int, Weights]:
         rule = self.rule
-        clocks: dict[int, Record] = {}
+        clocks: dict[int, TrainingState] = {}
         if isinstance(self.model, MultiHead):
             for head in self.model.heads.children():
-                clocks |= {id(tensor): record_of(head) for tensor in head.parameters()}
+                clocks |= {id(tensor): training_state(head) for tensor in head.parameters()}
         found: dict[int, Weights] = {}
         for name, gaussian in self.gaussians.items():
             clock = clocks.get(id(gaussian.mu), self.record)
@@ -125,5 +127,5 @@ class Binding:
         if not rule.bayesian or not plain:
             return rule
         if isinstance(rule, BayesianRule):
-            return rule.for_plain(self.gaussians.values(), plain)
+            return rule._for_plain(self.gaussians.values(), plain)
         return SGD(lr=getattr(rule, "lr_plain", 0.01))

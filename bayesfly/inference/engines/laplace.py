@@ -56,11 +56,11 @@ class Laplace:
                 raise BadInputError("the model's output overflows: is the inputs' scale too large?")
             if self._weights:
                 self._gather(outputs, targets)
-        classifies = outputs.ndim == 2 and self._likelihood.class_numbers(y) is not None
+        classifies = outputs.ndim == 2 and self._likelihood._class_numbers(y) is not None
         return outputs.softmax(1).float().numpy(force=True) if classifies else None
 
     def _gather(self, outputs: Tensor, y: Tensor) -> None:
-        direction = self._likelihood.curvature_draw(outputs.detach(), y)
+        direction = self._likelihood._curvature_draw(outputs.detach(), y)
         if not outputs.requires_grad:
             return
         means = [weights.slots["mu"] for weights in self._weights]

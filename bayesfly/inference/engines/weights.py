@@ -14,7 +14,7 @@ from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.primitives import Elements
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.record import Record
+from bayesfly.models.training_state import TrainingState
 
 Slots = dict[str, dict[str, Tensor]]  # for each weight's name, the rule's slots
 
@@ -36,7 +36,7 @@ class Weights:
     rule: Rule
     slots: dict[str, Tensor]
     prior: dict[str, Tensor]
-    clock: Record | None = None
+    clock: TrainingState | None = None
     summed: bool = False
     leaves: list[Tensor] = field(init=False)
     frozen: set[str] = field(init=False)
@@ -47,7 +47,11 @@ class Weights:
 
     @classmethod
     def of(
-        cls, name: str, source: GaussianParameter | Tensor, rule: Rule, clock: Record | None = None
+        cls,
+        name: str,
+        source: GaussianParameter | Tensor,
+        rule: Rule,
+        clock: TrainingState | None = None,
     ) -> "Weights":
         if not isinstance(source, GaussianParameter):
             return cls(name, rule, {"weight": source}, {}, clock)
@@ -168,6 +172,6 @@ def _sweep(rule: Rule) -> Callable[..., None] | None:
     """The compiled form of an adaptive step. The papers' steps are left to torch."""
     if rule.needs_grad_sigma:
         return None
-    from bayesfly.inference.engines.fused.sweep import Sweep
+    from bayesfly.kernels.network.elementwise import Sweep
 
     return Sweep(rule)

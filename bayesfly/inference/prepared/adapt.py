@@ -8,7 +8,7 @@ from bayesfly.common.inputs import BadRowError
 from bayesfly.inference.prepared.calling import unwrapped
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def adapt(model: _Model, x: Any) -> _Model:
     """
     inner = unwrapped(model)
     flies = [module for module in inner.modules() if isinstance(module, FlyModel)]
-    with record_of(inner).turns:
+    with training_state(inner).lock:
         prepared = prepare(inner)
         if len(flies) != 1 or prepared.structure.head is None:
             raise ValueError("adapt needs a FlyModel, alone or at the end of frozen layers")

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
 from bayesfly.common.inputs import Bundle, Inputs, TaskKey
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.models.modes import evaluating, in_eval_mode
 from bayesfly.models.multihead import MultiHead
 
@@ -22,7 +22,7 @@ from bayesfly.models.multihead import MultiHead
 Tensors = Any
 
 # Users' modules may share layers, and all share torch's generator. So they run one at a time.
-_users_modules = Turns()
+_users_modules = ModelLock()
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 

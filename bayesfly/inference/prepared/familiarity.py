@@ -19,9 +19,9 @@ from bayesfly.likelihoods import prediction
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import Fields
 from bayesfly.models.passes import sampling
-from bayesfly.models.record import Record, record_of
-from bayesfly.models.sketch.inputs import InputSketch
-from bayesfly.models.sketch.ranks import UNDECIDED
+from bayesfly.models.training_state import TrainingState, training_state
+from bayesfly.ood.ranks import UNDECIDED
+from bayesfly.ood.sketch import InputSketch
 
 _MOST_RAW = 1024  # numbers in a general module's input, beyond which its features are sketched
 # Reading features costs a forward pass. So it is done at every fourth step, and later more rarely.
@@ -35,7 +35,7 @@ class Reader:
 
     def __init__(self, caller: Caller, structure: Structure, scaler: Scaler) -> None:
         self._scaler = scaler
-        self._caller, self._record = caller, record_of(caller.model)
+        self._caller, self._record = caller, training_state(caller.model)
         self._is_general = structure.widths is None and structure.expansion is None
         self._expansion = structure.expansion
         self._gain: np.ndarray | None = None
@@ -45,7 +45,7 @@ class Reader:
         """An expansion's factor for each feature, under which no column's unit matters."""
         if self._scaler.applied is not None:  # `rows` has applied it
             return None
-        if self._expansion is None or self._expansion.category_inputs is not None:
+        if self._expansion is None or self._expansion._category_inputs is not None:
             return None
         if self._gain is not None:
             return self._gain
@@ -66,8 +66,8 @@ class Reader:
         """For features this takes a pass of its own, in evaluation mode and at the means."""
         if not self.needs_features(x):
             assert isinstance(x, np.ndarray)
-            if self._expansion is not None and self._expansion.category_inputs is not None:
-                x = x[:, self._expansion.category_inputs.numbers]
+            if self._expansion is not None and self._expansion._category_inputs is not None:
+                x = x[:, self._expansion._category_inputs.numbers]
             x, scale = x if x.ndim == 2 else x.reshape(len(x), -1), self._scaler.applied
             if scale is not None and scale.shape[1] == x.shape[1]:
                 x = (x - scale[0]) * scale[1]
@@ -192,8 +192,10 @@ class Scorer(prediction.Scorer):
 class StepScorer(prediction.Scorer):
     """The scorer of a step's prediction. It costs nothing if that is dropped unread."""
 
-    def __init__(self, record: Record, gain: np.ndarray | None, rows: np.ndarray | None) -> None:
-        self._record: Record | None = record
+    def __init__(
+        self, record: TrainingState, gain: np.ndarray | None, rows: np.ndarray | None
+    ) -> None:
+        self._record: TrainingState | None = record
         self._gain, self._rows = gain, rows  # which must not be written to
         self._scorer: Scorer | None = None
         self.outputs: Outputs | None = None
@@ -224,7 +226,7 @@ class StepScorer(prediction.Scorer):
 
     def _resolved(self) -> Scorer:
         if (record := self._record) is not None:
-            with record.turns:
+            with record.lock:
                 record.sketch_queue.current()
         assert self._scorer is not None
         if self.outputs is not None:

@@ -18,7 +18,7 @@ from bayesfly.inference.prepared.structure import Structure
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 _KEPT_SHAPES = 1024
 
@@ -54,7 +54,7 @@ class Intake:
 
     def __init__(self, caller: Caller, structure: Structure, front: Front | None) -> None:
         model = caller.model
-        self._caller, self._front, self._record = caller, front, record_of(model)
+        self._caller, self._front, self._record = caller, front, training_state(model)
         self._floats = np.float64 if caller.dtype == torch.float64 else np.float32
         self._target_floats = np.float64 if structure.learns_itself else self._floats
         self._core_widths = structure.widths
@@ -95,7 +95,7 @@ class Intake:
     def clean(self, rows: Rows, likelihood: Likelihood) -> Rows:
         """A block that engines can trust, or a `BadRowError` at its first faulty row."""
         try:
-            y = likelihood.clean_targets(rows.y, rows.outputs, self._target_floats)
+            y = likelihood._clean_targets(rows.y, rows.outputs, self._target_floats)
             if self._counts_classes and y.ndim > 1:
                 y = _as_class_numbers(y, likelihood)
         except BadRowError as error:
@@ -187,7 +187,7 @@ class Intake:
         if not len(y):
             raise BadInputError("the stream is empty: there are no samples to learn from")
         x, outputs = self.shaped(x, task)
-        return Rows(x, likelihood.shape_targets(y, outputs), outputs, columns, self, task)
+        return Rows(x, likelihood._shape_targets(y, outputs), outputs, columns, self, task)
 
     def _probe(self, x: Inputs, task: TaskKey) -> Probed:
         arrays = x.arrays if isinstance(x, Bundle) else [x]
@@ -197,7 +197,7 @@ class Intake:
             if isinstance(model, MultiHead):
                 model.head(task)
             try:
-                with self._record.turns:
+                with self._record.lock:
                     found = self._probe_anew(x, task)
             except BadInputError as error:
                 found = BadInputError(str(error))  # without the frames, which hold the model
@@ -241,7 +241,7 @@ class Intake:
 
 
 def _as_class_numbers(y: np.ndarray, likelihood: Likelihood) -> np.ndarray:
-    numbers = likelihood.class_numbers(y)
+    numbers = likelihood._class_numbers(y)
     if numbers is not None and numbers.min() < 0:
         fault = "has a soft label, which needs head='mean-field' with one compartment"
         raise BadRowError(int(np.argmax(numbers < 0)), fault)

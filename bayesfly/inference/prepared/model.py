@@ -32,8 +32,8 @@ from bayesfly.likelihoods.outputs import Calibration, DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.multihead import MultiHead
-from bayesfly.models.record import record_of
 from bayesfly.models.stack import Stack
+from bayesfly.models.training_state import training_state
 
 _ATTRIBUTE = "_bayesfly_prepared"
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -49,7 +49,7 @@ class PreparedModel:
 
     def __init__(self, model: nn.Module) -> None:
         self.caller = Caller(model)
-        self.record = record_of(model)
+        self.record = training_state(model)
         self.structure = structure = recognise(model)
         self.front = Front(self.caller, structure) if structure.has_front else None
         self.coder = None if structure.expansion is None else Coder(structure.expansion)
@@ -80,7 +80,7 @@ class PreparedModel:
         """What the trained part of the model reads of these clean rows."""
         if self.front is None:
             return x
-        with self.record.turns.interruptible():
+        with self.record.lock.interruptible():
             return self.front.features(x, batch)
 
     def unpack(self, batch: Batch) -> tuple[np.ndarray, Categories | None]:
@@ -90,10 +90,10 @@ class PreparedModel:
             self.structure.head,
             self.structure.expansion,
         )
-        if categories is None or (head is not None and head.reads_categories):
+        if categories is None or (head is not None and head._reads_categories):
             return batch.x, categories
-        if expansion is not None and expansion.category_inputs is not None:
-            return expansion.category_inputs.joined(batch.x, categories), None
+        if expansion is not None and expansion._category_inputs is not None:
+            return expansion._category_inputs.joined(batch.x, categories), None
         if categories.units.any():
             raise BadInputError("this batch has categories, and the model has learned none")
         return batch.x, None
@@ -103,23 +103,23 @@ class PreparedModel:
 
     def logits(self, outputs: Tensor, task: TaskKey, likelihood: Likelihood) -> Tensor:
         """Undo the softmax or sigmoid that the model ends in, if the likelihood applies its own."""
-        if not likelihood.reads_logits or (ending := self.intake.endings.get(task)) is None:
+        if not likelihood._reads_logits or (ending := self.intake.endings.get(task)) is None:
             return outputs
         limits = torch.finfo(outputs.dtype)
         logs = outputs.clamp_min(limits.tiny).log()
-        if ending == "softmax" and likelihood.shift_invariant:
+        if ending == "softmax" and likelihood._shift_invariant:
             return logs
         return logs - (1 - outputs).clamp_min(limits.eps / 2).log()
 
     def check(self, likelihood: Likelihood) -> None:
         if self.structure.head is not None:
-            self.structure.head.check(likelihood)
+            self.structure.head._check(likelihood)
 
     def check_learning(self, likelihood: Likelihood, rows: Rows) -> None:
         if self.structure.head is None:
-            likelihood.check_outputs(rows.outputs)
+            likelihood._check_outputs(rows.outputs)
         else:  # a head may start with one class, and grow
-            self.structure.head.check(likelihood)
+            self.structure.head._check(likelihood)
         if self.front is not None:
             self.front.check_targets(rows.y)
 
@@ -165,7 +165,7 @@ class PreparedModel:
             task, (x, categories) = task if x.task is None else x.task, self.unpack(x)
         rows, shape, columns = self.intake.rows(x, task)
         if self.structure.head is None or (shape == (1,) and self._trained_elsewhere()):
-            likelihood.check_outputs(shape)
+            likelihood._check_outputs(shape)
         parts: list[Fields | DeferredOutputs] = []
         sketch = self.record.sketch if scored and not raw else None
         scale, scorer = None, Scorer(sketch, self.reader.gain, len(rows))
@@ -182,12 +182,12 @@ class PreparedModel:
             if isinstance(outputs, DeferredOutputs):
                 parts.append(outputs)
             else:
-                parts.append(likelihood.summarise(outputs))
+                parts.append(likelihood._summarise(outputs))
                 scale = outputs.interval_scale
         if not any(isinstance(part, DeferredOutputs) for part in parts):
             return Prediction(_joined(parts, likelihood), scale, scorer.finished())
         labels = [p.labels if isinstance(p, DeferredOutputs) else p["labels"] for p in parts]
-        later = partial(_joined, parts, likelihood.frozen())
+        later = partial(_joined, parts, likelihood._snapshot())
         return DeferredPrediction(later, scale, scorer.finished(), labels=np.concatenate(labels))
 
     def _outputs(
@@ -213,7 +213,7 @@ class PreparedModel:
             size = max(1, min(size, _POSITIONS_AT_ONCE // (samples * math.prod(shape))))
         for start in range(0, len(rows), size):
             try:
-                with self.record.turns.interruptible():
+                with self.record.lock.interruptible():
                     x = self.intake.clean_inputs(rows[start : start + size], columns)
                     route = self.route
                     if categories is not None and isinstance(route, HeadRoute):
@@ -282,7 +282,7 @@ def prepare(model: nn.Module) -> PreparedModel:
 
 def _joined(parts: list[Fields | DeferredOutputs], likelihood: Likelihood) -> Fields:
     found = [
-        likelihood.summarise(part.resolve()) if isinstance(part, DeferredOutputs) else part
+        likelihood._summarise(part.resolve()) if isinstance(part, DeferredOutputs) else part
         for part in parts
     ]
     if len(found) == 1:

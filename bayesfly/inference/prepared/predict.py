@@ -9,9 +9,9 @@ from bayesfly.common import checks
 from bayesfly.common.inputs import TaskKey
 from bayesfly.inference.prepared.calling import unwrapped
 from bayesfly.inference.prepared.model import prepare
-from bayesfly.likelihoods import catalogue
+from bayesfly.likelihoods import registry
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 SAMPLES = 32
 MAX_SAMPLES = 10**6
@@ -24,7 +24,7 @@ def predict(
     seed: int | None = None,
     *,
     task: TaskKey = None,
-    likelihood: catalogue.Choice = None,
+    likelihood: registry.Choice = None,
     noise: float | None = None,
 ) -> Prediction:
     """Predict, and split the uncertainty into its aleatoric and epistemic parts.
@@ -52,8 +52,8 @@ def predict(
     samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
     seed = checks.draw_seed(torch.initial_seed() if seed is None else seed)
     model = unwrapped(model)
-    record = record_of(model)
-    with record.turns:
-        chosen = catalogue.resolve(likelihood, noise, record.likelihood)
+    record = training_state(model)
+    with record.lock:
+        chosen = registry.resolve(likelihood, noise, record.likelihood)
         prepared = prepare(model)
         return prepared.predict_all(x, samples, seed, task, chosen)

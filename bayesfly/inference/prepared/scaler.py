@@ -13,8 +13,8 @@ from bayesfly.inference.prepared.structure import Structure, own_ends
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import gaussians
-from bayesfly.models.record import record_of
 from bayesfly.models.scaling import RunningScale
+from bayesfly.models.training_state import training_state
 
 
 class Scaler:
@@ -28,14 +28,14 @@ class Scaler:
 
     def __init__(self, model: nn.Module, structure: Structure) -> None:
         first, last = own_ends(model, structure)
-        self._record, self._closed_form = record_of(model), structure.learns_itself
+        self._record, self._closed_form = training_state(model), structure.learns_itself
         # A record and a layer each, since holding the network itself would keep it alive.
         self._ends: dict[str, tuple[Any, Any]] = {
-            name: (record_of(chain), chain[side])
+            name: (training_state(chain), chain[side])
             for name, chain, side in (("inputs", first, 0), ("targets", last, -1))
             if chain is not None
         }
-        self._input_scales = {} if first is None else record_of(first).scales
+        self._input_scales = {} if first is None else training_state(first).scales
         self._applied: tuple[object, np.ndarray | None] = None, None
 
     @property
@@ -54,7 +54,7 @@ class Scaler:
         """Begin to follow, unless the model's weights already rest on the scale as it is."""
         if self._record.steps or self._record.sketch is not None:
             return
-        wanted = {"inputs": x, "targets": y if likelihood.needs_standard_targets else None}
+        wanted = {"inputs": x, "targets": y if likelihood._needs_standard_targets else None}
         for name, (record, layer) in self._ends.items():
             rows, width = (
                 wanted[name],
@@ -131,16 +131,16 @@ class Scaler:
         neutral = not scale.applied
         if name == "targets":
             gain = np.exp2(np.log2(gain).round())  # so that the noise changes units exactly
-            layer.set_scale(
+            layer._set_scale(
                 "output_scale", None if neutral else torch.tensor(np.stack([centre, gain]))
             )
-            likelihood.restart(gain)
+            likelihood._restart(gain)
             return
         if isinstance(layer, FlyExpansion):
             layer.centre.copy_(torch.from_numpy(centre))
             layer.gain.copy_(torch.from_numpy(gain))
         else:
-            layer.set_scale("input_scale", None if neutral else torch.from_numpy(scale.affine))
+            layer._set_scale("input_scale", None if neutral else torch.from_numpy(scale.affine))
         if sketch is not None and not sketch.of_features and sketch.width == len(gain):
             sketch.rescale(gain / old_gain, (old_centre - centre) * gain)
 

@@ -5,7 +5,7 @@ import numpy as np
 from bayesfly.common.inputs import Inputs
 from bayesfly.inference.replay.base import Learned, are_class_labels
 from bayesfly.inference.replay.gaussian import GaussianReplay
-from bayesfly.models.sketch.layout import LIFETIME
+from bayesfly.kernels.ood.layout import LIFETIME
 
 _MOST_NUMBERS, _LEAST_RANK = 2**24, 4  # wide rows of many classes get a lower rank, or no replay
 
@@ -19,10 +19,10 @@ class AutomaticReplay(GaussianReplay):
     """
 
     name = "auto"
-    period = 32
-    least_share = 1 / 16
+    _period = 32
+    _least_share = 1 / 16
 
-    def accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
+    def _accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
         if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or not are_class_labels(y):
             return False
         if self.memory and tuple(self.memory["shape"]) != x.shape[1:]:
@@ -37,23 +37,23 @@ class AutomaticReplay(GaussianReplay):
         return True
 
     @property
-    def resting(self) -> bool:
+    def _resting(self) -> bool:
         return not self.memory or not self.memory["verdict"][0]
 
     @property
-    def rehearsed(self) -> int:
-        from bayesfly.inference.replay import absence
+    def _rehearsed(self) -> int:
+        from bayesfly.kernels import absence
 
-        return 1 if not self.resting and self.memory["verdict"] == absence.RECURRING else self.rows
+        return 1 if not self._resting and self.memory["verdict"] == absence.RECURRING else self.rows
 
-    def steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
+    def _steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
         y = y + self._past
         return self._tally(self._table(y), y, self.seen, batch, window)[0]
 
     def remember(self, learned: Learned) -> None:
         self._remember(learned._replace(y=learned.y + self._past), self._past)
 
-    def remember_past(self, learned: Learned, classes: int) -> None:
+    def _remember_past(self, learned: Learned, classes: int) -> None:
         past = self._past or classes
         if learned.y.max() < past:  # else the model has grown since
             self._remember(learned._replace(batch=len(learned.y)), past)
@@ -74,7 +74,7 @@ class AutomaticReplay(GaussianReplay):
 
     def _table(self, y: np.ndarray) -> np.ndarray:
         """A copy of the classes' tallies, with room for these labels."""
-        from bayesfly.inference.replay import absence
+        from bayesfly.kernels import absence
 
         old = self.memory.get("classes", np.zeros((0, absence.FIELDS)))
         table = np.zeros((max(len(old), int(y.max()) + 1), absence.FIELDS))
@@ -84,7 +84,7 @@ class AutomaticReplay(GaussianReplay):
     def _tally(
         self, table: np.ndarray, y: np.ndarray, seen: int, batch: int, window: float
     ) -> tuple[int, int]:
-        from bayesfly.inference.replay import absence
+        from bayesfly.kernels import absence
 
-        age, verdict = LIFETIME * window, 0 if self.resting else int(self.memory["verdict"][0])
-        return absence.tally(table, y, seen, batch, self.period, age, verdict)
+        age, verdict = LIFETIME * window, 0 if self._resting else int(self.memory["verdict"][0])
+        return absence.tally(table, y, seen, batch, self._period, age, verdict)

@@ -59,8 +59,8 @@ class Replay(ABC):
     """
 
     name: ClassVar[str] = "replay"
-    ahead: ClassVar[int] = 32  # the most real rows for which rehearsed ones are drawn at once
-    period: ClassVar[int] = 1  # it starts or stops `resting` only at multiples of so many rows
+    _ahead: ClassVar[int] = 32  # the most real rows for which rehearsed ones are drawn at once
+    _period: ClassVar[int] = 1  # it starts or stops `_resting` only at multiples of so many rows
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -91,45 +91,45 @@ class Replay(ABC):
         return checks.constructor_arguments(self)
 
     @property
-    def rehearsed(self) -> int:
+    def _rehearsed(self) -> int:
         # The rows that a step gains for each real one.
         return self.rows
 
     @property
-    def resting(self) -> bool:
+    def _resting(self) -> bool:
         # Whether the next step rehearses nothing.
         return not self.seen
 
-    def steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
-        # How many of the steps with these targets come before `resting` changes.
-        return 1 if self.resting else len(y) // batch
+    def _steps_alike(self, y: np.ndarray, batch: int, window: float) -> int:
+        # How many of the steps with these targets come before `_resting` changes.
+        return 1 if self._resting else len(y) // batch
 
-    def accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
+    def _accepts(self, x: Inputs, y: np.ndarray, classes: int) -> bool:
         # Whether it takes part in the steps of these rows. It may also refuse them, by raising.
         if not isinstance(x, np.ndarray):
             raise ValueError(
                 "replay needs each input as one array, not a dict or tuple. Behind a frozen "
                 "encoder, a fly model rehearses that encoder's features"
             )
-        self.check(x, y)
+        self._check(x, y)
         return True
 
-    def remember_past(self, learned: Learned, classes: int) -> None:
+    def _remember_past(self, learned: Learned, classes: int) -> None:
         # Take in rows that the model learned elsewhere, and that the stream may never bring.
         self.remember(learned)
 
-    def check(self, x: np.ndarray, y: np.ndarray) -> None:  # noqa: B027
+    def _check(self, x: np.ndarray, y: np.ndarray) -> None:  # noqa: B027
         # Refuse rows that cannot be remembered, before they are learned.
         pass
 
-    def loss(self, likelihood: Likelihood) -> Likelihood:
+    def _loss(self, likelihood: Likelihood) -> Likelihood:
         # What the engines descend.
         return likelihood
 
-    def join_targets(
+    def _join_targets(
         self, real: np.ndarray, drawn: np.ndarray, outputs: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        # Real and drawn targets in one form, which is the one that `loss` reads.
+        # Real and drawn targets in one form, which is the one that `_loss` reads.
         return real, drawn
 
     def __setstate__(self, state: dict[str, Any]) -> None:

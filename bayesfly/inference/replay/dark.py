@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import checks
-from bayesfly.inference.engines.packed_targets import LABEL, LABEL_WEIGHT, LOGIT_WEIGHT, LOGITS
+from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.inference.replay.base import Learned, are_class_labels
 from bayesfly.inference.replay.reservoir import Reservoir
+from bayesfly.kernels.network.packed_targets import LABEL, LABEL_WEIGHT, LOGIT_WEIGHT, LOGITS
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.likelihoods.categorical import LEAST_PROBABILITY, Categorical
+from bayesfly.likelihoods.categorical import Categorical
 
 
 class DarkExperience(Reservoir):
@@ -39,19 +40,19 @@ class DarkExperience(Reservoir):
         self.alpha, self.beta = checks.real("alpha", alpha, low=0), checks.real("beta", beta, low=0)
 
     @property
-    def rehearsed(self) -> int:
+    def _rehearsed(self) -> int:
         return 2 * self.rows
 
-    def check(self, x: np.ndarray, y: np.ndarray) -> None:
+    def _check(self, x: np.ndarray, y: np.ndarray) -> None:
         if not are_class_labels(y):
             raise ValueError(
                 "replay='der++' needs one class number a sample: use replay='reservoir'"
             )
-        super().check(x, y)
+        super()._check(x, y)
 
-    def loss(self, likelihood: Likelihood) -> Likelihood:
+    def _loss(self, likelihood: Likelihood) -> Likelihood:
         loss, labels = DarkLoss(), np.zeros(1, np.int64)
-        if not likelihood.fusable or likelihood.kernel(labels) != loss.kernel(labels):
+        if not likelihood._fusable or likelihood._kernel(labels) != loss._kernel(labels):
             raise ValueError(
                 f"replay='der++' needs the categorical likelihood, not {likelihood.name!r}: "
                 "use replay='reservoir'"
@@ -71,7 +72,7 @@ class DarkExperience(Reservoir):
         columns = self.memory["y"][places], weights, self.memory["logits"][places]
         return self.memory["x"][places], np.column_stack(columns).astype(np.float32)
 
-    def join_targets(
+    def _join_targets(
         self, real: np.ndarray, drawn: np.ndarray, outputs: int
     ) -> tuple[np.ndarray, np.ndarray]:
         packed = np.zeros((len(real), LOGITS + outputs), np.float32)
@@ -88,7 +89,7 @@ class DarkLoss(Categorical):
     """The loss above on packed targets, in which a logit that is NaN is not compared."""
 
     name = "categorical"
-    fusable = True
+    _fusable = True
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         if not y.is_floating_point():
@@ -100,11 +101,11 @@ class DarkLoss(Categorical):
         of_label = super().nll(outputs, y[:, LABEL].long())
         return y[:, LABEL_WEIGHT] * of_label + y[:, LOGIT_WEIGHT] * centred.square().sum(2) / count
 
-    def score(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return super().score(outputs, y[:, LABEL].to(torch.int64) if y.ndim == 2 else y)
+    def _score(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return super()._score(outputs, y[:, LABEL].to(torch.int64) if y.ndim == 2 else y)
 
-    def kernel(self, y: np.ndarray) -> str:
-        return "dark experience" if y.ndim == 2 else super().kernel(y)
+    def _kernel(self, y: np.ndarray) -> str:
+        return "dark experience" if y.ndim == 2 else super()._kernel(y)
 
 
 def _widened(rows: np.ndarray, width: int) -> np.ndarray:

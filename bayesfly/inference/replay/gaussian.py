@@ -6,8 +6,8 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
-from bayesfly.models.sketch import layout
-from bayesfly.models.sketch.clusters import Clusters, Pace
+from bayesfly.kernels.ood import layout
+from bayesfly.ood.clusters import Clusters, Pace
 
 _MOST_NUMBERS = 2**28  # a gigabyte
 
@@ -31,15 +31,15 @@ class GaussianReplay(Replay):
     """
 
     name = "gaussian"
-    ahead = 128
-    least_share = 1 / 8  # of a class's rows, which its Gaussian learns from
+    _ahead = 128
+    _least_share = 1 / 8  # of a class's rows, which its Gaussian learns from
 
     def __init__(self, rank: int = 64, rows: int = 3) -> None:
         super().__init__(rows)
         self.rank = checks.count("rank", rank)
         self._clusters: Clusters | None = None
 
-    def check(self, x: np.ndarray, y: np.ndarray) -> None:
+    def _check(self, x: np.ndarray, y: np.ndarray) -> None:
         if not are_class_labels(y) or x.dtype.kind != "f":
             raise ValueError(
                 "replay='gaussian' needs real-valued inputs and one class number a sample: use "
@@ -62,12 +62,12 @@ class GaussianReplay(Replay):
         clusters = self._current(rows.shape[1])
         clusters.make_room(int(learned.y.max()) + 1)
         ones = np.ones(rows.shape[1], np.float32)
-        pace = Pace(class_rows=256, stream_rows=0, least=self.least_share, recency=2)
+        pace = Pace(class_rows=256, stream_rows=0, least=self._least_share, recency=2)
         clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), np.array(pace))
         self.memory = clusters.arrays() | {"shape": np.array(learned.x.shape[1:], np.int64)}
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        from bayesfly.models.sketch import kernels
+        from bayesfly.kernels.ood.combining import combine
 
         shape = self.memory["shape"].tolist()
         clusters = self._current(math.prod(shape))
@@ -80,7 +80,7 @@ class GaussianReplay(Replay):
         stretch = stats[:, layout.TOTAL] / np.maximum(variances.sum(1), 1e-300)
         lengths = np.sqrt(variances * stretch[:, None]) * rng.standard_normal(variances.shape)
         rows = np.empty((count, clusters.width), np.float32)
-        kernels.combine(clusters.vectors, labels, lengths.astype(np.float32), rows)
+        combine(clusters.vectors, labels, lengths.astype(np.float32), rows)
         order = rng.permutation(count)  # only now, so that a class's directions stayed in the cache
         return rows[order].reshape(count, *shape), labels[order]
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.likelihoods.categorical import LEAST_PROBABILITY
 from bayesfly.models.multihead import MultiHead
 
 _DRAWS, _CHANCES = 1, 2  # keys of the two streams of random numbers
@@ -40,7 +40,7 @@ class Rehearsal:
 
     def loss(self, prepared: PreparedModel, likelihood: Likelihood) -> Likelihood:
         """What the engines are to descend, if this model can rehearse at all."""
-        head, loss = prepared.structure.head, self.replay.loss(likelihood)
+        head, loss = prepared.structure.head, self.replay._loss(likelihood)
         if prepared.structure.learns_itself:
             raise ValueError(
                 "this head learns in closed form, under the rule 'exact', and needs no replay"
@@ -56,23 +56,23 @@ class Rehearsal:
     def steps_ahead(self, engine: Engine, block: Block) -> int:
         """The steps that `run` can take at once. It draws rows if none are left."""
         self.catch_up()
-        replay, needed = self.replay, block.batch * self.replay.rehearsed
+        replay, needed = self.replay, block.batch * self.replay._rehearsed
         steps = len(block.y) // block.batch
-        if replay.resting:
+        if replay._resting:
             self.x = self.y = None
         else:
             if self.y is None or len(self.y) < needed:
-                count = needed * max(1, min(replay.seen // 8, replay.ahead) // block.batch)
+                count = needed * max(1, min(replay.seen // 8, replay._ahead) // block.batch)
                 rng = np.random.default_rng([engine.seed, _DRAWS, replay.seen])
                 self.x, self.y = _checked(replay.draw(count, rng), count, block)
             steps = min(steps, len(self.y) // needed if _scores_from_probs(engine, block) else 1)
         window = engine.binding.rule.window * block.batch
-        return replay.steps_alike(block.y[: steps * block.batch], block.batch, window)
+        return replay._steps_alike(block.y[: steps * block.batch], block.batch, window)
 
     def note(self, x: np.ndarray, y: np.ndarray, window: float) -> None:
         """Take a single row that was learned at rest. It waits until the rest could end."""
         self._waiting.append(Learned(x, y, 0, _NO_CHANCE, window, None))
-        if (self.replay.seen + len(self._waiting)) % self.replay.period == 0:
+        if (self.replay.seen + len(self._waiting)) % self.replay._period == 0:
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -94,9 +94,9 @@ class Rehearsal:
         if self.x is None or self.y is None:
             return block
         assert isinstance(block.x, np.ndarray)
-        steps, rows = len(block.y) // block.batch, len(block.y) * self.replay.rehearsed
+        steps, rows = len(block.y) // block.batch, len(block.y) * self.replay._rehearsed
         classes = 0 if block.probs is None else block.probs.shape[1]
-        real, drawn = self.replay.join_targets(block.y, self.y[:rows], classes)
+        real, drawn = self.replay._join_targets(block.y, self.y[:rows], classes)
         x, y = _interleave(block.x, self.x[:rows], steps), _interleave(real, drawn, steps)
         from_probs = _scores_from_probs(engine, block)
         probs = np.full((len(y), classes), np.nan, np.float32) if from_probs else None
@@ -128,12 +128,12 @@ class Rehearsal:
     def remember_past(self, block: Block, classes: int, window: float, seed: int) -> None:
         """Hand the replay rows that the model learned elsewhere."""
         self.catch_up()
-        if self.replay.accepts(block.x, block.y, classes):
-            self.replay.remember_past(self._learned(block, len(block.y), window, seed), classes)
+        if self.replay._accepts(block.x, block.y, classes):
+            self.replay._remember_past(self._learned(block, len(block.y), window, seed), classes)
             self.replay.seen += len(block.y)
 
     def _remember(self, engine: Engine, block: Block, rows: int) -> None:
-        replay, used = self.replay, rows * self.replay.rehearsed
+        replay, used = self.replay, rows * self.replay._rehearsed
         if self.x is not None and self.y is not None:
             self.x, self.y = self.x[used:], self.y[used:]
         window = engine.binding.rule.window * block.batch
@@ -185,11 +185,11 @@ def _rescored(engine: Engine, block: Block, likelihood: Likelihood) -> np.ndarra
     outputs = engine.outputs()
     real = outputs._replace(draws=outputs.draws[:, : block.batch])
     if block.probs is not None:
-        block.probs[:] = likelihood.summarise(real)["probs"]
+        block.probs[:] = likelihood._summarise(real)["probs"]
         if are_class_labels(block.y):
             return _class_scores(block.probs, block.y, 1)
     draws, y = torch.tensor(real.draws), torch.tensor(block.y)
-    with likelihood.on_device(draws.device):
-        score = likelihood.score(draws, y)
-        likelihood.observe(draws, y, torch.tensor(True))
+    with likelihood._on_device(draws.device):
+        score = likelihood._score(draws, y)
+        likelihood._observe(draws, y, torch.tensor(True))
     return score.double().numpy()[None]

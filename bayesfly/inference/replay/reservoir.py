@@ -23,7 +23,7 @@ class Reservoir(Replay):
         super().__init__(rows)
         self.size = checks.count("size", size)
 
-    def check(self, x: np.ndarray, y: np.ndarray) -> None:
+    def _check(self, x: np.ndarray, y: np.ndarray) -> None:
         for name, part, label in (("x", x, "inputs"), ("y", y, "targets")):
             kept = self.memory.get(name, part)
             if kept.shape[1:] != part.shape[1:] or kept.dtype.kind != part.dtype.kind:

@@ -42,7 +42,7 @@ class Rule:
             only arithmetic, comparisons, ``clip``, ``limit``, ``sqrt``, ``exp`` and ``where``, and
             never branch on a float option, which is a run-time argument.
         skips_zero_gradient: Whether a zero gradient changes nothing, so that idle units can be
-            skipped. ``rests`` is another name for it.
+            skipped.
 
     >>> @dataclass(frozen=True)
     ... class Momentum(Rule):
@@ -63,7 +63,6 @@ class Rule:
     needs_fisher: ClassVar[bool] = False
     fusable: ClassVar[bool] = False
     skips_zero_gradient: ClassVar[bool] = False
-    rests: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -71,10 +70,9 @@ class Rule:
             cls.name = cls.__name__
         # These are promises about one formula, so a new formula has to make them again.
         if "update" in own or "forget" in own:
-            cls.fusable = own.get("fusable", False)
-        if own.keys() & {"update", "forget", "skips_zero_gradient", "rests"}:
-            skips = own.get("skips_zero_gradient", own.get("rests", False))
-            cls.skips_zero_gradient = cls.rests = skips
+            for promise in ("fusable", "skips_zero_gradient"):
+                if promise not in own and getattr(cls, promise):
+                    setattr(cls, promise, False)
 
     def __post_init__(self) -> None:
         """Check the hyper-parameters."""
@@ -118,8 +116,3 @@ def forgetting_period(window: float) -> int:
     of the window is large enough to register and small enough to look continuous.
     """
     return 0 if window >= 2.0**62 else max(1, int(window) // 1024)
-
-
-def slot_names(rule: Rule) -> tuple[str, ...]:
-    """Everything that the rule may change: the weights, then its own state."""
-    return (*(("mu", "sigma") if rule.bayesian else ("weight",)), *rule.slots)

@@ -68,8 +68,7 @@ class BayesianRule(Rule):
                     "the adaptive step is a fraction of max_step, which must be finite"
                 )
             object.__setattr__(self, "slots", (*type(self).slots, *adaptive.SLOTS))
-            for name in ("rests", "skips_zero_gradient"):  # the mean gradient moves idle units
-                object.__setattr__(self, name, False)
+            object.__setattr__(self, "skips_zero_gradient", False)  # the mean gradient moves them
         if self.adaptive is not None:  # a kernel would take 1 for a number to be given at run time
             object.__setattr__(self, "adaptive", bool(self.adaptive))
         if self.max_step is not None:
@@ -86,7 +85,7 @@ class BayesianRule(Rule):
     def needs_grad_sigma(self) -> bool:
         return not self.adaptive
 
-    def suited_to(self, gaussians: Collection[GaussianParameter]) -> Self:
+    def _suited_to(self, gaussians: Collection[GaussianParameter]) -> Self:
         """The rule with the adaptive step, if that was left open and these weights call for it."""
         papers_step = (self.lr_mu, self.lr_sigma, self.max_step) != (1, 1, None)
         own_formula = not type(self).update.__module__.startswith(f"{__package__}.")
@@ -95,7 +94,7 @@ class BayesianRule(Rule):
         converted = any(gaussian.converted for gaussian in gaussians)
         return dataclasses.replace(self, adaptive=True) if converted else self
 
-    def for_plain(
+    def _for_plain(
         self, gaussians: Collection[GaussianParameter], plain: Collection[Tensor]
     ) -> Rule:
         """The rule that trains the plain tensors beside these Gaussians, on the mean loss."""

@@ -25,8 +25,8 @@ def calibrate(
     ]
     tested = [(one, rows.y) for one, rows in zip(found, parts, strict=True)]
     sketch, head = prepared.record.sketch, prepared.structure.head
-    if likelihood.estimates_errors and not prepared.structure.learns_itself:
-        errors = likelihood.refit(tested)
+    if likelihood._estimates_errors and not prepared.structure.learns_itself:
+        errors = likelihood._refit(tested)
         if sketch is not None:
             sketch.conformal = ConformalScores.of_held_out_errors(errors)
     one_width = len({rows.outputs for rows in parts}) == 1
@@ -34,7 +34,7 @@ def calibrate(
         return
     y = np.concatenate([rows.y for rows in parts])
     probs = np.concatenate([one.probs for one in found], dtype=np.float32)
-    if head is not None and head.observes:
+    if head is not None and head._observes:
         head.observe(probs, y)
     sketch.conformal = ConformalScores.of_held_out(probs, y)
     measures = []

@@ -8,15 +8,15 @@ from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.inference.prepared.model import prepare
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.replay.automatic import AutomaticReplay
 from bayesfly.inference.replay.rehearsal import Rehearsal
-from bayesfly.inference.rules import catalogue as rules
+from bayesfly.inference.rules import registry as rules
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.state import LearnerState, Settings, Training
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 
 def continued(
@@ -29,7 +29,7 @@ def continued(
     replay: replays.Choice,
 ) -> LearnerState:
     """Whatever is None, in ``settings`` too, is the model's own or else the default."""
-    kept: Training | None = record_of(model).training
+    kept: Training | None = training_state(model).training
     same_rule = kept is not None and rule in (None, kept.rule.name)
     chosen = rules.resolve(kept.rule if kept and same_rule else rule, options, model)
     given = {name: value for name, value in settings.items() if value is not None}

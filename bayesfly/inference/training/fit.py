@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from bayesfly.common import checks
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
-from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods import registry as likelihoods
 
 
 def fit_stream(

@@ -12,7 +12,7 @@ from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.prepared.trunk import extra_pass
 from bayesfly.inference.replay.base import are_class_labels
-from bayesfly.models.sketch.queue import Lesson
+from bayesfly.ood.detector import Lesson
 
 
 class Glimpse:

@@ -17,8 +17,8 @@ from bayesfly.inference.prepared.familiarity import StepScorer
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
-from bayesfly.models.sketch.queue import Lesson
 from bayesfly.models.stack import Stack
+from bayesfly.ood.detector import Lesson
 
 _WIDEST = 4096  # beyond it the step itself is what counts
 _WHOLE_NUMBERS = (int, np.integer)
@@ -43,7 +43,7 @@ class Lane:
     def suits(engines: Engines, state: LearnerState, block: Block) -> bool:
         structure = engines.binding.prepared.structure
         replay = None if state.rehearsal is None else state.rehearsal.replay
-        at_rest = replay is None or (replay.period > 1 and replay.resting and bool(replay.memory))
+        at_rest = replay is None or (replay._period > 1 and replay._resting and bool(replay.memory))
         plain = not structure.has_front and at_rest and block.probs is not None
         if not plain or block.y.shape != (1,) or block.y.dtype.kind != "i":
             return False
@@ -66,11 +66,13 @@ class Lane:
             return None
         draws = self._workspace.outputs()
         scorer.outputs = Outputs(draws, stochastic=state.rule.bayesian, calibration=calibration)
-        return DeferredPrediction(partial(state.likelihood.summarise, scorer.outputs), None, scorer)
+        return DeferredPrediction(
+            partial(state.likelihood._summarise, scorer.outputs), None, scorer
+        )
 
     def _accept(self, x: Any, y: Any) -> np.ndarray | None:
         """The input as a new float32 row, if the sample is plainly clean."""
-        if (rehearsal := self._state.rehearsal) is not None and not rehearsal.replay.resting:
+        if (rehearsal := self._state.rehearsal) is not None and not rehearsal.replay._resting:
             return None
         if self._scaler.checks_next_input:
             return None
@@ -93,7 +95,7 @@ class Lane:
         record.steps += 1
         record.likelihood = state.likelihood
         state.task_samples[""] += 1
-        if self._head is not None and self._head.observes:
+        if self._head is not None and self._head._observes:
             self._head.observe(probs, y)
         if state.rehearsal is not None:
             state.rehearsal.note(row, y, self._window)

@@ -14,7 +14,7 @@ from bayesfly.inference.engines.weights import Slots
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
 from bayesfly.inference.prepared.structure import Structure
-from bayesfly.inference.replay import catalogue as replays
+from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.replay.base import Replay
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.continuation import continued
@@ -22,9 +22,9 @@ from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.run import Options, Run
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.inference.training.trainer import Trainer
-from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods import registry as likelihoods
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 
 class Learner:
@@ -78,8 +78,8 @@ class Learner:
     ) -> None:
         self._model, inner = model, calling.unwrapped(model)
         calling.placement(inner)
-        record = record_of(inner)
-        with record.turns:
+        record = training_state(inner)
+        with record.lock:
             given: dict[str, Any] = {"batch_size": batch_size, "samples": samples, "seed": seed}
             given |= {"engine": engine, "on_bad": on_bad}
             chosen = likelihoods.resolve(likelihood, noise, record.likelihood)
@@ -94,7 +94,7 @@ class Learner:
         learner = cls.__new__(cls)
         learner._model = state.model if wrapped is None else wrapped
         learner.trainer = Trainer(state)
-        with learner.trainer.turns:
+        with learner.trainer.lock:
             learner.trainer.engines()
             learner.trainer.record.training = state.training()
         return learner
@@ -114,7 +114,7 @@ class Learner:
         """The replay, with what it remembers."""
         if (rehearsal := self.trainer.state.rehearsal) is None:
             return None
-        with self.trainer.turns:
+        with self.trainer.lock:
             rehearsal.catch_up()
         return rehearsal.replay
 
@@ -131,7 +131,7 @@ class Learner:
     @property
     def state(self) -> Slots:
         """The rule's state: for each weight's name, its slots."""
-        with self.trainer.turns:
+        with self.trainer.lock:
             return self.trainer.engines().binding.slots
 
     @property
@@ -213,7 +213,7 @@ class Learner:
         Ask once for each row of a live stream, and give the labels that were wanted to `step`.
         That makes the choices of `fit`. Without a budget, every label is wanted.
         """
-        with self.trainer.turns:
+        with self.trainer.lock:
             doubts, budget = self.trainer.doubts(x, task), self.trainer.state.budget
             wanted = (
                 np.ones(len(doubts), bool) if budget is None else budget.choose(doubts, self.seed)
@@ -254,7 +254,7 @@ class Learner:
                 f"a checkpoint would lose the attributes {sorted(own)} of {type(self).__name__}: "
                 "keep them in its `extra`, or use pickle"
             )
-        with self.trainer.turns:
+        with self.trainer.lock:
             self.trainer.engines()  # the rule's state follows a model that has grown
             contents, tensors = snapshot.take(self.trainer.state, extra)
             container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)

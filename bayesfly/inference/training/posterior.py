@@ -22,7 +22,7 @@ from bayesfly.inference.training.held_out import HeldOut
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.trainer import Trainer
-from bayesfly.likelihoods import catalogue as likelihoods
+from bayesfly.likelihoods import registry as likelihoods
 
 _ROWS_AT_ONCE, _LEAST_PASSES = 128, 64
 
@@ -70,7 +70,7 @@ def fit_posterior(
     learner = Learner(model, rule, batch_size=batch_size, **options | rule_options)
     trainer, result = learner.trainer, FitResult(learner, "autograd")
     state = trainer.state
-    with trainer.turns:
+    with trainer.lock:
         binding, held = trainer.engines().binding, []
         prepared, laplace = binding.prepared, Laplace(binding, state.likelihood, learner.seed)
         for part, head in streams.parts(stream, task, state.model):
@@ -78,7 +78,7 @@ def fit_posterior(
             for rows in _batches(trainer, part, head, total):
                 x, y = prepared.features(rows.x), rows.y
                 prepared.check_learning(state.likelihood, rows)
-                state.likelihood.begin(y, rows.outputs)
+                state.likelihood._begin(y, rows.outputs)
                 probs = laplace.add(x, y, rows.task)
                 prepared.record.columns = prepared.record.columns or rows.columns
                 if (rest := np.flatnonzero(~held[-1].take(rows, state.likelihood))).size:

@@ -116,7 +116,7 @@ class Run:
 
     def _epochs(self) -> int:
         """One pass is exact for a head that learns in closed form. More would count rows twice."""
-        with self._trainer.turns:
+        with self._trainer.lock:
             exact = self._trainer.engines().binding.prepared.structure.learns_itself
         return 1 if exact else self._options.epochs
 
@@ -124,15 +124,15 @@ class Run:
         options, state, before = self._options, self._trainer.state, self._position
         streams.check(stream, options.epochs)
         epochs, held = self._epochs(), None
-        if epochs > 1 and (state.likelihood.estimates_errors or state.settings.rule_is_default):
-            share = _FOR_NOISE if state.likelihood.estimates_errors else _FOR_CLASSES
+        if epochs > 1 and (state.likelihood._estimates_errors or state.settings.rule_is_default):
+            share = _FOR_NOISE if state.likelihood._estimates_errors else _FOR_CLASSES
             held = HeldOut(share, streams.length(stream), streams.is_arrays(stream))
         for epoch in range(epochs):
             self._repeated, last = epoch > 0, epoch == epochs - 1
             intact = held is not None and epoch and held.next_pass()
-            due = self._position >= options.start and (last or state.likelihood.estimates_errors)
+            due = self._position >= options.start and (last or state.likelihood._estimates_errors)
             if held is not None and intact and due:
-                with self._trainer.turns:
+                with self._trainer.lock:
                     prepared = self._trainer.engines().binding.prepared
                     calibrate(prepared, state.likelihood, held.parts, state.settings.seed)
             self._fit_pass(stream, task, None if last else held, epochs == 1)
@@ -160,7 +160,7 @@ class Run:
         trainer = self._trainer
         if self._position < self._options.start:
             return False
-        with trainer.turns:
+        with trainer.lock:
             lane = trainer.lane()
             if lane is None or not lane.learn(x, y):
                 return False
@@ -175,7 +175,7 @@ class Run:
         trainer = self._trainer
         while len(rows.y):
             batch, origin = min(size, len(rows.y)), self._position
-            with trainer.turns:
+            with trainer.lock:
                 engines = trainer.engines()
                 if engines.binding.prepared.intake is not rows.intake:  # the model has changed
                     rows = trainer.pair(rows.x, rows.y, True, None, task)._replace(
@@ -201,7 +201,7 @@ class Run:
         trainer, prepared = self._trainer, engines.binding.prepared
         available, paced = len(rows.y) // batch, engines.block_steps.get(batch, 1)
         if (head := prepared.structure.head) is not None:
-            paced = max(paced, head.least_block_rows // batch)
+            paced = max(paced, head._least_block_rows // batch)
         if prepared.front is not None:
             # Its rounding depends on which rows pass together, so that must not depend on timing.
             together = front.steps_at_once(batch)

@@ -41,7 +41,7 @@ class ScaleWatch:
                 self._x = []
             self._x.append(rows.copy())
         scaled = scaler.follows("targets") or structure.learns_itself
-        if binding.likelihood.needs_standard_targets and not scaled:
+        if binding.likelihood._needs_standard_targets and not scaled:
             self._y.append(y[:room].reshape(min(room, len(y)), -1).copy())
         # Judge each time the count passes a power of two.
         fault = self._seen.bit_length() > before.bit_length() and self._judge(first)

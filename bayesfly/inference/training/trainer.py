@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.inference.engines import fisher
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
@@ -26,7 +26,7 @@ from bayesfly.inference.training.short_window import anchor_prior
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
-from bayesfly.models.record import record_of
+from bayesfly.models.training_state import training_state
 
 BLOCK_ROWS = 4096
 DRAWS = 10
@@ -40,12 +40,12 @@ class Trainer:
     """A `LearnerState` with what is derived from it, which is rebuilt when the model changes.
 
     Attributes:
-        turns: The model's lock. `learn` and `engines` need it, and the other methods take it.
+        lock: The model's lock. `learn` and `engines` need it, and the other methods take it.
     """
 
     def __init__(self, state: LearnerState) -> None:
         self.state = state
-        self.record = record_of(state.model)
+        self.record = training_state(state.model)
         self.scale = ScaleWatch()
         self._loads = self.record.loads
         self._engines: Engines | None = None
@@ -53,8 +53,8 @@ class Trainer:
         self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
 
     @property
-    def turns(self) -> Turns:
-        return self.record.turns
+    def lock(self) -> ModelLock:
+        return self.record.lock
 
     def engines(self) -> Engines:
         """Those for the model as it is now."""
@@ -92,7 +92,7 @@ class Trainer:
             or self._loads != self.record.loads
             or not engines.binding.prepared.is_current()
         ):
-            with self.turns:
+            with self.lock:
                 engines = self.engines()
         prepared = engines.binding.prepared
         task = task if own is None else prepared.task_of(task, own)
@@ -119,13 +119,13 @@ class Trainer:
         x, y = prepared.features(rows.x, batch), rows.y
         prepared.check_learning(likelihood, rows)
         rehearsal = self.state.rehearsal
-        if rehearsal is not None and not rehearsal.replay.accepts(x, y, rows.outputs[0]):
+        if rehearsal is not None and not rehearsal.replay._accepts(x, y, rows.outputs[0]):
             rehearsal = None
         if self.scale.watching:
             prepared.scaler.start(x, y, likelihood)
             self.scale.look(binding, x, y)
         probs = None
-        classifies = len(rows.outputs) == 1 and likelihood.class_numbers(y) is not None
+        classifies = len(rows.outputs) == 1 and likelihood._class_numbers(y) is not None
         if classifies and (categories is not None or not prepared.structure.learns_itself):
             probs = np.empty((len(y), *rows.outputs), np.float32)
             probs.fill(np.nan)  # which stays if the engine has none to give
@@ -133,9 +133,13 @@ class Trainer:
             x, y, batch, task, weights, probs, keep_outputs, categories, together, repeated
         )
         closed_form = prepared.structure.learns_itself
-        if likelihood.estimates_errors and len(rows.outputs) == 1 and not (repeated or closed_form):
+        if (
+            likelihood._estimates_errors
+            and len(rows.outputs) == 1
+            and not (repeated or closed_form)
+        ):
             block = block._replace(errors=np.full(y.shape, np.nan, np.float32))
-        likelihood.begin(y, rows.outputs)
+        likelihood._begin(y, rows.outputs)
         found, rest = [], block
         while True:
             steps = self._steps_at_once(engine, rest, rehearsal)
@@ -155,7 +159,7 @@ class Trainer:
 
         A ``clean`` batch is known to be sound, and to have the types that the model takes.
         """
-        with self.turns:
+        with self.lock:
             engines, likelihood, task = self.engines(), self.state.likelihood, batch.task
             prepared = engines.binding.prepared
             x, categories = prepared.unpack(batch)
@@ -203,13 +207,13 @@ class Trainer:
         binding, record = engine.binding, self.record
         joined = block if rehearsal is None else rehearsal.joined(engine, block)
         if not engine.is_ready(joined):
-            with self.turns.interruptible():
+            with self.lock.interruptible():
                 engine.prepare(joined)
         glimpse = Glimpse(binding, block)
         binding.mark_sampling()
         before = record.steps
         try:
-            holding = self.state.likelihood.holding_state() if block.repeated else nullcontext()
+            holding = self.state.likelihood._holding_state() if block.repeated else nullcontext()
             with glimpse.looking(), holding:
                 if rehearsal is None:
                     return engine.run(block)
@@ -221,11 +225,11 @@ class Trainer:
                 record.columns = record.columns or rows.columns
                 if (
                     head is not None
-                    and head.observes
+                    and head._observes
                     and block.probs is not None
                     and not block.repeated
                 ):
-                    classes = cast(np.ndarray, record.likelihood.class_numbers(block.y[:learned]))
+                    classes = cast(np.ndarray, record.likelihood._class_numbers(block.y[:learned]))
                     hard = np.flatnonzero(classes >= 0)
                     head.observe(block.probs[hard], classes[hard])
                 for clock in binding.clocks(block.task):
@@ -237,14 +241,14 @@ class Trainer:
 
     def step(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Prediction:
         """One step, and the prediction from its own forward pass."""
-        with self.turns:
+        with self.lock:
             lane = None if batched or task is not None else self.lane()
             if lane is not None and (prediction := lane.step(x, y)) is not None:
                 return prediction
             engines = self.engines()
             prepared, likelihood = engines.binding.prepared, self.state.likelihood
             intake, calibration = prepared.intake, prepared.calibration()
-            rows, before = intake.pair(x, y, batched, task, likelihood), likelihood.frozen()
+            rows, before = intake.pair(x, y, batched, task, likelihood), likelihood._snapshot()
             try:
                 rows, batch = intake.clean(rows, likelihood), len(rows.y)
                 if not len(self.learn(engines, rows, batch, task, keep_outputs=True)):
@@ -265,28 +269,30 @@ class Trainer:
         if calibration is not None or not self.state.rule.bayesian:
             outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
         scorer.outputs = outputs
-        summarise = partial(before.summarise, outputs)
+        summarise = partial(before._summarise, outputs)
         return DeferredPrediction(summarise, outputs.interval_scale, scorer)
 
     def predict(
         self, x: Any, samples: int, seed: int, task: TaskKey, scored: bool = True
     ) -> Prediction:
-        with self.turns:
+        with self.lock:
             prepared = self.engines().binding.prepared
             return prepared.predict_all(x, samples, seed, task, self.state.likelihood, scored)
 
     def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
         """How much each row's label would be worth having."""
         draws = DRAWS if self.engines().binding.prepared.structure.widths else 2
-        return self.state.likelihood.doubt(self.predict(x, draws, self.state.settings.seed, task))
+        return self.state.likelihood._label_value(
+            self.predict(x, draws, self.state.settings.seed, task)
+        )
 
     def end_task(self, data: Any, task: TaskKey) -> None:
-        with self.turns:
+        with self.lock:
             binding, squares, state = self.engines().binding, {}, self.state
             if data is not None and state.rule.needs_fisher:
                 features = binding.prepared.features
                 blocks = ((features(rows.x), rows.y) for rows in self.clean_blocks(data, task))
-                with self.turns.interruptible():
+                with self.lock.interruptible():
                     squares = fisher.second_pass(binding, blocks, task)
             for weights in binding.weights:
                 samples = state.task_samples[binding.part_name(weights.clock)]
@@ -305,12 +311,12 @@ class Trainer:
             tested = [(self.predict(rows.x, samples, seed, rows.task), rows.y) for rows in blocks]
         except BadInputError as error:
             raise BadInputError(f"in a task's test set: {error}") from None
-        return self.state.likelihood.test_score(tested)
+        return self.state.likelihood._test_score(tested)
 
     def clean_blocks(self, stream: Any, task: TaskKey) -> Iterator[Rows]:
         """Data that is read but not learned from, in any form of stream."""
         streams.check(stream, 1)
-        with self.turns:
+        with self.lock:
             intake, origin = self.engines().binding.prepared.intake, 0
         for chunk in streams.chunks(stream, partial(self.pair, task=task), 256, None):
             if isinstance(chunk, streams.Fault):

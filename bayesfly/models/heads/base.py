@@ -77,11 +77,11 @@ class Head(nn.Module):
 
     likelihoods: ClassVar[tuple[str, ...] | None] = ("categorical",)
     defaults: ClassVar[tuple[Defaults, Defaults]] = Defaults(2000, 0.1), Defaults(10_000, 0.05)
-    least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
-    optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
-    observes = False  # whether it wants `observe` to be called
-    reads_categories = False  # whether a table's categories reach it beside the code
-    follows_drift = False  # whether it bears inputs and targets whose scale moves
+    _least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
+    _optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
+    _observes = False  # whether it wants `observe` to be called
+    _reads_categories = False  # whether a table's categories reach it beside the code
+    _follows_drift = False  # whether it bears inputs and targets whose scale moves
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class Head(nn.Module):
         """The constructor's further arguments, by default from the attributes of those names."""
         return checks.constructor_arguments(self, skip=2)
 
-    def check(self, likelihood: Likelihood) -> None:
+    def _check(self, likelihood: Likelihood) -> None:
         # Refuse a likelihood that the head cannot learn or predict under.
         if self.likelihoods is not None and likelihood.name not in self.likelihoods:
             only = (
@@ -129,19 +129,19 @@ class Head(nn.Module):
             raise ValueError(f"this head only {only}: use head='mean-field' with one compartment")
 
     @classmethod
-    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+    def _stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
         # At least how many numbers such a head saves, to refuse a forged checkpoint unbuilt.
         return kenyon_cells * n_classes
 
     @property
-    def category_units(self) -> int:
+    def _category_units(self) -> int:
         return 1
 
-    def check_size(self, outputs: int, inputs: int, categories: int) -> None:
+    def _check_size(self, outputs: int, inputs: int, categories: int) -> None:
         # Refuse sizes to which it could not grow.
         return
 
-    def make_room(self, **wanted: int) -> None:
+    def _make_room(self, **wanted: int) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define make_room")
 
     def layers(self) -> list[nn.Module]:
@@ -181,13 +181,13 @@ class Head(nn.Module):
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        for name in self.optional_state:
+        for name in self._optional_state:
             if name in self._buffers and not state[prefix + name].any():
                 del state[prefix + name]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state):  # else the head is left as it is
-            for name in self._buffers.keys() & self.optional_state:
+            for name in self._buffers.keys() & self._optional_state:
                 state.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
         super()._load_from_state_dict(state, prefix, *args)
 

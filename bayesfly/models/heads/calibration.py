@@ -43,23 +43,23 @@ class CalibratedHead(Head):
 
     label_counts: Tensor
     correction_losses: Tensor
-    optional_state: tuple[str, ...] = ("label_counts", "correction_losses")
+    _optional_state: tuple[str, ...] = ("label_counts", "correction_losses")
 
-    def start_calibration(self) -> None:
+    def _start_calibration(self) -> None:
         with torch.inference_mode(False):
             self.register_buffer("label_counts", torch.zeros(self.out_features))
             self.register_buffer("correction_losses", torch.zeros(len(_POWERS), len(_SHARES)))
 
-    def widen_calibration(self) -> None:
+    def _widen_calibration(self) -> None:
         """Follow ``out_features``."""
         missing = self.out_features - len(self.label_counts)
         self.label_counts = torch.nn.functional.pad(self.label_counts, (0, missing))
 
     def observe(self, probs: np.ndarray, y: np.ndarray) -> None:
-        from bayesfly.models.heads import mixing
+        from bayesfly.kernels.heads import corrections
 
         counts, losses, addresses = self._on_host()
-        mixing.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
+        corrections.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
         if addresses is None:
             self.label_counts.copy_(torch.from_numpy(counts))
             self.correction_losses.copy_(torch.from_numpy(losses))

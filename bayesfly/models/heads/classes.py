@@ -34,20 +34,20 @@ class Classes(NamedTuple):
 
     def quick_labels(self, solution: Solution, code: CodeBlock) -> np.ndarray | None:
         """The labels, if they can be had much sooner than a whole belief."""
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         mean = solution.quick_mean()
         if mean is None:
             return None
-        return _labels(kernels.times_matrix(code.cells, code.values, mean), self._scales())
+        return _labels(products.times_matrix(code.cells, code.values, mean), self._scales())
 
     def belief(
         self, solution: Solution, code: CodeBlock, labels: np.ndarray | None = None
     ) -> Belief:
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         scales = self._scales()
-        scores = kernels.times_matrix(code.cells, code.values, solution.mean)
+        scores = products.times_matrix(code.cells, code.values, solution.mean)
         spread = solution.spread(code.cells, code.values).clip(0) * self.seen.unit
         link = fit_link(solution, self.totals, scales, self.seen)
         logits = link.logits(scores, _labels(scores, scales) if labels is None else labels)
@@ -67,9 +67,9 @@ class Classes(NamedTuple):
         return DrawnReadout(weights, np.zeros(2 * self.columns), self.columns, noisy)
 
     def _scales(self) -> np.ndarray:
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
-        return kernels.class_scales(self.totals, self.seen.unit, self.balanced) * self.seen.unit
+        return products.class_scales(self.totals, self.seen.unit, self.balanced) * self.seen.unit
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class CompartmentHead(CalibratedHead):
             MBONHead(kenyon_cells, n_classes, sigma=own) for own in sigmas
         )
         self.register_buffer("hits", torch.zeros(count))
-        self.start_calibration()
+        self._start_calibration()
 
     def options(self) -> dict[str, Any]:
         first = self.readouts[0]  # a plain layer after to_deterministic
@@ -48,7 +48,7 @@ class CompartmentHead(CalibratedHead):
         return {"compartments": len(self.readouts), **prior}
 
     @classmethod
-    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+    def _stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
         return kenyon_cells * n_classes * checks.count("compartments", options["compartments"])
 
     def layers(self) -> list[nn.Module]:
@@ -70,14 +70,14 @@ class CompartmentHead(CalibratedHead):
         for readout in self.readouts:
             readout.add_classes(n)
         self.out_features += n
-        self.widen_calibration()
+        self._widen_calibration()
 
     def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
-        from bayesfly.models.heads import mixing
+        from bayesfly.kernels.heads import corrections
 
         scores, hits = np.zeros((steps, 2)), self.hits.numpy(force=True)
         mixture = np.zeros(probs.shape[1:])
-        mixing.mix_compartments(probs, y, hits, SHARPNESS, DISCOUNT, scores, mixture)
+        corrections.mix_compartments(probs, y, hits, SHARPNESS, DISCOUNT, scores, mixture)
         self.hits.copy_(torch.from_numpy(hits))
         self.observe(mixture.astype(np.float32), y)
         return scores

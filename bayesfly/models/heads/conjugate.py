@@ -32,7 +32,7 @@ class ConjugateHead(Head):
     """
 
     age: Tensor
-    clocks: ClassVar[tuple[str, ...]] = ("age",)  # the buffers that are not sums
+    _clocks: ClassVar[tuple[str, ...]] = ("age",)  # the buffers that are not sums
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
         super().__init__(kenyon_cells, n_classes)
@@ -98,7 +98,7 @@ class ConjugateHead(Head):
         return self.update(code, y, stored_weights(code, units), batch)
 
     def _sums(self) -> dict[str, Tensor]:
-        return {name: sums for name, sums in self.named_buffers() if name not in self.clocks}
+        return {name: sums for name, sums in self.named_buffers() if name not in self._clocks}
 
     def _rebase(self) -> None:
         for sums in self._sums().values():

@@ -40,10 +40,10 @@ class DirichletHead(ClassCountingHead):
         self.add_statistic("losses", len(_POWERS), per_class=True)
 
     def belief(self, code: CodeBlock) -> Belief:
-        from bayesfly.models.heads import kernels, voting
+        from bayesfly.kernels.heads import products, voting
 
         counts, totals, losses = self._tables()
-        scales = kernels.class_scales(totals, math.exp(self.age.item()), self.balanced)
+        scales = products.class_scales(totals, math.exp(self.age.item()), self.balanced)
         mean, variance, inverse = voting.votes(
             counts, scales, self.prior / self.out_features, code.cells, code.values
         )
@@ -55,7 +55,7 @@ class DirichletHead(ClassCountingHead):
         return Belief(logits, power * deviation, inverse, softmax(logits))
 
     def _absorb(self, code: CodeBlock, y: np.ndarray, units: np.ndarray, batch: int) -> np.ndarray:
-        from bayesfly.models.heads import voting
+        from bayesfly.kernels.heads import voting
 
         if y.ndim != 1:
             raise ValueError(

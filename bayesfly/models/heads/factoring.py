@@ -36,13 +36,13 @@ def invert(matrix: np.ndarray, sums: np.ndarray, mean: np.ndarray) -> bool:
     """Replace ``matrix`` by its whole inverse, and write the inverse times ``sums`` to ``mean``."""
     from scipy.linalg import lapack
 
-    from bayesfly.models.heads import kernels
+    from bayesfly.kernels.heads import products
 
     if not factor(matrix):
         return False
     mean[:] = solve(matrix, sums)
     lapack.dpotri(matrix.T, overwrite_c=True)
-    kernels.mirror(matrix)
+    products.mirror(matrix)
     return True
 
 

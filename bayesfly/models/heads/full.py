@@ -53,10 +53,10 @@ class FullHead(ClassCountingHead):
     past_age: Tensor  # the windows that have passed and are no longer in `age`
 
     likelihoods = ("categorical", "gaussian")
-    clocks = ("age", "prior_age", "past_age", "origin")
-    optional_state = ("past_age", "origin", "samples", "code_sum", "target_sums", "target_squares")
+    _clocks = ("age", "prior_age", "past_age", "origin")
+    _optional_state = ("past_age", "origin", "samples", "code_sum", "target_sums", "target_squares")
     defaults = Defaults(2000, 0.1, 0.1), Defaults(7000, 0.16, 0.2)
-    least_block_rows = 1536
+    _least_block_rows = 1536
 
     def __init__(
         self, kenyon_cells: int, n_classes: int, prior: float = 0.1, balanced: bool = False
@@ -75,11 +75,11 @@ class FullHead(ClassCountingHead):
         self._noise: float | None = None
 
     @classmethod
-    def stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
+    def _stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
         return kenyon_cells * (kenyon_cells // 2 + n_classes)
 
-    def check(self, likelihood: Likelihood) -> None:
-        super().check(likelihood)
+    def _check(self, likelihood: Likelihood) -> None:
+        super()._check(likelihood)
         self._check_kind(regresses := likelihood.name == "gaussian")
         if regresses and self.balanced:
             raise ValueError("balanced=True evens out classes, and regression has none")
@@ -110,7 +110,7 @@ class FullHead(ClassCountingHead):
         return scores
 
     def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
-        from bayesfly.models.heads import gram, kernels
+        from bayesfly.kernels.heads import gram, products
 
         counted = slice(None) if weights.all() else weights > 0
         cells, values, y, weights = (a[counted] for a in (code.cells, code.values, y, weights))
@@ -118,16 +118,16 @@ class FullHead(ClassCountingHead):
             return
         sums = with_room(self.sums).numpy()
         if y.ndim == 1:
-            kernels.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
+            products.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
         elif not self._regresses:  # soft labels
-            kernels.add_to_targets(sums, cells, values, y, weights)
+            products.add_to_targets(sums, cells, values, y, weights)
             _accumulate(self.totals, weights[:, None] * y)
         else:
             if not self.samples.item():
                 self.origin.numpy()[:] = y[0]
             y, ones = y - self.origin.numpy(), np.ones((len(y), 1))
-            kernels.add_to_targets(sums, cells, values, y, weights)
-            kernels.add_to_targets(
+            products.add_to_targets(sums, cells, values, y, weights)
+            products.add_to_targets(
                 self.code_sum.numpy().reshape(-1, 1), cells, values, ones, weights
             )
             _accumulate(self.samples, weights)

@@ -31,8 +31,8 @@ class MBONHead(BayesianLinear, CalibratedHead):
     """
 
     likelihoods = None
-    observes = True
-    optional_state = (*CalibratedHead.optional_state, *SCALES)
+    _observes = True
+    _optional_state = (*CalibratedHead._optional_state, *SCALES)
     defaults = Defaults(2000, 0.05, 3.0), Defaults(30_000, 0.01, 2.0)
 
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:
@@ -40,7 +40,7 @@ class MBONHead(BayesianLinear, CalibratedHead):
         spread, means = checks.positive("sigma", sigma), torch.zeros(n_classes, kenyon_cells)
         self.posterior = Posterior(GaussianParameter(means, spread, sigma_prior=spread), None)
         self.sampling = "local"
-        self.start_calibration()
+        self._start_calibration()
         self._room: dict[str, Tensor] = {}
 
     def options(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class MBONHead(BayesianLinear, CalibratedHead):
             new, self._room[name] = add_rows(old, n, fill, self._room.get(name))
             setattr(weight, name, nn.Parameter(new, old.requires_grad))
         self.out_features = len(weight.mu)
-        self.widen_calibration()
+        self._widen_calibration()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_room": {}}

@@ -51,7 +51,7 @@ class Targets(NamedTuple):
         return len(self.sums) + 1
 
     def belief(self, solution: Solution, code: CodeBlock) -> Belief:
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         fit, cells, values, unit = self._fit(solution), code.cells, code.values, self.seen.unit
         gains = solution.gains(cells, values)
@@ -66,7 +66,7 @@ class Targets(NamedTuple):
         deviation = np.sqrt(spread[:, None] * fit.noise + unseen[:, None] * fit.excess)
 
         level = self.sums / (self.seen.total or 1)
-        change = fit.intercept - level + kernels.times_matrix(cells, values, fit.weights)
+        change = fit.intercept - level + products.times_matrix(cells, values, fit.weights)
         noise = np.broadcast_to(_rounded(fit.noise), change.shape)
         return Belief(
             self.origin + level + _rounded(change),

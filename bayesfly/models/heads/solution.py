@@ -7,7 +7,7 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 import torch
 
-from bayesfly.common.turns import Turns
+from bayesfly.common.lock import ModelLock
 from bayesfly.models.heads import factoring
 
 T = TypeVar("T")
@@ -50,7 +50,9 @@ class Solution:
         self._next_term, self._in_debt = 0, False
         self._latest: tuple[bytes, np.ndarray] | None = None  # one code, and its gain
         self._waiting: weakref.WeakSet[Later[object]] = weakref.WeakSet()
-        self.lock = Turns()  # it also holds signals back, so that no inversion is left half done
+        self.lock = (
+            ModelLock()
+        )  # it also holds signals back, so that no inversion is left half done
 
     @classmethod
     def of_prior(cls, cells: int, columns: int, penalty: float) -> Self:
@@ -83,16 +85,16 @@ class Solution:
 
     def gains(self, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
         """covariance z for each code, (n, cells). The caller must not write to it."""
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         self._invert()
         # A live stream predicts a row and then learns it, and both need its gain.
         key = cells.tobytes() + values.tobytes() if len(cells) == 1 else None
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1]
-        gains = kernels.times_matrix(cells, values, self._matrix)
+        gains = products.times_matrix(cells, values, self._matrix)
         if self._in_debt:
-            owed = kernels.times_matrix(cells, values, self._owed)
+            owed = products.times_matrix(cells, values, self._owed)
             _subtract_product(gains, owed, self._terms)
         if key is not None:
             self._latest = key, gains
@@ -100,7 +102,7 @@ class Solution:
 
     def spread(self, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
         """z^T covariance z for each code."""
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         if self._in_debt and len(cells) <= _FEW_ROWS:
             return along(self.gains(cells, values), cells, values)
@@ -108,16 +110,16 @@ class Solution:
         if self._in_debt:
             self._pay(slice(None))
             self._in_debt = False
-        return kernels.quadratic_forms(self._matrix, cells, values)
+        return products.quadratic_forms(self._matrix, cells, values)
 
     def add(self, cells: np.ndarray, values: np.ndarray, target: np.ndarray, weight: float) -> None:
         """Take in one code, (1, k), and its row of targets."""
-        from bayesfly.models.heads import kernels
+        from bayesfly.kernels.heads import products
 
         self.settle()
         gain = self.gains(cells, values)
         variance = 1 / weight + along(gain, cells, values)[0]
-        error = target - kernels.times_matrix(cells, values, self.mean)[0]
+        error = target - products.times_matrix(cells, values, self.mean)[0]
         _subtract_product(self.mean, gain.T, -error[None] / variance)
         self.sums[cells[0]] += np.outer(values[0], weight * target)
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.kernels.tables import scale
 from bayesfly.models.meaning import Meaning
 from bayesfly.tables.columns.layout import Events, Layout, stack
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.text import TIME
-from bayesfly.tables.encoding import scale
 from bayesfly.tables.encoding.targets import TargetScale
 from bayesfly.tables.encoding.vocabulary import Vocabulary
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bayesfly.common import strays
+from bayesfly.kernels.tables import outliers
 
 _FEWEST = 32  # targets, among which one can be called a stray
 
@@ -19,7 +19,7 @@ class TargetScale:
     def __init__(self, outputs: int) -> None:
         self.centre, self.spread = np.zeros(outputs), np.ones(outputs)
         self.constant, self.floor = np.zeros(outputs, bool), np.zeros(outputs)
-        self.largest = np.zeros((outputs, strays.KEPT))
+        self.largest = np.zeros((outputs, outliers.KEPT))
 
     def note_signs(self, y: np.ndarray) -> None:
         self.floor[(y < 0).any(axis=0)] = -np.inf
@@ -28,10 +28,10 @@ class TargetScale:
         """Take the scale from these targets. Returns which rows are not strays, in hindsight."""
         self.centre, self.largest = np.median(y, axis=0), np.zeros_like(self.largest)
         distances, kept = np.abs(y - self.centre), np.ones(len(y), bool)
-        strays.find(self.largest, distances, 0, np.zeros(len(y), bool))
+        outliers.find(self.largest, distances, 0, np.zeros(len(y), bool))
         if len(y) >= _FEWEST:
-            fence = strays.MARGIN * np.sort(distances, axis=0)[-1 - strays.KEPT]
-            kept = ((distances <= fence) | ((fence == 0) & (len(y) < strays.ENOUGH))).all(axis=1)
+            fence = outliers.MARGIN * np.sort(distances, axis=0)[-1 - outliers.KEPT]
+            kept = ((distances <= fence) | ((fence == 0) & (len(y) < outliers.ENOUGH))).all(axis=1)
         if not kept.any():
             kept = ~kept
         unit = distances[kept].max(axis=0)
@@ -43,7 +43,7 @@ class TargetScale:
     def observe(self, y: np.ndarray, seen: int) -> np.ndarray:
         """Returns which of these rows, that follow ``seen`` others, are not strays."""
         distances, found = np.abs(y - self.centre), np.zeros(len(y), bool)
-        strays.find(self.largest, distances, seen, found)
+        outliers.find(self.largest, distances, seen, found)
         found[: max(_FEWEST - seen, 0)] = False
         for output in np.flatnonzero(self.constant & distances[~found].any(axis=0)):
             column = distances[~found, output]

@@ -129,7 +129,7 @@ def test_kernels_follow_tensors_that_are_replaced():
 
 
 def test_a_sweep_compiles_once_and_leaves_the_process_as_it_was():
-    from bayesfly.inference.engines.fused import updates
+    from bayesfly.kernels.network import updates
 
     fit_stream(mlp(), blobs(3))
     compiled, threads = len(updates._compiled), torch.get_num_threads()

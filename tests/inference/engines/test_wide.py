@@ -13,13 +13,13 @@ from torch import nn
 
 import bayesfly
 from bayesfly import models
-from bayesfly.inference.engines.fused import by_cell, team
 from bayesfly.inference.engines.fused.encoder import encoder_for
+from bayesfly.kernels.network import by_cell, worker_pool
 from tests.helpers import assert_same, blobs, fly, python
 
 ANSWERS = """
 import numpy as np, bayesfly
-from bayesfly.common.simd import WIDE
+from bayesfly.kernels.compiler.simd import WIDE
 x, y = np.random.default_rng(0).standard_normal((70, 203), "f4"), np.arange(70) % 3
 network = bayesfly.models.BayesianMLP([203, 29, 3], bias=True, seed=0)
 fly = bayesfly.models.FlyModel(203, 3, kenyon_cells=1001, seed=0)
@@ -42,8 +42,10 @@ def on_threads(count, work):
     ("rule", "batch"), [("mesu", 1), ("mesu", 7), ("l2-init", 1), ("ewc-stream", 7)]
 )
 def test_wide_layers_learn_the_same_on_three_threads(rule, batch, monkeypatch):
-    sizes, run = [], team.run
-    monkeypatch.setattr(team, "run", lambda lead, size: sizes.append(size) or run(lead, size))
+    sizes, run = [], worker_pool.run
+    monkeypatch.setattr(
+        worker_pool, "run", lambda lead, size: sizes.append(size) or run(lead, size)
+    )
     options = {"N": 3000} if rule == "mesu" else {}
 
     def trained():

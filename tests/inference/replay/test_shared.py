@@ -12,7 +12,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import models
-from bayesfly.inference.replay.catalogue import REPLAYS
+from bayesfly.inference.replay.registry import REPLAYS
 from tests.helpers import RULES, assert_same, blobs, fly, mlp, plain
 
 pytestmark = pytest.mark.parametrize("replay", REPLAYS)

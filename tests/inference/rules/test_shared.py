@@ -11,14 +11,14 @@ from torch import nn
 
 from bayesfly import Learner, data, fit_stream, models
 from bayesfly.inference import MESU, SGD, Rule
-from bayesfly.inference.rules import catalogue, where
+from bayesfly.inference.rules import registry, where
 from tests.helpers import RULES, assert_same, blobs, fly, mlp, plain, weights
 
 every_rule = pytest.mark.parametrize("rule", RULES)
 
 
 def test_the_table_holds_every_rule():
-    assert {*RULES, "exact"} == set(catalogue.RULES)
+    assert {*RULES, "exact"} == set(registry.RULES)
 
 
 @every_rule

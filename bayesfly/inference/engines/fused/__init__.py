@@ -2,5 +2,3 @@
 
 Only `engine` may be imported eagerly. The other modules load numba.
 """
-
-MAX_SLOTS = 8  # tensors a rule may change, the weights included

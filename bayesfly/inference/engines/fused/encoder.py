@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bayesfly.common import jit, threads
-from bayesfly.inference.engines.fused import screening, wiring
+from bayesfly.common import threads
+from bayesfly.kernels.compiler import jit
+from bayesfly.kernels.expansion import screening, wiring
 from bayesfly.models.expansion import FlyExpansion
 
 _SYNAPSES_A_MICROSECOND = 40_000

@@ -7,8 +7,7 @@ import torch
 
 from bayesfly.inference.engines.base import Block, Engine
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.fused import MAX_SLOTS
-from bayesfly.inference.rules.base import slot_names
+from bayesfly.kernels.network import MAX_SLOTS, slot_names
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Stack
@@ -37,7 +36,7 @@ class FusedEngine(Engine):
             return f"the rule {rule.name!r} has no fused form with these options"
         if rule.bayesian and rule.needs_fisher:
             return "it has no squared gradients under a Bayesian rule"
-        if not binding.likelihood.fusable:
+        if not binding.likelihood._fusable:
             return f"the likelihood {binding.likelihood.name!r} has no fused form"
         if isinstance(stack, str):
             return stack
@@ -72,7 +71,7 @@ class FusedEngine(Engine):
         if (scale := self._stack.layers[-1].scale("output_scale")) is None:
             done = self._latest.run(values, cells, block.y, scores, kept)
         else:
-            with self.binding.likelihood.in_units(scale[1]):
+            with self.binding.likelihood._in_units(scale[1]):
                 done = self._latest.run(
                     values, cells, (block.y - scale[0]) * scale[1], scores, kept
                 )
@@ -101,4 +100,4 @@ class FusedEngine(Engine):
         self._workspaces[key] = Workspace(self.binding, self._stack, *key, self.samples, self.seed)
 
     def _key(self, block: Block) -> tuple[int, str]:
-        return block.batch, self.binding.likelihood.kernel(block.y)
+        return block.batch, self.binding.likelihood._kernel(block.y)

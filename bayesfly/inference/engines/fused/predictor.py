@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import threads
-from bayesfly.common.tracing import aligned_zeros
-from bayesfly.inference.engines.fused import drawing
-from bayesfly.inference.engines.fused.drawing import COLUMNS, UNITS, Entry
+from bayesfly.kernels.compiler.tracing import aligned_zeros
+from bayesfly.kernels.network import prediction
+from bayesfly.kernels.network.prediction import COLUMNS, UNITS, Entry
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.stack import Dense
 
@@ -63,7 +63,7 @@ class Predictor:
             panels = aligned_zeros(hidden + 4 * moments)
             squares = np.empty(hidden // COLUMNS * UNITS, np.float32)
             memory = Memory(squares, panels[:hidden], *panels[hidden:].reshape(4, -1))
-            drawing.draw(table, memory, x, cells, rows.start, rows.stop, out)
+            prediction.draw(table, memory, x, cells, rows.start, rows.stop, out)
 
         pace = _WEIGHTS_A_MICROSECOND if cells is None else _SPARSE_WEIGHTS_A_MICROSECOND
         first = x.shape[1] * entries[0].n_out / pace

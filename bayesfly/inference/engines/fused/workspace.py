@@ -6,15 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.common import jit, threads
-from bayesfly.common.simd import LANES
-from bayesfly.common.tracing import aligned_zeros
+from bayesfly.common import threads
 from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.fused import by_cell, dense, layout, losses, steps, team, updates
-from bayesfly.inference.engines.fused.layout import Field, Plan, padded
-from bayesfly.inference.engines.fused.sparse import Narrowing
 from bayesfly.inference.engines.weights import Weights
-from bayesfly.inference.rules.base import slot_names
+from bayesfly.kernels.compiler import jit
+from bayesfly.kernels.compiler.simd import LANES
+from bayesfly.kernels.compiler.tracing import aligned_zeros
+from bayesfly.kernels.network import (
+    by_cell,
+    dense,
+    layout,
+    losses,
+    slot_names,
+    steps,
+    updates,
+    worker_pool,
+)
+from bayesfly.kernels.network.layout import Field, Plan, padded
+from bayesfly.kernels.network.sparse import Narrowing
 from bayesfly.models.stack import Stack
 
 _NO_PROBS = np.zeros((0, 0), np.float32)
@@ -76,9 +85,9 @@ class Workspace:
 
         no_cells = np.zeros((0, 0), np.int32) if coded else None
         block = self._block(_NO_PROBS, no_cells, _NO_PROBS, np.zeros((0, 2)), None)
-        self._loop = jit.specialised(steps.run, self._memory, team.ALONE, *block)
+        self._loop = jit.specialised(steps.run, self._memory, worker_pool.ALONE, *block)
         if self._wide_microseconds:
-            team.prepare()
+            worker_pool.prepare()
 
     def run(
         self,
@@ -91,7 +100,7 @@ class Workspace:
         """Take one step for each row of ``scores``, and return how many succeeded."""
         block = self._block(x, cells, y, scores, probs)
         if len(scores) == 1 and not self._wide_microseconds:
-            return int(steps.run(self._memory, team.ALONE, *block))
+            return int(steps.run(self._memory, worker_pool.ALONE, *block))
 
         def lead(board: np.ndarray) -> int:
             return int(steps.run(self._memory, board, *block))
@@ -99,7 +108,8 @@ class Workspace:
         narrowing, whole = self._memory.narrowing, self._memory.table[-1]
         if narrowing is not None and by_cell.repays(whole, narrowing, x.size):
             weights = self._binding.weights_of(self._stack.layers[0].weights[0])
-            with by_cell.transposed(whole, narrowing, weights):
+            slots = [tensor.detach().numpy() for tensor in weights.slots.values()]
+            with by_cell.transposed(whole, narrowing, slots):
                 return self._on_threads(lead, len(scores))
         return self._on_threads(lead, len(scores))
 
@@ -107,7 +117,7 @@ class Workspace:
         """`run` for one live step. Nothing checks that the arrays are contiguous, 2-D and typed."""
         if self._wide_microseconds:
             return bool(self.run(*arrays))
-        return bool(self._loop(self._memory, team.ALONE, *self._block(*arrays)))
+        return bool(self._loop(self._memory, worker_pool.ALONE, *self._block(*arrays)))
 
     def _block(
         self,
@@ -125,7 +135,7 @@ class Workspace:
     def _on_threads(self, lead: Callable[[np.ndarray], int], count: int) -> int:
         size = threads.threads_for(count * self._wide_microseconds)
         size = min(size, int(self._wide_microseconds / _LEAST_PIECE_MICROSECONDS))
-        return team.run(lead, size) if size > 1 else lead(team.ALONE)
+        return worker_pool.run(lead, size) if size > 1 else lead(worker_pool.ALONE)
 
     def outputs(self) -> np.ndarray:
         """The latest step's outputs, (samples, batch, out_features)."""

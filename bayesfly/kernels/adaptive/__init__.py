@@ -1,0 +1,1 @@
+"""The adaptive head's readouts, and the stack that weighs them."""

@@ -1,0 +1,254 @@
+"""The adaptive head's kernels for regression.
+
+The readouts learn targets that are standardised by the earlier ones. Each output has its own stack:
+a Kalman filter over the readouts' predictions, the latest targets, and what the readouts had
+predicted for those, which lets it carry their errors forward. While repeating a last target does
+better, that takes its place. When labels come late, `convex` gives the weights.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bayesfly.kernels.adaptive import arguments, convex, kalman, noise, readouts, stacking, targets
+from bayesfly.kernels.adaptive.state import (
+    CURVATURES,
+    EPISTEMIC,
+    FIRST_TARGETS,
+    FURTHER,
+    GRADIENTS,
+    JUDGE,
+    LAST,
+    MEAN,
+    MEANS,
+    NOISE,
+    OWN_LAST,
+    OWN_SECOND,
+    PREDICT,
+    READOUTS,
+    SCORES,
+    SETTLED,
+    SMOOTH,
+    VARIANCES,
+    Work,
+)
+from bayesfly.kernels.alarm import listen
+from bayesfly.kernels.compiler.lean import entry, part
+
+_PRIOR = 0.5  # the variance of the mean-field readouts' weights
+_CLIP = 0.5  # deviations, beyond which an error's pull on the stack grows no further
+_BEFORE_LAST, _SAID = FURTHER, FURTHER + 1
+
+
+@part
+def _score(past: Any, own: np.ndarray, known: bool, scores: np.ndarray) -> None:
+    """Add the scores that come from the latest targets. ``own`` is a category's, if ``known``."""
+    scores[LAST], scores[SMOOTH], scores[_BEFORE_LAST] = past.last, past.smooth, past.before_last
+    scores[OWN_LAST] = own[0] if known else past.last
+    scores[OWN_SECOND] = own[1] if known else past.said[0]
+    for i in range(len(past.said)):
+        scores[_SAID + i] = past.said[i]
+    spread = targets.spread_of(past)
+    for i in range(LAST, SCORES):
+        scores[i] = (scores[i] - past.centre) / spread
+        if past.weight <= FIRST_TARGETS:  # it may have been noted before it could be seen as wild
+            scores[i] = min(max(scores[i], -targets.FAR), targets.FAR)
+
+
+@part
+def _stacked(trust: Any, scores: np.ndarray) -> float:
+    total = 0.0
+    for i in range(SCORES):
+        total += trust.weights[i] * scores[i]
+    return total
+
+
+@part
+def _answer(
+    past: Any, trust: Any, loudness: np.ndarray, count: int, c: int, work: Work, out: np.ndarray
+) -> None:
+    scores, spread = work.scores[c], targets.spread_of(past)
+    stacked = work.stacked[c] = _stacked(trust, scores)
+    guess = scores[OWN_LAST if trust.own_is_better else LAST]
+    size = stacked + trust.fallback * (guess - stacked)
+    discord = (abs(scores[0] - size) + abs(scores[SETTLED + 1] - size) + abs(guess - size)) / 3
+    error = noise.expected_error(trust, loudness, count, size, spread * discord, work)
+    leverage = _PRIOR * work.moments[VARIANCES, 0, c] / past.noise[0]
+    out[MEAN, c] = past.centre + spread * size
+    out[NOISE, c] = (noise.DEVIATION * error) ** 2
+    out[EPISTEMIC, c] = out[NOISE, c] * leverage
+
+
+@part
+def _filter(
+    stack: Any,
+    trust: Any,
+    target: float,
+    weight: float,
+    rate: float,
+    deviation: float,
+    spread: float,
+    horizon: int,
+    c: int,
+    work: Work,
+) -> None:
+    """A step of the stack's Kalman filter, given the ``deviation`` that was predicted for the row.
+
+    A large error counts less. What that takes off the errors is put back on average, so the stack
+    aims at the mean however skewed the targets are. A score's weight drifts less the worse that
+    score is beside the stack, since it must be known all the more exactly.
+    """
+    scores = work.scores[c]
+    own_miss = target - work.stacked[c]
+    plain_miss = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
+    # The long memory of the noise keeps a run of zeros from making the last target look good. But
+    # where categories have levels, it is the memory of their first rows, which dwarf the present.
+    yardstick = stack.noise
+    if stack.spreads[OWN_LAST] < stack.spreads[LAST] / 2:
+        yardstick = min(yardstick, (max(trust.fast_error, trust.slow_error) / spread) ** 2)
+    gain = 0.05 * (own_miss**2 - plain_miss**2) / yardstick
+    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
+    for i in range(SCORES):
+        stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
+        drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
+        stacking.loosen(stack.covariance, i, drift)
+    deviation = math.sqrt(0.5 * stack.noise + 0.5 * deviation**2)
+    error = (target - _stacked(trust, scores)) / deviation
+    share = 1 / max(1.0, abs(error) / _CLIP)
+    stack.skew += rate * (min(max(error * (1 - share), -30.0), 30.0) - stack.skew)
+    gradient, curvature = (error * share + stack.skew) / deviation, share / deviation**2
+    stacking.kalman_step(
+        trust.weights,
+        stack.covariance,
+        scores,
+        weight * gradient,
+        weight * curvature,
+        work.terms[1],
+    )
+
+
+@part
+def _judge(
+    stack: Any,
+    trust: Any,
+    past: Any,
+    given: float,
+    weight: float,
+    deviation: float,
+    horizon: int,
+    c: int,
+    work: Work,
+) -> None:
+    """The stack learns from the scores that the row had when it was predicted."""
+    scores, spread = work.scores[c], targets.spread_of(past)
+    target, rate = (given - past.centre) / spread, min(weight, 1.0) / min(past.weight, 500)
+    squared = (target - _stacked(trust, scores)) ** 2 + 1e-12
+    if horizon >= convex.LONG:
+        convex.note(stack, scores, target, weight / max(stack.noise, squared / 100), horizon)
+        stack.noise += max(rate, min(weight, 1.0) / 50) * (squared - stack.noise)
+    else:
+        stack.noise += rate * (squared - stack.noise)
+        _filter(stack, trust, target, weight, rate, deviation / spread, spread, horizon, c, work)
+    for readout in range(READOUTS):
+        loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
+        stack.readout_losses[readout] += stacking.READOUT_RATE * (
+            loss - stack.readout_losses[readout]
+        )
+
+
+@part
+def _choose_group(
+    stack: Any,
+    trust: Any,
+    own: np.ndarray,
+    fired: np.ndarray,
+    categories: np.ndarray,
+    target: float,
+    last: float,
+) -> None:
+    """Find the column whose categories' own last targets gain most over the last of all."""
+    for slot in range(len(categories)):
+        category = categories[slot]
+        gain = abs(target - last) - abs(target - own[category, 0]) if fired[category] else 0.0
+        stack.group_gains[slot] += stacking.GROUP_RATE * (gain - stack.group_gains[slot])
+    best = stacking.position_of_largest(stack.group_gains, len(categories))
+    trust.group, trust.own_is_better = best, stack.group_gains[best] > 0
+
+
+@part
+def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
+    """Each mean-field readout's gradient and curvature, under its own running noise."""
+    for readout in range(READOUTS):
+        error = work.target[c] - work.scores[c, readout]
+        past.noise[readout] += (error**2 + 1e-6 - past.noise[readout]) / min(past.weight + 1, 500)
+        precision = weight * _PRIOR / past.noise[readout]
+        work.moments[GRADIENTS, readout, c] = precision * error
+        work.moments[CURVATURES, readout, c] = precision
+
+
+@entry
+def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
+    """As `classes.run`, with the noise in the answers too."""
+    state, held, rows, work, out = arguments.fetch(parcel)
+    delay = len(state.trust) - 1
+    for number in range(len(out)):
+        now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
+        place, strangeness = readouts.open_trust(state, mode, number, outputs, work), 0.0
+        for turn in range(3):
+            copy, clock, answers, learns = readouts.plan(turn, mode, now, delay)
+            if not answers and not learns:
+                continue
+            source, row = (held, clock % delay) if turn == 2 and clock < now else (rows, number)
+            count = readouts.read(state, copy, clock, source, row, outputs, again, work)
+            categories = source.categories[row, : readouts.groups_of(state.counters, source)]
+            fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
+            weight = source.targets[row, 0]
+            for c in range(outputs):
+                past, own, scores = state.past[copy, c], state.own[copy, :, c], work.scores[c]
+                stack, trust, loudness = (
+                    state.stacks[c],
+                    state.trust[place, c],
+                    state.loudness[:, c],
+                )
+                given, spread = source.targets[row, 1 + c], targets.spread_of(past)
+                for readout in range(READOUTS + 1):
+                    scores[readout] = work.moments[MEANS, readout, c]
+                if answers:
+                    slot = int(work.trust[c].group)
+                    category = categories[slot] if slot < len(categories) else 0
+                    _score(past, own[category], fired[category] > 0, scores)
+                    _answer(past, work.trust[c], loudness, count, c, work, out[row])
+                if answers and mode != PREDICT and past.weight:
+                    miss, share = abs(given - out[row, MEAN, c]), min(weight, 1.0)
+                    deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
+                    if past.weight > 2:
+                        ratio = noise.DEVIATION * miss / deviation
+                        grown = noise.growth(trust, work.trust[c], work) if horizon else 1.0
+                        left = ratio / grown
+                        noise.learn(stack, trust, loudness, count, left, share, horizon, work)
+                        noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
+                    noise.track(trust, miss, spread, past.weight, share, horizon)
+                    if not targets.is_stray(past, given):
+                        if past.variance and past.weight >= targets.ENOUGH:
+                            _judge(stack, trust, past, given, weight, deviation, horizon, c, work)
+                        _choose_group(stack, trust, own, fired, categories, given, past.last)
+                    due = number == len(out) - 1 if mode == JUDGE else now % convex.LONG == 0
+                    if due and horizon >= convex.LONG:
+                        convex.solve(stack, trust, work.terms[0])
+                if learns:
+                    if copy == 0 and past.weight:
+                        miss = abs((given - past.centre) / spread - scores[SETTLED])
+                        strangeness += min(miss / math.sqrt(past.noise[0]), 4.0) / outputs
+                    had_scale = past.variance > 0 and past.weight >= FIRST_TARGETS
+                    work.target[c] = targets.remember(past, own, categories, given, scores)
+                    if had_scale:
+                        factor = spread / targets.spread_of(past)
+                        shift = work.target[c] * targets.rate_of(past)
+                        kalman.rescale(state.coefficients[copy], c, factor, shift)
+                    _differentiate(past, weight, c, work)
+            if learns:
+                if copy == 0:
+                    listen(state.alarm[0], strangeness)
+                readouts.step(state, copy, clock, weight, count, outputs, work)
+        readouts.finish(state, mode, rows, number, held)

@@ -1,0 +1,156 @@
+"""Allocate the adaptive head's arrays, and carry what they hold over into larger ones."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from bayesfly.common.wiring import mixed_wiring
+from bayesfly.kernels.adaptive import state as layout
+from bayesfly.kernels.adaptive.state import FILTERS, HIDDEN, READOUTS, Rows, State, Work
+from bayesfly.kernels.records import ALARM, as_records
+
+MOST_OUTPUTS = 64  # in regression
+RECORDS = {
+    "past": layout.PAST,
+    "trust": layout.TRUST,
+    "stacks": layout.STACK,
+    "counters": layout.COUNTERS,
+    "alarm": ALARM,
+}
+_UNIT_AXES = {"means": 1, "variances": 1, "fired": 1, "loudness": 0}
+
+
+class Sizes(NamedTuple):
+    """All that decides the arrays' shapes."""
+
+    kenyon_cells: int
+    outputs: int  # that there is room for
+    inputs: int
+    active_cells: int
+    delay: int
+    categories: int
+    slots: int  # for the categories of a row that is held for the delay
+
+    @property
+    def linear(self) -> int:
+        return min(self.inputs, layout.MOST_LINEAR)
+
+    @property
+    def features(self) -> int:
+        """Of the first Kalman filter, padded with zeros to whole cache lines."""
+        return -(-(HIDDEN + 1 + self.linear) // 16) * 16
+
+    @property
+    def stacks(self) -> int:
+        return min(self.outputs, MOST_OUTPUTS)
+
+
+def room_for(outputs: int) -> int:
+    """Rounded up by at most a quarter, so that adding classes one by one copies little."""
+    step = max(1, 1 << outputs.bit_length() >> 3)
+    return -(-outputs // step) * step
+
+
+def fresh(sizes: Sizes) -> tuple[State, Rows]:
+    """The state at its prior, and the empty ring of held rows."""
+    cells, outputs, inputs, active, delay, categories, slots = sizes
+    copies, units, features = 2 if delay else 1, 1 + cells + inputs + categories, sizes.features
+    state = State(
+        means=np.zeros((copies, units, READOUTS + 1, outputs), np.float32),
+        variances=np.ones((copies, units, READOUTS, outputs), np.float32),
+        fired=np.zeros((copies, units), np.int64),
+        projection=_projection(sizes.linear),
+        coefficients=np.zeros((copies, FILTERS, outputs, features), np.float32),
+        covariances=_aligned(copies, FILTERS, features, features),
+        own=np.zeros((copies, categories, outputs, 2)),
+        loudness=np.zeros((units, sizes.stacks, 2), np.float32),
+        past=np.zeros((copies, outputs), layout.PAST),
+        trust=np.zeros((delay + 1, sizes.stacks), layout.TRUST),
+        stacks=np.zeros(sizes.stacks, layout.STACK),
+        counters=np.zeros(1, layout.COUNTERS),
+        alarm=np.zeros(1, ALARM),
+    )
+    state.covariances[:] = np.eye(features)
+    state.past["noise"] = state.stacks["noise"] = state.trust["slow_error"] = 1
+    state.stacks["noise_covariance"] = 0.05 * np.eye(layout.NOISE_TERMS)
+    return state, blank_rows(delay, inputs, active, slots, sizes.stacks)
+
+
+def start_stacks(state: State, regression: bool) -> None:
+    """They begin by trusting the slowest readout."""
+    variances = np.full(layout.SCORES, layout.STACK_PRIOR)
+    if not regression:  # scores between 0 and 1 need larger weights than log probabilities do
+        variances[layout.FILTERED : layout.FURTHER] = 2.0
+    state.trust["weights"][..., 0], state.stacks["covariance"] = 1, np.diag(variances)
+
+
+def blank_rows(rows: int, inputs: int, active: int, slots: int, targets: int) -> Rows:
+    widths = inputs, active, active, slots, slots, 1 + targets
+    kinds = np.float32, np.int32, np.float32, np.int32, np.float32, np.float64
+    return Rows(*(np.zeros((rows, w), kind) for w, kind in zip(widths, kinds, strict=True)))
+
+
+def grown(state: State, held: Rows, before: Sizes, after: Sizes) -> tuple[State, Rows]:
+    """Larger arrays that hold all that the old ones did."""
+    new_state, new_held = fresh(after)
+    names = State._fields + Rows._fields
+    for name, old, new in zip(names, (*state, *held), (*new_state, *new_held), strict=True):
+        if name in _UNIT_AXES:  # new inputs push the categories back
+            old, new = (np.moveaxis(array, _UNIT_AXES[name], 0) for array in (old, new))
+            _fill_corner(new[-after.categories :], old[-before.categories :])
+            old = old[: -before.categories]
+        _fill_corner(new, old)
+    return new_state, new_held
+
+
+def upgrade(tensors: dict[str, torch.Tensor], prefix: str) -> None:
+    """Give stored records the fields that format 2 lacks, and erase the first targets."""
+    for name in ("past", "stacks"):
+        stored, kind = tensors.get(prefix + name), RECORDS[name]
+        if stored is not None and (missing := kind.itemsize // 8 - stored.shape[-1]) > 0:
+            tensors[prefix + name] = stored = torch.nn.functional.pad(stored.cpu(), (0, missing))
+            if name == "past":
+                past = as_records(stored.numpy(), kind)
+                past["first"][past["weight"] >= layout.FIRST_TARGETS] = 0
+
+
+def work_for(sizes: Sizes, slots: int) -> Work:
+    active = 1 + sizes.active_cells + sizes.inputs + max(slots, sizes.slots)
+    return Work(
+        latest=np.zeros(2, np.int64),
+        probs=np.zeros((READOUTS + 1, sizes.outputs)),
+        units=np.zeros(active, np.uint32),
+        activity=np.zeros((1 + READOUTS, active), np.float32),
+        features=_aligned(2, sizes.features),
+        nonzero=np.zeros(sizes.features, np.int32),
+        moments=np.zeros((4, READOUTS + 1, sizes.outputs), np.float32),
+        scores=np.zeros((sizes.outputs, layout.SCORES)),
+        target=np.zeros(sizes.outputs),
+        stacked=np.zeros(sizes.outputs),
+        terms=np.zeros((3, layout.SCORES + 1)),
+        trust=np.zeros(sizes.stacks, layout.TRUST),
+    )
+
+
+def _aligned(*shape: int) -> np.ndarray:
+    """float32 zeros that start at a cache line."""
+    size = math.prod(shape)
+    spare = np.zeros(size + 16, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + size].reshape(shape)
+
+
+def _fill_corner(new: np.ndarray, old: np.ndarray) -> None:
+    new[tuple(map(slice, old.shape))] = old
+
+
+def _projection(inputs: int) -> np.ndarray:
+    """A row of offsets, and then each input's weights. They are the same for every head."""
+    rng = np.random.default_rng(0)
+    indices, strengths = mixed_wiring(rng, inputs, HIDDEN, min(inputs, max(4, inputs // 8)))
+    projection = np.zeros((1 + inputs, HIDDEN), np.float32)
+    np.add.at(projection, (1 + indices, np.arange(HIDDEN)[:, None]), strengths)
+    projection[0] = rng.standard_normal(HIDDEN)
+    return projection

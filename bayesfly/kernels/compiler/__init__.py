@@ -1,0 +1,1 @@
+"""Compile kernels, keep them between runs, and emit vector code."""

@@ -1,0 +1,1 @@
+"""Find the active cells of a fly expansion."""

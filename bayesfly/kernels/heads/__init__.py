@@ -1,0 +1,1 @@
+"""The loops of the full, Dirichlet and mean-field heads."""

@@ -1,0 +1,1 @@
+"""Scale a table's columns, and find outliers and drift."""

@@ -1,1 +1,0 @@
-"""The adaptive head: several readouts with different memories, and a stack that weighs them."""
