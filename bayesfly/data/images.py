@@ -1,10 +1,9 @@
 """MNIST and Fashion-MNIST, from disk, from the network or from the embedded sample."""
 
+import contextlib
 import gzip
-import hashlib
 import os
 import shutil
-import socket
 import tempfile
 import zlib
 from importlib import resources
@@ -23,7 +22,8 @@ _FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-_TIMEOUT = 10  # seconds of silence from a mirror
+_BAD_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
+_BAD_IDX = (AssertionError, KeyError, RuntimeError, TypeError, ValueError)  # from torchvision
 
 
 class _Source(NamedTuple):
@@ -50,8 +50,8 @@ def load(
 
     Images are float32 of shape (n, 1, 28, 28), standardised by that set's own training mean and
     deviation. Labels are int64. Files are looked for in ``root``, then in ``$BAYESFLY_DATA``, then
-    in the user's cache folder, in torchvision's layout, gzipped or not. Only that last folder is
-    ever written to.
+    in the user's cache folder, in torchvision's layout, gzipped or not. Of these, only the last
+    is ever written to.
 
     Args:
         name: The data set.
@@ -129,33 +129,31 @@ def _download(folder: str, cache: Path) -> None:
     import torchvision
 
     cache.mkdir(parents=True, exist_ok=True)
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_TIMEOUT)
-    try:
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            getattr(torchvision.datasets, folder)(scratch, download=True)
-            shutil.rmtree(cache / folder, ignore_errors=True)
-            Path(scratch, folder).rename(cache / folder)
-    finally:
-        socket.setdefaulttimeout(before)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        getattr(torchvision.datasets, folder)(scratch, download=True)
+        shutil.rmtree(cache / folder, ignore_errors=True)
+        Path(scratch, folder).rename(cache / folder)
 
 
 def _read(path: Path, name: str, index: int) -> np.ndarray:
-    try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    digest = hashlib.md5(raw, usedforsecurity=False).hexdigest()
+    """torchvision reads only unpacked files, and the folder of a gzipped one may be read-only."""
+    from torchvision.datasets import mnist, utils
+
+    read = mnist.read_image_file if "images" in _FILES[index] else mnist.read_label_file
+    with contextlib.ExitStack() as stack:
+        unpacked = path
+        try:
+            if path.suffix.lower() == ".gz":
+                unpacked = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.stem)
+                unpacked.write_bytes(gzip.decompress(path.read_bytes()))
+            array = read(str(unpacked)).numpy()
+        except (*_BAD_GZIP, *_BAD_IDX) as error:
+            raise ValueError(f"{path} is damaged: it is no whole {_FILES[index]}") from error
+        digest = utils.calculate_md5(unpacked)
     for other, source in _SOURCES.items():
         if other != name and digest.startswith(source.md5[index]):
             raise ValueError(
                 f"{path} belongs to {other}, not to {name}. The two sets share their file names: "
                 f"move it to {source.folder}/raw"
             )
-    shape = (28, 28) if "images" in _FILES[index] else ()
-    header = 8 + 4 * len(shape)
-    count = int.from_bytes(raw[4:8], "big")
-    if raw[:4] != bytes([0, 0, 8, 1 + len(shape)]) or len(raw) != header + count * np.prod(shape):
-        raise ValueError(f"{path} is damaged: its size or header is not that of {_FILES[index]}")
-    return np.frombuffer(raw, np.uint8, offset=header).reshape(count, *shape)
+    return array

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,13 +60,22 @@ def test_without_files_or_network_the_error_says_what_goes_where(tmp_path):
 
 
 def test_a_download_goes_to_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        torchvision.datasets, "MNIST", lambda root, download: write(type(tmp_path)(root))
-    )
+    monkeypatch.setattr(torchvision.datasets, "MNIST", lambda root, download: write(Path(root)))
     assert len(data.load("mnist", tmp_path / "mine").train[1]) == 6
     assert [path.name for path in tmp_path.glob("*/*")] == ["MNIST"] and not (
         tmp_path / "mine"
     ).exists()
+
+
+def test_an_interrupted_download_leaves_nothing(tmp_path, monkeypatch):
+    def interrupted(root, download):
+        write(Path(root))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torchvision.datasets, "MNIST", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        data.load("mnist")
+    assert list((tmp_path / "cache").iterdir()) == []
 
 
 def test_mnist_files_in_the_fashion_folder_are_detected(tmp_path, monkeypatch):
@@ -78,9 +88,19 @@ def test_mnist_files_in_the_fashion_folder_are_detected(tmp_path, monkeypatch):
         data.load("fashion-mnist", tmp_path)
 
 
+DAMAGE = {
+    "cut": lambda content: content[:-9],
+    "empty": lambda content: b"",
+    "a web page": lambda content: b"<html>Not found</html>",
+    "another type": lambda content: content[:2] + b"\x09" + content[3:],
+    "no type": lambda content: content[:2] + b"\x0a" + content[3:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("zipped", [False, True])
-def test_a_damaged_file_is_named(tmp_path, zipped):
+def test_a_damaged_file_is_named(tmp_path, zipped, damage):
     path = next(write(tmp_path, zipped=zipped).glob("t10k-images*"))
-    path.write_bytes(path.read_bytes()[:-9])
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
     with pytest.raises(ValueError, match="t10k-images.* is damaged"):
         data.load("mnist", tmp_path)
