@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from bayesfly.common import checks
-from bayesfly.data.permutations import sample_count, transformed_split
-from bayesfly.data.scenario import Scenario, Task, as_dataset
+from bayesfly.data.domains import Domain, domain_incremental
+from bayesfly.data.scenario import Scenario, as_dataset
 
 _IMAGES_AT_ONCE = 1024
 _CHANNELS = (1, 3, 4)
@@ -40,20 +40,14 @@ def rotated(
     >>> [task.name for task in rotated(load("mnist", sample=True), tasks=3)]
     ['0 degrees', '60 degrees', '120 degrees']
     """
-    train, test = as_dataset(dataset)
-    count, seed = sample_count(train, samples_per_task), checks.draw_seed(seed)
-    _as_channels_first(train[0][:1])
+    data, seed = as_dataset(dataset), checks.draw_seed(seed)
+    _as_channels_first(data.train[0][:1])
     if isinstance(tasks, Sequence | np.ndarray):
         angles = [checks.real("each angle", angle) for angle in tasks]
     else:
         angles = [180 * index / tasks for index in range(checks.count("tasks", tasks))]
-    built = []
-    for index, angle in enumerate(angles):
-        transform = partial(_rotate, degrees=angle)
-        training = partial(transformed_split, train, transform, (seed, index, 1), count, shuffle)
-        testing = partial(transformed_split, test, transform, None, len(test[1]), False)
-        built.append(Task(training, testing, name=f"{angle:.4g} degrees", transform=transform))
-    return Scenario(built)
+    domains = [Domain(f"{angle:.4g} degrees", partial(_rotate, degrees=angle)) for angle in angles]
+    return domain_incremental(data, domains, seed, samples_per_task, shuffle)
 
 
 def _rotate(x: Any, rows: np.ndarray | None = None, *, degrees: float) -> np.ndarray:
@@ -68,10 +62,8 @@ def _rotate(x: Any, rows: np.ndarray | None = None, *, degrees: float) -> np.nda
     grid = functional.affine_grid(source, [1, 1, height, width], align_corners=False)
     for start in range(0, len(images), _IMAGES_AT_ONCE):
         part = images[start : start + _IMAGES_AT_ONCE]
-        pixels, grids = (
-            torch.from_numpy(part.astype(np.float32)),
-            grid.expand(len(part), -1, -1, -1),
-        )
+        pixels = torch.from_numpy(part.astype(np.float32))
+        grids = grid.expand(len(part), -1, -1, -1)
         turned = functional.grid_sample(pixels, grids, padding_mode="border", align_corners=False)
         part[...] = turned.numpy() if out.dtype.kind == "f" else turned.round().numpy()
     return out
