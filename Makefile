@@ -24,7 +24,7 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-docs: .venv/.package
+docs: .venv/.test
 	$(BIN)/python docs/build_api.py
 
 $(BIN)/python:
