@@ -8,23 +8,23 @@ import numpy as np
 
 from bayesfly.tables.columns import calendar
 from bayesfly.tables.columns.fields import Field
-from bayesfly.tables.columns.layout import Events, Layout
+from bayesfly.tables.columns.layout import Layout, ParsedRows
 from bayesfly.tables.columns.text import TIME
 
 _FEWEST = 100  # distinct rows, below which equal ones are taken for equal events
 _CHANCE = 1e-3  # expected twins of a row, below which its twins are copies
 
 
-def without_copies(events: Events, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def without_copies(parsed: ParsedRows, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows to keep, and for each row the one that stands for it.
 
     A row is a copy of an earlier, equal one if their values are too rare to have met by chance.
     """
     rows = np.arange(len(y))
     codes = [
-        np.unique(column, return_inverse=True)[1] for column in (*events.numbers.T, *events.keys.T)
+        np.unique(column, return_inverse=True)[1] for column in (*parsed.numbers.T, *parsed.keys.T)
     ]
-    whole = np.column_stack([*codes, events.amounts, y.reshape(len(y), -1)])
+    whole = np.column_stack([*codes, parsed.amounts, y.reshape(len(y), -1)])
     _, firsts, groups = np.unique(whole, axis=0, return_index=True, return_inverse=True)
     if not _FEWEST <= len(firsts) < len(y):
         return rows, rows
@@ -36,7 +36,7 @@ def without_copies(events: Events, y: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return rows[stands_for == rows], stands_for
 
 
-def is_sorted(layout: Layout, events: Events, y: np.ndarray, by_class: bool) -> bool:
+def is_sorted(layout: Layout, parsed: ParsedRows, y: np.ndarray, by_class: bool) -> bool:
     """Whether the rows are sorted by a column or the target, or grouped by a category.
 
     ``by_class`` says whether rows that are grouped by their class count. A clock beside other
@@ -45,9 +45,9 @@ def is_sorted(layout: Layout, events: Events, y: np.ndarray, by_class: bool) -> 
     times = [
         at + calendar.NUMBERS - 1 for field, at, *_ in layout.places.values() if _is_time(field)
     ]
-    numbers = [events.numbers[:, at] for at, c in enumerate(layout.owners) if c.kind != TIME]
+    numbers = [parsed.numbers[:, at] for at, c in enumerate(layout.owners) if c.kind != TIME]
     rising = [column for column in numbers if _is_monotone(column)]
-    dated = any(_is_monotone(events.numbers[:, at]) for at in times)
+    dated = any(_is_monotone(parsed.numbers[:, at]) for at in times)
     if len(layout.places) > 1 and (dated or any(map(_is_counter, rising))):
         return False
     if rising or any(_is_monotone(abs(column)) for column in numbers):
@@ -57,7 +57,7 @@ def is_sorted(layout: Layout, events: Events, y: np.ndarray, by_class: bool) -> 
     if not by_class:
         return False
     slots = [place.slot for place in layout.places.values() if place.field.category]
-    return any(map(_is_grouped, events.keys.T[slots])) or (y.ndim == 1 and _is_grouped(y))
+    return any(map(_is_grouped, parsed.keys.T[slots])) or (y.ndim == 1 and _is_grouped(y))
 
 
 def _is_time(field: Field) -> bool:

@@ -20,7 +20,7 @@ from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.tables import feeding, stored
-from bayesfly.tables.columns.layout import Events
+from bayesfly.tables.columns.layout import ParsedRows
 from bayesfly.tables.columns.reader import Input
 from bayesfly.tables.feeding import LONG_HORIZON, WEIGHTS
 from bayesfly.tables.stream import Stream
@@ -274,7 +274,7 @@ class FlyEstimator(BaseEstimator, ABC):
             X, lambda events: read(self._fitted().pipeline.predict(events, samples, scored))
         )
 
-    def _each_block(self, X: Any, function: Callable[[Events], np.ndarray]) -> np.ndarray:
+    def _each_block(self, X: Any, function: Callable[[ParsedRows], np.ndarray]) -> np.ndarray:
         """All in one turn, so that all answers come from the same state."""
         with self._lock:
             stream = self._fitted()
@@ -285,7 +285,7 @@ class FlyEstimator(BaseEstimator, ABC):
             )
             if parts := [function(events) for events in blocks]:
                 return np.concatenate(parts)
-            return function(layout.events(*layout.blank(1)))[:0]
+            return function(layout.missing_rows(1))[:0]
 
     @abstractmethod
     def _means(self, X: Any) -> np.ndarray:

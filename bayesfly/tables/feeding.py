@@ -9,7 +9,7 @@ import numpy as np
 from bayesfly.common import checks
 from bayesfly.common.inputs import BadInputError
 from bayesfly.tables import arranging
-from bayesfly.tables.columns.layout import Events, Layout, stack
+from bayesfly.tables.columns.layout import Layout, ParsedRows, stack
 from bayesfly.tables.columns.reader import Input
 from bayesfly.tables.columns.tables import BLOCK, Blocks
 from bayesfly.tables.stream import Stream
@@ -102,7 +102,7 @@ def feed(
 def _learn(
     stream: Stream,
     layout: Layout,
-    events: Events,
+    events: ParsedRows,
     y: np.ndarray,
     weights: np.ndarray,
     together: bool,

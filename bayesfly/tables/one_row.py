@@ -24,7 +24,7 @@ from bayesfly.kernels.tables import scale
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads.adaptive import AdaptiveHead
 from bayesfly.models.training_state import training_state
-from bayesfly.tables.columns.quick import QuickReader
+from bayesfly.tables.columns.single_row import SingleRowReader
 from bayesfly.tables.pipeline import Pipeline
 
 _LARGEST_MATRIX = 200_000  # synapses, zeros included, up to which the dense encoder is faster
@@ -38,7 +38,7 @@ class OneRow:
         model, encoder = pipeline.model, pipeline.encoder
         head = self._head = cast(AdaptiveHead, model.head)
         self._pipeline, self._scales = pipeline, encoder.scales
-        self._layout, self._reader = encoder.columns.layout, QuickReader(encoder.columns.layout)
+        self._layout, self._reader = encoder.columns.layout, SingleRowReader(encoder.columns.layout)
         (self._state, held), sizes = head.arrays(), head.sizes
         slots = self._layout.slots + self._layout.numbers
         targets = head.out_features if pipeline.config.regression else 1

@@ -12,7 +12,7 @@ from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads.adaptive import AdaptiveHead
 from bayesfly.models.training_state import training_state
-from bayesfly.tables.columns.layout import MOST_COLUMNS, Events, Layout, padded
+from bayesfly.tables.columns.layout import MOST_COLUMNS, Layout, ParsedRows, padded
 from bayesfly.tables.columns.reader import Columns
 from bayesfly.tables.drift import DriftDetector
 from bayesfly.tables.encoding.encoder import TableEncoder
@@ -101,7 +101,7 @@ class Pipeline:
             return False
         return True
 
-    def check_room(self, outputs: int, blocks: list[tuple[Layout, Events]]) -> None:
+    def check_room(self, outputs: int, blocks: list[tuple[Layout, ParsedRows]]) -> None:
         """Refuse rows for which the head could not grow, before any of them is learned."""
         encoder = self.encoder
         inputs = encoder.width + blocks[-1][0].numbers - encoder.columns.layout.numbers
@@ -109,7 +109,7 @@ class Pipeline:
         self.model.head._check_size(outputs, inputs, encoder.vocabulary.room_with(keys))
 
     def learn(
-        self, layout: Layout, events: Events, y: np.ndarray, weights: np.ndarray, together: bool
+        self, layout: Layout, events: ParsedRows, y: np.ndarray, weights: np.ndarray, together: bool
     ) -> np.ndarray:
         """Learn rows of positive weight. Returns whether each was predicted, or NaN.
 
@@ -149,11 +149,11 @@ class Pipeline:
             if sketch is not None and sketch.targets is not None:
                 sketch.targets = head.target_moments()
 
-    def predict(self, events: Events, samples: int, scored: bool) -> Prediction:
+    def predict(self, events: ParsedRows, samples: int, scored: bool) -> Prediction:
         batch, learner = self.encoder.encode(events), self.learner
         return learner.trainer.predict(batch, samples, learner.seed, None, scored)
 
-    def ood_score(self, events: Events) -> np.ndarray:
+    def ood_score(self, events: ParsedRows) -> np.ndarray:
         """A category that was never seen is as unfamiliar as new ones have been rare."""
         batch = self.encoder.encode(events)
         assert batch.categories is not None
@@ -161,7 +161,7 @@ class Pipeline:
         rarity = 1 - len(self.encoder.vocabulary) / (self.seen + 1)
         return np.maximum(self.learner.predict(batch).ood_score, has_new * rarity)
 
-    def _encode(self, events: Events, whole: bool) -> Batch:
+    def _encode(self, events: ParsedRows, whole: bool) -> Batch:
         """Up to the first row that adds a scale, or else all, with 0 for it in the rows before."""
         encoder, done = self.encoder, 0
         parts: list[Batch] = []

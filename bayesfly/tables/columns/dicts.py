@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesfly.tables.columns import calendar, values
 from bayesfly.tables.columns.fields import Field
-from bayesfly.tables.columns.layout import Events, Layout, Place, located, natural_order, stack
+from bayesfly.tables.columns.layout import Layout, ParsedRows, Place, located, natural_order, stack
 from bayesfly.tables.columns.tables import BLOCK, Blocks, order_of_dates
 from bayesfly.tables.columns.text import MISSING, NUMBER, TIME
 
@@ -49,7 +49,9 @@ def write(place: Place, value: Any, numbers: np.ndarray, keys: np.ndarray) -> No
         numbers[at] = quantity
 
 
-def read_one(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: int = 0) -> Events:
+def read_one(
+    x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: int = 0
+) -> ParsedRows:
     """One row. A key that has no column is a loose entry."""
     numbers, keys = layout.blank(1)
     loose: list[tuple[int, float]] = []
@@ -62,9 +64,9 @@ def read_one(x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: 
         except values.BadValueError as error:
             raise located(error, row, name, None) from None
     if not loose or sum(column.late for column in layout.columns) < MOST_LATE:
-        return layout.events(numbers, keys)  # with room left, such a key was never learned from
+        return layout.with_flags(numbers, keys)  # with room left, such a key was never learned from
     loose_keys, amounts = zip(*sorted(loose), strict=True)
-    return layout.events(numbers, keys, (np.array([loose_keys]), np.array([amounts])))
+    return layout.with_flags(numbers, keys, (np.array([loose_keys]), np.array([amounts])))
 
 
 def read(

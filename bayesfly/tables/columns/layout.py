@@ -15,7 +15,7 @@ MOST_COLUMNS = 30_000
 _LOOSE_LENGTH = 2.5  # of a row's loose entries together, where a category has 1
 
 
-class Events(NamedTuple):
+class ParsedRows(NamedTuple):
     """Rows as the models take them.
 
     A key names a category, or a flag, or a loose entry: one of a wide sparse matrix, or of a dict
@@ -26,8 +26,8 @@ class Events(NamedTuple):
     keys: np.ndarray  # (n, slots) int64: the columns' categories, then flags, then loose entries
     amounts: np.ndarray  # (n, slots) float32
 
-    def rows(self, chosen: Any) -> "Events":
-        return Events(self.numbers[chosen], self.keys[chosen], self.amounts[chosen])
+    def rows(self, chosen: Any) -> "ParsedRows":
+        return ParsedRows(self.numbers[chosen], self.keys[chosen], self.amounts[chosen])
 
 
 class Place(NamedTuple):
@@ -96,12 +96,15 @@ class Layout:
         """The numbers and keys of rows in which all is missing."""
         return np.full((rows, self.numbers), np.nan), np.zeros((rows, self.slots), np.int64)
 
-    def events(
+    def missing_rows(self, rows: int) -> ParsedRows:
+        return self.with_flags(*self.blank(rows))
+
+    def with_flags(
         self,
         numbers: np.ndarray,
         keys: np.ndarray,
         loose: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> Events:
+    ) -> ParsedRows:
         """Add flags and loose entries, which are given as keys and values, (n, entries).
 
         A column that the first row had is flagged where it is missing. A later one is flagged
@@ -121,10 +124,10 @@ class Layout:
             scaled = (_LOOSE_LENGTH * squashed / np.maximum(length, 1e-300)).astype(np.float32)
             keys = np.concatenate([keys, loose[0] * (scaled != 0)], axis=1)
             amounts = np.concatenate([amounts, scaled], axis=1)
-        return Events(numbers, keys, amounts)
+        return ParsedRows(numbers, keys, amounts)
 
     def keys_of_one(self, numbers: list[float], keys: list[int]) -> list[int]:
-        """The keys that `events` gives a single row, without NumPy's cost for each call."""
+        """The keys that `with_flags` gives a single row, without NumPy's cost for each call."""
         filled = [key or gap for key, gap in zip(keys, self._gaps.tolist(), strict=True)]
         flags = zip(numbers, self._late.tolist(), self._flags.tolist(), strict=True)
         return filled + [
@@ -138,12 +141,12 @@ def natural_order(column: Column | Field) -> tuple[list[Any], str]:
     return [int(part) if at % 2 else part for at, part in enumerate(parts)], column.name
 
 
-def stack(blocks: Sequence[Events]) -> Events:
+def stack(blocks: Sequence[ParsedRows]) -> ParsedRows:
     """One block after another. Narrower ones are padded with missing numbers and empty slots."""
     if len(blocks) == 1:
         return blocks[0]
     parts = zip(*blocks, strict=True)
-    return Events(*(padded(p, fill) for p, fill in zip(parts, (np.nan, 0, 0), strict=True)))
+    return ParsedRows(*(padded(p, fill) for p, fill in zip(parts, (np.nan, 0, 0), strict=True)))
 
 
 def padded(blocks: Sequence[np.ndarray], fill: float) -> np.ndarray:

@@ -11,13 +11,13 @@ from bayesfly.common.inputs import BadInputError
 from bayesfly.tables.columns import calendar, text, values
 from bayesfly.tables.columns.containers import Table
 from bayesfly.tables.columns.fields import Column, Field, order_of
-from bayesfly.tables.columns.layout import Events, Layout, located
+from bayesfly.tables.columns.layout import Layout, ParsedRows, located
 from bayesfly.tables.columns.text import DATE, DURATION, LARGEST, MISSING, NUMBER, TIME
 
 WIDEST_SPARSE = 2048  # columns. A wider sparse matrix has only loose entries.
 BLOCK = 512  # rows
 
-Blocks = Iterator[tuple[Layout, Events]]
+Blocks = Iterator[tuple[Layout, ParsedRows]]
 
 
 def read(
@@ -38,7 +38,7 @@ def read(
     if table.matrix is not None and layout.only_numbers and names == layout.names:
         starts = range(0, table.rows, BLOCK)
         blocks = (_dense(table.matrix[start : start + BLOCK]) for start in starts)
-        return ((layout, layout.events(b, np.zeros((len(b), 0), np.int64))) for b in blocks)
+        return ((layout, layout.with_flags(b, np.zeros((len(b), 0), np.int64))) for b in blocks)
 
     births: dict[int, list[Field]] = {}
     columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # quantities, and keys
@@ -114,7 +114,7 @@ def _blocks(
                 own_numbers[missing], own_keys[missing] = np.nan, 0
             elif field.quantity:
                 numbers[:, at] = part
-        yield layout, layout.events(numbers, keys)
+        yield layout, layout.with_flags(numbers, keys)
 
 
 def _loose_blocks(matrix: Any, layout: Layout) -> Blocks:
@@ -124,7 +124,7 @@ def _loose_blocks(matrix: Any, layout: Layout) -> Blocks:
         filled = np.arange(lengths.max()) < lengths[:, None]
         keys, amounts = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
         keys[filled], amounts[filled] = block.indices, np.nan_to_num(block.data)
-        yield layout, layout.events(*layout.blank(len(lengths)), (keys + 1, amounts))
+        yield layout, layout.with_flags(*layout.blank(len(lengths)), (keys + 1, amounts))
 
 
 def _dense(block: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.kernels.tables import scale
 from bayesfly.models.meaning import Meaning
-from bayesfly.tables.columns.layout import Events, Layout, stack
+from bayesfly.tables.columns.layout import Layout, ParsedRows, stack
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.text import TIME
 from bayesfly.tables.encoding.targets import TargetScale
@@ -43,19 +43,19 @@ class TableEncoder:
             self.columns = self.columns.under(layout)
             self.scales = scale.extended(self.scales, [c.kind == TIME for c in layout.owners])
 
-    def blocks(self, X: Any, owner: str = "the estimator") -> Iterator[Events]:
+    def blocks(self, X: Any, owner: str = "the estimator") -> Iterator[ParsedRows]:
         """The rows of any table, to predict from. It changes nothing."""
         return (events for _, events in Input(X, owner).blocks(self.columns, self.rows, False))
 
     def transform(self, X: Any) -> Batch:
         layout = self.columns.layout
-        return self.encode(stack([layout.events(*layout.blank(0)), *self.blocks(X)]))
+        return self.encode(stack([layout.missing_rows(0), *self.blocks(X)]))
 
-    def encode(self, events: Events) -> Batch:
+    def encode(self, events: ParsedRows) -> Batch:
         """It changes nothing."""
         return Batch(self.numbers(events.numbers), categories=self._categories(events, False))
 
-    def learn(self, events: Events) -> Batch:
+    def learn(self, events: ParsedRows) -> Batch:
         """Encode rows, and count them. It stops early at a row after which `add_scales` is due."""
         x = np.zeros((len(events.numbers), self.width), np.float32)
         numbers = np.ascontiguousarray(events.numbers)
@@ -83,6 +83,6 @@ class TableEncoder:
         scale.standardise(self.scales, np.ascontiguousarray(numbers), False, False, x)
         return x
 
-    def _categories(self, events: Events, learning: bool) -> Categories:
+    def _categories(self, events: ParsedRows, learning: bool) -> Categories:
         units = self.vocabulary.cells(events.keys, learning)
         return Categories(units, events.amounts, self.columns.layout.slots)

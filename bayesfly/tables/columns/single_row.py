@@ -17,7 +17,7 @@ _MOST_WORDS, _LONGEST_WORD = 2**12, 100
 _IMMUTABLE = (str, int, float, type(None), datetime.date, datetime.timedelta, np.number)
 
 
-class QuickReader:
+class SingleRowReader:
     """Reads into the same arrays each time. Whatever it declines, `dicts.read` takes or refuses.
 
     Attributes:
