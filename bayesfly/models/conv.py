@@ -12,6 +12,8 @@ GEOMETRY = (
     *("in_channels", "out_channels", "kernel_size", "stride"),
     *("padding", "dilation", "groups", "padding_mode"),
 )
+# What else ``nn.Conv2d`` keeps, so that a layer can change from either class to the other.
+_DERIVED = ("transposed", "output_padding", "_reversed_padding_repeated_twice")
 
 
 class BayesianConv2d(GaussianLayer):
@@ -36,6 +38,7 @@ class BayesianConv2d(GaussianLayer):
     dilation: tuple[int, int]
     groups: int
     padding_mode: str
+    _reversed_padding_repeated_twice: list[int]
 
     def __init__(
         self,
@@ -60,15 +63,14 @@ class BayesianConv2d(GaussianLayer):
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         plain = nn.Conv2d(*sizes, bias, padding_mode, device="meta")
         super().__init__(initial_posterior(plain.weight.shape, bias, init, sigma, seed), sampling)
-        for name in GEOMETRY:
-            setattr(self, name, getattr(plain, name))
-        self._edges = plain._reversed_padding_repeated_twice
+        vars(self).update({name: getattr(plain, name) for name in (*GEOMETRY, *_DERIVED)})
         self.to(device=device, dtype=dtype)
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            x, padding = functional.pad(x, self._edges, self.padding_mode), (0, 0)
+            x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0, 0
         return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:

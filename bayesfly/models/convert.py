@@ -1,22 +1,24 @@
-"""Turn a user's network into one with Gaussian layers, and back."""
+"""Turn a user's network into one with Gaussian layers, and back.
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+A layer changes its class and stays the same object, so it keeps its hooks and its attributes, and
+whatever refers to it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.models import drawn, passes, spread
-from bayesfly.models.conv import GEOMETRY, BayesianConv2d
+from bayesfly.models.conv import BayesianConv2d
 from bayesfly.models.copying import copy_of
 from bayesfly.models.gaussian import GaussianParameter, Posterior, gaussians
 from bayesfly.models.kinds import USUAL, Kinds, choose, further_kinds, report
-from bayesfly.models.layer import GaussianLayer
+from bayesfly.models.layer import SAMPLINGS, GaussianLayer
 from bayesfly.models.linear import SCALES, BayesianLinear
 from bayesfly.models.stack import Stack, as_stack
-
-_Layer = TypeVar("_Layer", bound=nn.Module)
 
 
 def bayesianize(
@@ -55,6 +57,8 @@ def bayesianize(
     """
     if sigma is not None:
         checks.positive("sigma", sigma)
+    if sampling is not None:
+        checks.one_of("sampling", sampling, SAMPLINGS)
     further = further_kinds(kinds)
     if any(nn.parameter.is_lazy(tensor) for tensor in module.parameters()):
         raise ValueError("the network has lazy layers: run one batch through it first")
@@ -62,25 +66,13 @@ def bayesianize(
     chosen = choose(model, include, further)
     fresh = spread.is_fresh(model)
     made: dict[Tensor, GaussianParameter] = {}
-
-    def convert(layer: Any) -> nn.Module | None:
-        if layer not in chosen:
-            return None
+    for layer in [layer for layer in model.modules() if layer in chosen]:
         width = sigma or spread.default_sigma(layer, len(chosen), fresh)
         own = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
-        for tensor in own.values():
-            if tensor not in made:
-                made[tensor] = _gaussian(tensor, width)
-        parts = {name: made[tensor] for name, tensor in own.items()}
-        if type(layer) not in USUAL:
-            drawn.attach(layer, parts)
-            return None
-        kind = BayesianConv2d if isinstance(layer, nn.Conv2d) else BayesianLinear
-        new = _twin(layer, kind, seed=0, **({"sampling": sampling} if sampling else {}))
-        new.posterior = Posterior(parts["weight"], parts.get("bias"))
-        return new.train(layer.training)
-
-    model = _replace(model, convert)
+        if type(layer) in USUAL:
+            own = {name: own[name] for name in ("weight", "bias") if name in own}
+        made |= {tensor: _gaussian(tensor, width) for tensor in own.values() if tensor not in made}
+        _make_gaussian(layer, {name: made[tensor] for name, tensor in own.items()}, sampling)
     report(model, further)
     if not isinstance(as_stack(model), Stack):
         passes.hook(model)
@@ -93,20 +85,10 @@ def to_deterministic(module: nn.Module) -> nn.Module:
     >>> to_deterministic(BayesianLinear(4, 2))
     Linear(in_features=4, out_features=2, bias=True)
     """
-
-    def convert(layer: nn.Module) -> nn.Module | None:
-        if isinstance(layer, drawn.DrawnWeights):
-            drawn.detach(layer)
-        if not isinstance(layer, GaussianLayer):
-            return None
-        kind = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
-        new, posterior = _twin(layer, kind, device="meta"), layer.posterior
-        new.weight, new.bias = posterior.weight.mu, getattr(posterior.bias, "mu", None)  # type: ignore[assignment]
-        if isinstance(layer, BayesianLinear) and any(layer._scale(s) is not None for s in SCALES):
-            _fold_scales(layer, new)
-        return new.train(layer.training)
-
-    model = _replace(copy_of(module), convert)
+    model = copy_of(module)
+    for layer in list(model.modules()):
+        if isinstance(layer, GaussianLayer | drawn.DrawnWeights):
+            _make_plain(layer)
     for leftover in gaussians(model).values():
         leftover.stochastic = False
     for part in model.modules():
@@ -116,13 +98,52 @@ def to_deterministic(module: nn.Module) -> nn.Module:
     return model
 
 
-def _fold_scales(layer: BayesianLinear, plain: Any) -> None:
-    """Give the plain twin the weights and the bias that do the same on unscaled values."""
+def _make_gaussian(layer: Any, parts: dict[str, Any], sampling: str | None) -> None:
+    """Put Gaussians in the place of the layer's parameters of the same names."""
+    for name in ("posterior", "sampling", *SCALES) if type(layer) in USUAL else ("posterior",):
+        if hasattr(layer, name):
+            raise ValueError(
+                f"cannot convert {type(layer).__name__}: it has an attribute named {name!r}, "
+                "which its Gaussian counterpart needs"
+            )
+    if type(layer) in USUAL:
+        kind, default = USUAL[type(layer)]
+        layer.sampling, parts = sampling or default, parts | {"bias": parts.get("bias")}
+    else:
+        kind = drawn.class_for(layer.__class__)
+        passes.hook(layer)  # so that it samples when it is called by itself
+    for name in parts:
+        layer._parameters.pop(name, None)
+    layer.posterior, layer.__class__ = Posterior(**parts).train(layer.training), kind
+
+
+def _make_plain(layer: Any) -> None:
+    """Give the layer torch's class back, and the means as its parameters."""
+    scales = []
+    if isinstance(layer, GaussianLayer):
+        scales = [layer._buffers.pop(name, None) for name in SCALES]
+        if type(layer) not in (BayesianLinear, BayesianConv2d):
+            layer._buffers.clear()  # a head's calibration
+        del layer.sampling
+        plain: Any = nn.Conv2d if isinstance(layer, BayesianConv2d) else nn.Linear
+    else:
+        plain = layer.plain_class
+    layer.__class__ = plain
+    posterior = layer._modules.pop("posterior")
+    for name, gaussian in posterior._modules.items():
+        setattr(layer, name, gaussian.mu)
+    if "bias" in vars(posterior):  # where a module keeps an attribute that is None
+        layer.register_parameter("bias", None)
+    if any(scale is not None for scale in scales):
+        _fold_scales(layer, scales)
+
+
+@torch.no_grad()
+def _fold_scales(plain: Any, scales: list[Tensor | None]) -> None:
+    """Give a linear layer the weights and the bias that do the same on unscaled values."""
     weight = plain.weight.double()
     neutral = weight.new_tensor([[0.0], [1.0]])
-    (centre, gain), (level, factor) = (
-        neutral if (scale := layer._scale(name)) is None else scale.double() for name in SCALES
-    )
+    (centre, gain), (level, factor) = (neutral if s is None else s.double() for s in scales)
     bias = (0 if plain.bias is None else plain.bias) - (weight * gain * centre).sum(1)
     plain.bias = nn.Parameter((bias / factor + level).to(plain.weight))
     plain.weight = nn.Parameter((weight * gain / factor[:, None]).to(plain.weight))
@@ -134,24 +155,3 @@ def _gaussian(tensor: nn.Parameter, width: float) -> GaussianParameter:
     new.mu = tensor  # the very tensor, so that a tie to an unconverted layer holds too
     new.converted = True
     return new
-
-
-def _twin(layer: Any, kind: Callable[..., _Layer], **options: Any) -> _Layer:
-    """A layer of another class with the same shape and the same hooks."""
-    names = GEOMETRY if hasattr(layer, "kernel_size") else ("in_features", "out_features")
-    sizes = {name: getattr(layer, name) for name in names}
-    new = kind(**sizes, bias=layer.bias is not None, **options)
-    vars(new).update({name: value for name, value in vars(layer).items() if "hook" in name})
-    return new
-
-
-def _replace(model: nn.Module, convert: Callable[[Any], nn.Module | None]) -> nn.Module:
-    """Swap layers in place. One that is used in several places stays one."""
-    modules = list(model.modules())
-    with torch.no_grad():
-        swaps = {module: new for module in modules if (new := convert(module)) is not None}
-    for parent in modules:
-        for name, child in parent._modules.items():
-            if child in swaps:
-                parent._modules[name] = swaps[child]
-    return swaps.get(model, model)

@@ -5,14 +5,13 @@ their names with a draw. Nothing here knows what the layer computes.
 """
 
 import functools
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesfly.models import passes
-from bayesfly.models.gaussian import GaussianParameter, Posterior
+from bayesfly.models.gaussian import Posterior
 
 
 class DrawnWeights(nn.Module):
@@ -41,33 +40,10 @@ class DrawnWeights(nn.Module):
         return torch.where(rows[:, None] == padding, means.detach(), weights)
 
 
-def attach(layer: nn.Module, gaussians: Mapping[str, GaussianParameter]) -> None:
-    """Put Gaussians in the place of the layer's parameters of the same names."""
-    if hasattr(layer, "posterior"):
-        raise ValueError(
-            f"cannot convert {type(layer).__name__}: it has an attribute named 'posterior', "
-            "which is where its Gaussians would be kept"
-        )
-    for name in gaussians:
-        del layer._parameters[name]
-    layer.posterior = Posterior(**gaussians).train(layer.training)
-    layer.__class__ = _drawn_class(cast(Any, type(layer)))
-    passes.hook(layer)  # so that it samples when it is called by itself
-
-
-def detach(layer: DrawnWeights) -> None:
-    """Give the layer back its class, and the means as its parameters."""
-    gaussians: dict[str, Any] = dict(layer.posterior._modules)
-    del layer.posterior
-    layer.__class__ = layer.plain_class  # type: ignore[assignment]
-    for name, gaussian in gaussians.items():
-        setattr(layer, name, gaussian.mu)
-
-
 @functools.cache
-def _drawn_class(plain: type) -> Any:
+def class_for(plain: type) -> Any:
     return type(f"Bayesian{plain.__name__}", (DrawnWeights, plain), {"plain_class": plain})
 
 
 def _blank(plain: Any) -> nn.Module:
-    return object.__new__(_drawn_class(plain))
+    return object.__new__(class_for(plain))

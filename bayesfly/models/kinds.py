@@ -8,14 +8,20 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from bayesfly.models.conv import BayesianConv2d
 from bayesfly.models.drawn import DrawnWeights
 from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.linear import BayesianLinear
 
 Kind = type[nn.Module]
 Kinds = str | Kind | Iterable[str | Kind] | None
 
-# Exactly these classes are always converted, and have Gaussian counterparts of their own.
-USUAL = (nn.Linear, NonDynamicallyQuantizableLinear, nn.Conv2d)
+# Exactly these classes are always converted: to this counterpart, which by default samples so.
+USUAL: dict[Kind, tuple[Kind, str]] = {
+    nn.Linear: (BayesianLinear, "local"),
+    NonDynamicallyQuantizableLinear: (BayesianLinear, "local"),
+    nn.Conv2d: (BayesianConv2d, "weights"),
+}
 _GROUPS: dict[str, tuple[Kind, ...]] = {
     "convolution": (
         *(nn.Conv1d, nn.Conv2d, nn.Conv3d),

@@ -14,6 +14,7 @@ from bayesfly.models.gaussian import GaussianParameter, Posterior
 
 # name: (bound of the uniform means, sigma), both in units of 1 / sqrt(fan_in).
 INITS = {"paper": (4.0, 2.0), "deep": (math.sqrt(6), 0.5)}
+SAMPLINGS = ("local", "weights")
 
 
 def initial_posterior(
@@ -38,7 +39,7 @@ class GaussianLayer(nn.Module, ABC):
     def __init__(self, posterior: Posterior, sampling: str) -> None:
         super().__init__()
         self.posterior = posterior
-        self.sampling = checks.one_of("sampling", sampling, ("local", "weights"))
+        self.sampling = checks.one_of("sampling", sampling, SAMPLINGS)
 
     @abstractmethod
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -107,6 +107,41 @@ def test_ties_and_frozen_layers_survive_and_the_rest_is_listed(caplog):
         assert not torch.equal(network.first.weight, original.first.weight)
 
 
+class Listed(nn.Module):
+    """It calls its layer through a plain list, and reads what it has put on that layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3, bias=False)
+        self.layer.gain, self.order = 2.0, [self.layer]
+        self.layer.register_buffer("mask", torch.tensor([1.0, 0.0, 1.0]))
+
+    def forward(self, x):
+        return self.order[0](x) * self.layer.gain * self.layer.mask
+
+
+def test_a_layer_keeps_its_attributes_and_whatever_refers_to_it():
+    original, x = Listed(), torch.ones(1, 3)
+    model = models.bayesianize(original)
+    assert not torch.equal(model(x), model(x))
+    back = models.to_deterministic(model)
+    assert torch.equal(back(x), original(x))
+    assert vars(back.layer).keys() == vars(original.layer).keys()
+    assert list(back.state_dict()) == list(original.state_dict())
+    original.layer.register_buffer("input_scale", torch.ones(2, 3))
+    with pytest.raises(ValueError, match="attribute named 'input_scale'"):
+        models.bayesianize(original)
+
+
+def test_layers_that_were_never_plain_become_plain():
+    layer, x = models.BayesianConv2d(2, 3, 3, 1, 1, padding_mode="reflect"), torch.randn(1, 2, 4, 4)
+    plain = models.to_deterministic(layer)
+    assert repr(plain) == repr(nn.Conv2d(2, 3, 3, 1, 1, padding_mode="reflect"))
+    torch.testing.assert_close(plain(x), layer.eval()(x))
+    head = models.to_deterministic(models.MBONHead(4, 2))
+    assert type(head) is nn.Linear and list(head.state_dict()) == ["weight"] and head.bias is None
+
+
 def test_attention_samples_in_a_users_own_loop():
     model = models.bayesianize(Language())
     model(torch.randint(7, (6, 3))).square().sum().backward()
