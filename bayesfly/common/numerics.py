@@ -8,7 +8,7 @@ LEAST_PROBABILITY = 1e-30  # keeps the reported loss of a confident mistake fini
 VARIANCE_FLOOR = 1e-16
 
 
-def next_noise(variance: Any, squared_error: Any, seen: Any, rows: int) -> Any:
+def next_noise(variance: Any, squared_error: Any, seen: Any, rows: Any) -> Any:
     """A running mean of the squared errors made before learning.
 
     It leans on the latest quarter of the stream, so that the untrained model's errors fade fast,

@@ -7,6 +7,7 @@ that forks afterwards has no pool to lose.
 import contextvars
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -21,20 +22,17 @@ def threads_for(microseconds: float) -> int:
     """How many threads to give work of about this duration. Shared work is not shared again."""
     if microseconds < 2 * _LEAST_MICROSECONDS or _shared.get():
         return 1
+    if not threading.main_thread().is_alive():  # from then on, executors refuse new work
+        return 1
     return min(torch.get_num_threads(), int(microseconds / _LEAST_MICROSECONDS))
-
-
-def thread(function: Callable[..., object], *arguments: object) -> threading.Thread:
-    """A thread, not yet started, that has the caller's context, such as NumPy's error settings."""
-    context = contextvars.copy_context()
-    return threading.Thread(target=context.run, args=(function, *arguments), name="bayesfly")
 
 
 def share(work: Callable[[slice], T], rows: int, microseconds: float, multiple: int = 1) -> list[T]:
     """Call ``work`` on consecutive slices of ``range(rows)``, and return its results in order.
 
-    ``work`` has to release the GIL, as kernels and NumPy do, and treat each row by itself. If
-    several slices fail, the first one's error is raised, as on one thread.
+    ``work`` has to release the GIL, as kernels and NumPy do, and treat each row by itself. It runs
+    in the caller's context, such as NumPy's error settings. If several slices fail, the first one's
+    error is raised, as on one thread.
 
     Args:
         work: What to do with a slice.
@@ -50,22 +48,9 @@ def share(work: Callable[[slice], T], rows: int, microseconds: float, multiple: 
     if count <= 1:
         return [work(slice(0, rows))]
     edges = [min(groups * part // count * multiple, rows) for part in range(count + 1)]
-    results: dict[int, T] = {}
-    errors: dict[int, BaseException] = {}
-
-    def run(part: int) -> None:
-        _shared.set(True)
-        try:
-            results[part] = work(slice(edges[part], edges[part + 1]))
-        except BaseException as error:
-            errors[part] = error
-
-    helpers = [thread(run, part) for part in range(1, count)]
-    for helper in helpers:
-        helper.start()
-    contextvars.copy_context().run(run, 0)
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[min(errors)]
-    return [results[part] for part in range(count)]
+    first, *others = map(slice, edges, edges[1:])
+    context = contextvars.copy_context()
+    context.run(_shared.set, True)
+    with ThreadPoolExecutor(len(others), "bayesfly") as pool:
+        futures = [pool.submit(context.copy().run, work, part) for part in others]
+        return [context.run(work, first), *(future.result() for future in futures)]

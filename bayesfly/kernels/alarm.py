@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 
 _SPAN = 1000  # rows over which the usual loss is averaged
 _QUIET = 50  # rows without an alarm, at the start and after each one
@@ -11,8 +11,8 @@ _SLACK, _LARGEST, _THRESHOLD = 0.3, 3.0, 26.0  # in deviations of the loss
 _LEAST_DEVIATION = 0.05
 
 
-@part
-def listen(alarm: Any, loss: float) -> None:
+@subroutine
+def update_alarm(alarm: Any, loss: float) -> None:
     """Take one more loss, of order 1, and count an alarm if losses have risen beyond chance.
 
         evidence <- max(0, evidence + min((loss - mean) / deviation, 3) - 0.3)

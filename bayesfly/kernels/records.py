@@ -20,5 +20,5 @@ def as_records(numbers: np.ndarray, kind: np.dtype) -> np.ndarray:
     return numbers.view(kind)[..., 0]
 
 
-LARGEST_KEPT = 3  # the distances that `strays` remembers
+LARGEST_KEPT = 3  # the distances that `outliers` remembers
 ALARM = record(rows=(), mean=(), variance=(), evidence=(), latest=(), count=())

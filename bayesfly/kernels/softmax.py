@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bayesfly.kernels.compiler.simd import F64, I64, LANES, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.tracing import Array, traced
 
 _LEAST_EXPONENT = -700.0  # odds below its exponential count as 0, so that none is subnormal
 _ROUNDER = 1.5 * 2**52  # a sum with it is a whole number, which stands in its lowest bits
@@ -20,18 +20,17 @@ def _exp(z: Value) -> Value:
     return series * ((rounded.bits(I64) + _BIAS) << _MANTISSA).bits(F64)
 
 
-@inner
+@traced
 def _summarise(
     code: Emitter,
-    logits: Pointer,
-    shape: list[Value],
+    logits: Array,
     shares: Pointer,
     odds: Pointer,
     probs: Pointer,
     norms: Pointer,
     means: Pointer,
 ) -> None:
-    classes, rows, samples = shape
+    classes, rows, samples = logits.shape
     for row in code.range(0, rows):
         first = row * samples
         for span in code.spans(samples):
@@ -52,18 +51,6 @@ def _summarise(
                 probs[row * classes + c] += (odds[Span(c * LANES)] * factor).reduce()
 
 
-@entry
-def _kernel(
-    logits: np.ndarray,
-    shares: np.ndarray,
-    odds: np.ndarray,
-    probs: np.ndarray,
-    norms: np.ndarray,
-    means: np.ndarray,
-) -> None:
-    _summarise(logits, logits.shape, shares, odds, probs, norms, means)
-
-
 def summarise(logits: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean probabilities (rows, classes), and each sample's entropy (rows, samples).
 
@@ -77,5 +64,5 @@ def summarise(logits: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.nd
     by_class = np.require(logits.T, kind, ["C", "W"])
     shares = np.require(shares, np.float64, ["C", "W"])
     probs, (norms, means) = np.zeros((rows, classes)), np.empty((2, rows, samples))
-    _kernel(by_class, shares, np.empty(classes * LANES), probs, norms, means)
+    _summarise(by_class, shares, np.empty(classes * LANES), probs, norms, means)
     return probs, np.log(norms) - means

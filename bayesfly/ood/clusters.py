@@ -111,23 +111,25 @@ class Clusters:
 
         labels = _NO_LABELS if labels is None else labels
         probs = _NO_PROBS if probs is None else probs
-        while taken := learning.learn(
-            *(x, labels, probs, gain),
-            *(self.vectors, self.stats, self.clock, *self._work, self.history, self._latest),
-            self.drift,
-            *(self.per_class, int(self.per_class < most_per_class), 1 / window, pace),
-        ):
+        while True:
+            state = self._operands(gain), self.history, self._latest, self.drift
+            settings = self.per_class, int(self.per_class < most_per_class), 1 / window, pace
+            if not (taken := int(learning.learn(x, labels, probs, *state, *settings))):
+                return
             self.widen(self.per_class + 1)
             x, labels, probs = x[taken:], labels[taken:], probs[taken:]
 
     def measure(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
-        """The measures of ``x * gain``, (rows, MEASURES), with the doubt left open."""
+        """The measures of ``x * gain``, (rows, MEASURES), with ERROR_PROB left open."""
         from bayesfly.kernels.ood import measuring
 
         found = np.zeros((len(x), layout.MEASURES), np.float32)
-        state = self.vectors, self.stats, self.clock
-        measuring.measure(x, 0, len(x), gain, *state, *self._work, found)
+        measuring.measure(x, self._operands(gain), found)
         return found
+
+    def _operands(self, gain: np.ndarray) -> tuple[np.ndarray, ...]:
+        """What both kernels read."""
+        return gain, self.vectors, self.stats, self.clock, *self._work
 
     def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:
         """Become the clusters of the rows ``x * factor + shift``."""
@@ -188,7 +190,7 @@ class Clusters:
         return {name: getattr(self, name) for name in _ARRAYS}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take a copy of stored arrays. Their shapes are checked, since the kernels trust them."""
+        """Take a copy of stored arrays. Their shapes are checked, since the kernels do not."""
         clusters, drifts = len(arrays["stats"]), len(arrays["stats"]) // self.per_class
         still = np.zeros((drifts, self.width * bool(self._work[1].size)))
         arrays = {"drift": still, **arrays}  # which an older sketch lacks

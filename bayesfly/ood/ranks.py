@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bayesfly.kernels.ood import layout
-from bayesfly.kernels.ood.layout import ANGLE, BEST, DOUBT, MARGIN, MISS, SIZE
+from bayesfly.kernels.ood.layout import ANGLE, BEST, ERROR_PROB, MARGIN, MISS, SIZE
 from bayesfly.ood.clusters import Clusters
 
 _LATEST = 1 / 4  # of a cluster's rows. The earlier ones met a sketch and a model that knew less.
@@ -19,8 +19,8 @@ UNDECIDED = 0.5  # the score until there are so many
 _RECENT, _MIXED = 0.15, 0.75  # see `Ranks`
 _GROUP = 100  # rows, for a group of clusters to be ranked by itself
 # The weights of the measures' surprises. Few features leave no residual, and so no angle.
-_WIDE = {ANGLE: 1.0, MARGIN: 0.25, DOUBT: 0.5}
-_NARROW = {SIZE: 1.0, DOUBT: 0.3}
+_WIDE = {ANGLE: 1.0, MARGIN: 0.25, ERROR_PROB: 0.5}
+_NARROW = {SIZE: 1.0, ERROR_PROB: 0.3}
 # An angle is blind to scale, so for wide rows a size among the largest 5% counts as well.
 _SIZE_COUNTS_FROM, _SIZE_WEIGHT = -math.log(0.05), 1.5
 _HEADS_MISSES = 0.5  # about how many rows a head gets wrong for each one that the sketch does
@@ -58,14 +58,14 @@ class Surprise:
         return self.within(values) / (1 + below) + beyond
 
 
-def expected_surprise(error_rate: float, doubt: np.ndarray) -> np.ndarray:
-    """The surprise of a doubt, for a calibrated classifier of which only the error rate is known.
+def expected_surprise(error_rate: float, error_prob: np.ndarray) -> np.ndarray:
+    """The surprise of an ERROR_PROB, for a calibrated classifier with this error rate.
 
     If the log odds of the right class are normal, calibration makes them N(m, 2 m), and the error
     rate is Phi(-sqrt(m / 2)).
     """
     mean = 2 * NormalDist().inv_cdf(min(error_rate, 0.45)) ** 2
-    log_odds = -torch.logit(torch.tensor(doubt), 1e-12)
+    log_odds = -torch.logit(torch.tensor(error_prob), 1e-12)
     return -torch.special.log_ndtr((log_odds - mean) / math.sqrt(2 * mean)).numpy()
 
 
@@ -78,7 +78,7 @@ class Ranks:
     """The stream's measures at one moment. It sorts them only when a score is first asked for.
 
     A row is ranked among the settled rows of the present regime if its best cluster is one of
-    those, and else among the rows of the earlier regimes. Doubt about the label counts in the
+    those, and else among the rows of the earlier regimes. ERROR_PROB counts in the
     present regime alone, since the model has moved on from the others. Nor does it count while
     most classes are absent: an early one had few rivals when its rows were measured.
     """
@@ -88,13 +88,15 @@ class Ranks:
         self._wide, self._per_class = wide, clusters.per_class
         self._tables: dict[tuple[bool, bool], _Tables | None] = {}
 
-    def score(self, measures: np.ndarray, doubt: np.ndarray | None, calibrated: bool) -> np.ndarray:
+    def score(
+        self, measures: np.ndarray, error_prob: np.ndarray | None, calibrated: bool
+    ) -> np.ndarray:
         """The share of the stream's rows that were more familiar.
 
-        ``calibrated`` says whether a doubt can be taken for the chance of an error.
+        ``calibrated`` says whether ``error_prob``, 1 less the largest probability, can be believed.
         """
         measures, found = measures.astype(np.float64), np.full(len(measures), UNDECIDED)
-        measures[:, DOUBT] = layout.UNKNOWN if doubt is None else doubt
+        measures[:, ERROR_PROB] = layout.UNKNOWN if error_prob is None else error_prob
         groups = self.present[measures[:, BEST].astype(int)]
         for present in set(groups.tolist()):
             if (key := (present, calibrated)) not in self._tables:
@@ -155,19 +157,19 @@ class Ranks:
         weights = (self._masses / used.sum(1).clip(1))[np.nonzero(used)[0]]
         if len(sample) < _ENOUGH:
             return None
-        found = {i: Surprise(sample[:, i], weights) for i in (SIZE, ANGLE, MARGIN, DOUBT)}
+        found = {i: Surprise(sample[:, i], weights) for i in (SIZE, ANGLE, MARGIN, ERROR_PROB)}
         tables: dict[int, Table] = {SIZE: found[SIZE], ANGLE: found[ANGLE]}
         mixed = present and self.classes_are_mixed
         if mixed:
             tables[MARGIN] = found[MARGIN].within
-            if (sample[:, DOUBT] != layout.UNKNOWN).all():
-                tables[DOUBT] = found[DOUBT].within
+            if (sample[:, ERROR_PROB] != layout.UNKNOWN).all():
+                tables[ERROR_PROB] = found[ERROR_PROB].within
         joined, error_rate = self._join(tables, sample), weights @ sample[:, MISS] / weights.sum()
-        if mixed and calibrated and self._wide and DOUBT not in tables and error_rate > 0:
-            # A head that does not predict while it learns has left no doubts of its own to rank
-            # against. In the sample, the sketch's margin stands in for them.
-            tables[DOUBT] = partial(expected_surprise, _HEADS_MISSES * error_rate)
-            joined += _WIDE[DOUBT] * found[MARGIN].within(sample[:, MARGIN])
+        if mixed and calibrated and self._wide and ERROR_PROB not in tables and error_rate > 0:
+            # A head that does not predict while it learns has left no ERROR_PROB of its own to rank
+            # against. In the sample, the sketch's margin stands in for it.
+            tables[ERROR_PROB] = partial(expected_surprise, _HEADS_MISSES * error_rate)
+            joined += _WIDE[ERROR_PROB] * found[MARGIN].within(sample[:, MARGIN])
         return _Tables(tables, Surprise(joined, weights))
 
     def _join(self, tables: dict[int, Table], measures: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.common.moments import Moments
-from bayesfly.kernels.ood.layout import BEST, DOUBT, MISS, ROWS, SEEN, UNKNOWN, VOID
+from bayesfly.kernels.ood.layout import BEST, ERROR_PROB, MISS, ROWS, SEEN, UNKNOWN, VOID
 from bayesfly.likelihoods.conformal import ConformalScores
 from bayesfly.ood.clusters import Clusters, Pace
 from bayesfly.ood.ranks import Ranks
@@ -117,7 +117,7 @@ class InputSketch:
         the earlier ones, are dealt to its clusters there by mass, and all count about the same.
         """
         clusters, best, entries = self._clusters, measures[:, BEST].astype(int), measures.copy()
-        entries[:, DOUBT] = 1 - probs.max(1)
+        entries[:, ERROR_PROB] = 1 - probs.max(1)
         entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
         present, masses = self.ranks().present, clusters.masses
         # Too few to rank against alone, so the first pass's distances stay, without its doubts.
@@ -129,7 +129,7 @@ class InputSketch:
             ends = np.rint(len(rows) * masses[homes].cumsum() / masses[homes].sum()).astype(int)
             for c, dealt in zip(homes, np.split(rows, ends[:-1]), strict=True):
                 earlier = clusters.history[c].copy()
-                earlier[:, DOUBT] = UNKNOWN
+                earlier[:, ERROR_PROB] = UNKNOWN
                 own = np.concatenate([dealt, earlier if keeps else np.full_like(earlier, VOID)])
                 clusters.history[c] = own[: len(earlier)]
         self._ranks = None

@@ -8,8 +8,8 @@ import numpy as np
 
 from bayesfly.common.batch import Batch
 from bayesfly.kernels import records
-from bayesfly.kernels.alarm import listen
-from bayesfly.kernels.compiler.lean import entry, part
+from bayesfly.kernels.alarm import update_alarm
+from bayesfly.kernels.compiler.jit import entry, subroutine
 
 FERNS, BUCKETS = 32, 64
 _TESTS = 4
@@ -35,7 +35,7 @@ class DriftDetector:
         _watch(self.buckets, self.alarm, batch.x, groups, y.astype(float), batch.y.ndim == 1)
 
 
-@part
+@subroutine
 def _bucket(fern: int, numbers: np.ndarray, categories: np.ndarray) -> int:
     bucket = 0
     for test in range(_TESTS):
@@ -72,4 +72,4 @@ def _watch(
                 loss += bucket[1] * error
                 bucket[1] = min(bucket[1] + 1, 3 * _PATIENCE)
                 bucket[0] += error / bucket[1]
-        listen(alarm[0], abs(loss) / votes)
+        update_alarm(alarm[0], abs(loss) / votes)

@@ -149,12 +149,12 @@ def test_the_late_stack_is_the_best_convex_combination():
 
     rng, size, solve = np.random.default_rng(0), state.SCORES + 1, convex.solve
     errors = rng.normal(size=(200, 1)) + rng.uniform(0.3, 3, size) * rng.normal(size=(200, size))
-    stack, trust = np.zeros(1, state.STACK), np.zeros(1, state.TRUST)
+    stack, params = np.zeros(1, state.STACK), np.zeros(1, state.STACK_PARAMS)
     products = stack["errors"][0] = errors.T @ errors
-    numba.njit(lambda s, t, v: solve(s[0], t[0], v))(stack, trust, np.zeros(size))
+    numba.njit(lambda s, t, v: solve(s[0], t[0], v))(stack, params, np.zeros(size))
     own, past = np.diag(products), (np.arange(size) >= state.LAST) & (np.arange(size) < size - 1)
     root = np.linalg.cholesky(
         products + np.diag(0.3 * (own - 0.99 * own.min()) + 0.5 * own.min() * past)
     )
     shares = nnls(root.T, np.linalg.solve(root, np.ones(size)))[0]
-    np.testing.assert_allclose(trust["weights"][0], shares[:-1] / shares.sum(), atol=1e-3)
+    np.testing.assert_allclose(params["weights"][0], shares[:-1] / shares.sum(), atol=1e-3)

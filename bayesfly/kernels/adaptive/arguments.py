@@ -4,7 +4,7 @@ import numpy as np
 
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import ANSWERS, Rows, State, Work
-from bayesfly.kernels.compiler import lean
+from bayesfly.kernels.compiler import jit, packing
 
 Arrays = tuple[State, Rows, Rows, Work, np.ndarray]  # with the held rows second, the answers last
 
@@ -20,10 +20,10 @@ def _example() -> Arrays:
     return _arrays(sizes, state, held, held, 1)
 
 
-_store, fetch = lean.parcel(_example())
+_store, fetch = packing.accessors(_example())
 
 
-@lean.entry
+@jit.entry
 def _pack(arrays: Arrays, parcel: np.ndarray) -> None:
     _store(arrays, parcel)
 
@@ -35,5 +35,5 @@ class Job:
         self, sizes: storage.Sizes, state: State, held: Rows, rows: Rows, outputs: int
     ) -> None:
         self._arrays = _arrays(sizes, state, held, rows, outputs)
-        self.answers, self.parcel = self._arrays[-1], np.zeros(lean.PARCEL_WORDS, np.int64)
+        self.answers, self.parcel = self._arrays[-1], np.zeros(packing.WORDS, np.int64)
         _pack(self._arrays, self.parcel)

@@ -30,15 +30,15 @@ from bayesfly.kernels.adaptive.state import (
     VARIANCES,
     Work,
 )
-from bayesfly.kernels.alarm import listen
-from bayesfly.kernels.compiler.lean import entry, part
+from bayesfly.kernels.alarm import update_alarm
+from bayesfly.kernels.compiler.jit import entry, subroutine
 
 _PRIORS = (6.0, 30.0, 300.0)  # the variances of the mean-field readouts' weights
 _FLOOR = 1e-4  # under a readout's probabilities, so that it cannot veto a class
 _FREQUENCY, _USED = FURTHER, FURTHER + 1  # the last score, and the number of scores
 
 
-@part
+@subroutine
 def _softmax(values: np.ndarray, classes: int) -> None:
     largest, total = values[stacking.position_of_largest(values, classes)], 0.0
     for c in range(classes):
@@ -48,13 +48,13 @@ def _softmax(values: np.ndarray, classes: int) -> None:
         values[c] /= total
 
 
-@part
+@subroutine
 def _frequency(past: np.ndarray, c: int, classes: int) -> float:
     """With half a row of each class imagined."""
     return float((past[c].centre * past[0].weight + 0.5) / (past[0].weight + 0.5 * classes))
 
 
-@part
+@subroutine
 def _score(past: np.ndarray, own: np.ndarray, classes: int, work: Work) -> None:
     """Fill in the scores. ``own`` is the memory of the row's category in the best column."""
     scores, floor = work.scores, _FLOOR / max(1, classes / 50)
@@ -66,17 +66,17 @@ def _score(past: np.ndarray, own: np.ndarray, classes: int, work: Work) -> None:
         scores[c, _FREQUENCY] = math.log(_frequency(past, c, classes))
 
 
-@part
-def _stack(trust: Any, scores: np.ndarray, classes: int, probs: np.ndarray) -> None:
+@subroutine
+def _stack(params: Any, scores: np.ndarray, classes: int, probs: np.ndarray) -> None:
     for c in range(classes):
         total = 0.0
         for i in range(_USED):
-            total += trust.weights[i] * scores[c, i]
+            total += params.weights[i] * scores[c, i]
         probs[c] = total
     _softmax(probs, classes)
 
 
-@part
+@subroutine
 def _answer(
     past: np.ndarray,
     own: np.ndarray,
@@ -85,20 +85,20 @@ def _answer(
     work: Work,
     out: np.ndarray,
 ) -> None:
-    trust = work.trust[0]
-    group = int(trust.group)
+    params = work.stack_params[0]
+    group = int(params.group)
     _score(past, own[categories[group] if group < len(categories) else 0], classes, work)
-    _stack(trust, work.scores, classes, work.stacked)
+    _stack(params, work.scores, classes, work.stacked)
     for c in range(classes):
         plain = _frequency(past, c, classes) - work.stacked[c]
-        out[MEAN, c] = work.stacked[c] + trust.fallback * plain
+        out[MEAN, c] = work.stacked[c] + params.fallback * plain
         out[EPISTEMIC, c] = _PRIORS[0] * work.moments[VARIANCES, 0, c]
 
 
-@part
-def _judge(
+@subroutine
+def _fit_stack(
     stack: Any,
-    trust: Any,
+    params: Any,
     label: int,
     weight: float,
     rest: float,
@@ -113,9 +113,9 @@ def _judge(
     """
     scores, probs, direction = work.scores, work.stacked, work.terms[0]
     advantage = scores[label, _FREQUENCY] - math.log(max(probs[label], _FLOOR))
-    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * advantage, horizon)
+    stacking.weigh_fallback(stack, params, min(weight, 1.0) * advantage, horizon)
     if horizon:  # the weights have moved on since
-        _stack(trust, scores, classes, probs)
+        _stack(params, scores, classes, probs)
     # Where nearly all rows have one class, the others' rates take many rows to measure.
     missed, drift = 1 - probs[label], stacking.drift(horizon) * min(rest / 0.1, 1.0) ** 2
     for i in range(_USED):
@@ -125,9 +125,9 @@ def _judge(
         direction[i] = gradient / max(missed, 1e-12)
         stacking.loosen(stack.covariance, i, drift)
     # Rows that were predicted before any of their labels came share their errors, and count less.
-    weights, pull = trust.weights[:_USED], weight * missed / (1 + horizon / 10)
+    weights, pull = params.weights[:_USED], weight * missed / (1 + horizon / 10)
     if horizon >= LONG:  # a spell in which all scores fail, as after a change, must not dominate
-        pull *= 1 - 0.9 * trust.fallback
+        pull *= 1 - 0.9 * params.fallback
     curvature = pull * max(probs[label], 0.1)
     stacking.kalman_step(weights, stack.covariance, direction, pull, curvature, work.terms[1])
     for readout in range(READOUTS):
@@ -135,19 +135,19 @@ def _judge(
         stack.readout_losses[readout] += stacking.READOUT_RATE * change
 
 
-@part
+@subroutine
 def _choose_group(
-    stack: Any, trust: Any, own: np.ndarray, categories: np.ndarray, label: int, frequency: float
+    stack: Any, params: Any, own: np.ndarray, categories: np.ndarray, label: int, frequency: float
 ) -> None:
     """Find the column whose categories repeat their own last labels most beyond chance."""
     for slot in range(len(categories)):
         if categories[slot]:
             gain = own[categories[slot], label, 0] - frequency
             stack.group_gains[slot] += stacking.GROUP_RATE * (gain - stack.group_gains[slot])
-    trust.group = stacking.position_of_largest(stack.group_gains, len(categories))
+    params.group = stacking.position_of_largest(stack.group_gains, len(categories))
 
 
-@part
+@subroutine
 def _remember(
     past: np.ndarray,
     own: np.ndarray,
@@ -176,27 +176,27 @@ def _remember(
                 own[category, c, 1] = _smoothed(own[category, c, 1], target)
 
 
-@part
+@subroutine
 def _smoothed(mean: float, target: float) -> float:
     return 0.8 * mean + 0.2 * target if mean > 1e-9 else 0.2 * target
 
 
 @entry
-def run(parcel: np.ndarray, classes: int, mode: int, again: bool) -> None:
-    """Answer or learn the rows of a `Job`, in one of the modes of `readouts`.
+def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
+    """Answer or learn the rows of the ``packed`` arguments, in a mode of `readouts`.
 
-    ``again`` says that the job has one row, which has not changed since the last call.
+    ``again`` says that there is one row, which has not changed since the last call.
     """
-    state, held, rows, work, out = arguments.fetch(parcel)
-    delay, stack = len(state.trust) - 1, state.stacks[0]
+    state, held, rows, work, out = arguments.fetch(packed)
+    delay, stack = len(state.stack_params) - 1, state.stacks[0]
     for number in range(len(out)):
         now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
-        trust = state.trust[readouts.open_trust(state, mode, number, 1, work), 0]
-        for turn in range(3):
-            copy, clock, answers, learns = readouts.plan(turn, mode, now, delay)
+        params = state.stack_params[readouts.select_params(state, mode, number, 1, work), 0]
+        for phase in range(3):
+            copy, clock, answers, learns = readouts.plan(phase, mode, now, delay)
             if not answers and not learns:
                 continue
-            source, row = (held, clock % delay) if turn == 2 and clock < now else (rows, number)
+            source, row = (held, clock % delay) if phase == 2 and clock < now else (rows, number)
             past, own = state.past[copy], state.own[copy]
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             weight, label = source.targets[row, 0], int(source.targets[row, 1])
@@ -211,11 +211,11 @@ def run(parcel: np.ndarray, classes: int, mode: int, again: bool) -> None:
                 rest = 1.0
                 for c in range(classes):
                     rest = min(rest, 1 - past[c].centre)
-                _judge(stack, trust, label, weight, rest, horizon, classes, work)
-                _choose_group(stack, trust, own, categories, label, past[label].centre)
+                _fit_stack(stack, params, label, weight, rest, horizon, classes, work)
+                _choose_group(stack, params, own, categories, label, past[label].centre)
             if learns:
                 if copy == 0:
-                    listen(state.alarm[0], 1.0 - work.probs[SETTLED, label])
+                    update_alarm(state.alarm[0], 1.0 - work.probs[SETTLED, label])
                 _remember(past, own, categories, label, weight, classes, work)
                 readouts.step(state, copy, clock, weight, count, classes, work)
         readouts.finish(state, mode, rows, number, held)

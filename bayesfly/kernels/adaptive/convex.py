@@ -12,16 +12,16 @@ import numpy as np
 
 from bayesfly.kernels.adaptive import stacking
 from bayesfly.kernels.adaptive.state import LAST, SCORES
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 
 LONG = 32  # the horizon from which this takes the place of the Kalman filter
 _MEMORY = 10  # horizons
 _CAUTION = 0.3  # the share by which a score's excess over the best one's error is overstated
-_DOUBT = 0.5  # added to the error of a past target, which a batch tries only once
+_PAST_PENALTY = 0.5  # added to the error of a past target, which a batch tries only once
 _SWEEPS = 60
 
 
-@part
+@subroutine
 def note(stack: Any, scores: np.ndarray, target: float, weight: float, horizon: int) -> None:
     """The ``weight`` is over the stack's recent squared error, so a bad spell cannot dominate."""
     errors, keep = stack.errors, 1 - 1 / (_MEMORY * horizon)
@@ -32,8 +32,8 @@ def note(stack: Any, scores: np.ndarray, target: float, weight: float, horizon: 
         errors[i, SCORES] = keep * errors[i, SCORES] + error * target
 
 
-@part
-def solve(stack: Any, trust: Any, shares: np.ndarray) -> None:
+@subroutine
+def solve(stack: Any, params: Any, shares: np.ndarray) -> None:
     """By coordinate descent, in the scratch ``shares``."""
     errors, best = stack.errors, stack.errors[0, 0]
     for i in range(SCORES + 1):
@@ -47,9 +47,11 @@ def solve(stack: Any, trust: Any, shares: np.ndarray) -> None:
             pull = best
             for j in range(SCORES + 1):
                 pull -= errors[i, j] * shares[j] if j != i else 0.0
-            margin = _CAUTION * (errors[i, i] - 0.99 * best) + _DOUBT * best * (LAST <= i < SCORES)
+            margin = _CAUTION * (errors[i, i] - 0.99 * best) + _PAST_PENALTY * best * (
+                LAST <= i < SCORES
+            )
             shares[i] = max(pull, 0.0) / (errors[i, i] + margin)
             total += shares[i]
     for i in range(SCORES):
-        trust.weights[i] = shares[i] / total
-    stacking.drop_fallback(stack, trust)
+        params.weights[i] = shares[i] / total
+    stacking.drop_fallback(stack, params)

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from bayesfly.kernels.adaptive.state import FILTERED, FILTERS, HIDDEN, Rows, Work
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 from bayesfly.kernels.compiler.simd import F32, I64, LANES, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.compiler.tracing import Array, inner
 
 _FIRST_FEATURES = (0, HIDDEN, HIDDEN)
 _PRIORS = (10.0, 1.0, 10.0)
@@ -30,13 +30,13 @@ _RETURN = 2.0**-20
 _ZERO, _TINY = np.float32(0), np.float32(1e-12)
 
 
-@part
+@subroutine
 def _add_multiple(total: np.ndarray, factor: np.float32, vector: np.ndarray) -> None:
     for i in range(len(total)):
         total[i] += factor * vector[i]
 
 
-@part
+@subroutine
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
     """In four running sums, which do not wait for each other."""
     a = b = c = d = _ZERO
@@ -51,7 +51,7 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return float((a + b) + (c + d))
 
 
-@part
+@subroutine
 def featurise(
     projection: np.ndarray, groups: int, rows: Rows, row: int, features: np.ndarray
 ) -> None:
@@ -73,7 +73,7 @@ def featurise(
         hidden[i] = hidden[i] * _RECTIFIED if hidden[i] > _ZERO else _ZERO
 
 
-@part
+@subroutine
 def read(coefficients: np.ndarray, features: np.ndarray, outputs: int, scores: np.ndarray) -> None:
     for which in range(FILTERS):
         first = _FIRST_FEATURES[which]
@@ -81,7 +81,7 @@ def read(coefficients: np.ndarray, features: np.ndarray, outputs: int, scores: n
             scores[c, FILTERED + which] = _dot(coefficients[which, c, first:], features[first:])
 
 
-@part
+@subroutine
 def rescale(coefficients: np.ndarray, c: int, factor: float, shift: float) -> None:
     """Keep what the quickest filter says of output ``c`` while the targets' scale moves.
 
@@ -104,13 +104,12 @@ def _multiply(
     code: Emitter,
     covariance: Pointer,
     stride: Value,
-    features: Pointer,
-    size: Value,
+    features: Array,
     listed: Pointer,
     gain: Pointer,
 ) -> None:
     """gain = C f. Half the features are 0, at random, so the others are listed without a branch."""
-    count = code.variable(code.constant(0, I64))
+    size, count = features.shape[0], code.number(0, I64)
     for i in code.range(0, size):
         listed[count.value] = i
         count.value += (features[i] != 0).select(1, 0)
@@ -125,11 +124,9 @@ def _multiply(
 
 
 @inner
-def _subtract_square(
-    code: Emitter, covariance: Pointer, stride: Value, gain: Pointer, size: Value
-) -> None:
+def _subtract_square(code: Emitter, covariance: Pointer, stride: Value, gain: Array) -> None:
     """C = (C - gain gain^T) (1 - _RETURN)."""
-    keep = code.constant(1 - _RETURN, F32)
+    size, keep = gain.shape[0], code.constant(1 - _RETURN, F32)
     for spans in _tiles(code, size):
         parts = [gain[span] for span in spans]
         for i in code.range(0, size):
@@ -138,7 +135,7 @@ def _subtract_square(
                 row[span] = (row[span] - factor * vector) * keep
 
 
-@part
+@subroutine
 def step(
     coefficients: np.ndarray,
     covariances: np.ndarray,
@@ -156,7 +153,7 @@ def step(
         first, prior = _FIRST_FEATURES[which], _PRIORS[which]
         covariance, stride = covariances[which, first:], covariances.shape[2]
         features, gain = work.features[0, first:], work.features[1, first:]
-        _multiply(covariance[0, first:], stride, features, len(gain), work.nonzero, gain)
+        _multiply(covariance[0, first:], stride, features, work.nonzero, gain)
         # The margin keeps the covariance positive in float32, however heavy the row.
         total = 1 / (weight * prior) + _dot(features, gain) * 1.001
         root = np.float32(1 / math.sqrt(total))
@@ -166,6 +163,6 @@ def step(
             error = np.float32(work.target[c] - work.scores[c, FILTERED + which])
             _add_multiple(coefficients[which, c, first:], error * root, gain)
         drift = max(_DRIFTS[which] / prior, min(forgetting / 10, 0.1))
-        _subtract_square(covariance[0, first:], stride, gain, len(gain))
+        _subtract_square(covariance[0, first:], stride, gain)
         for i in range(len(gain)):
             covariance[i, first + i] += _RETURN + drift * max(1 - covariance[i, first + i], 0.0)

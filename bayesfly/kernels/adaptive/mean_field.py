@@ -9,7 +9,7 @@ curvature h, a step is
 This is MESU's step with its expectations in closed form, normalised so that it needs no cap.
 
 The settled means follow the first readout's with a lag of about a hundred rows. They are steadier,
-and they stay wrong for a while after a change, which is what the drift alarm listens for.
+and they stay wrong for a while after a change, which is what the drift alarm detects.
 """
 
 import math
@@ -29,9 +29,9 @@ from bayesfly.kernels.adaptive.state import (
     Rows,
     Work,
 )
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 from bayesfly.kernels.compiler.simd import I32, I64, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.compiler.tracing import Array, inner
 
 # Beside a code of length 1: the bias, the length of the inputs together, and a category.
 _BIAS, _INPUTS, _CATEGORY = 0.3, 0.5, 0.4
@@ -39,7 +39,7 @@ _DECAYS = np.exp(-np.arange(512)[:, None] / WINDOWS).astype(np.float32)
 _TINY = 1e-15  # added and taken away, it rounds off what would become subnormal
 
 
-@part
+@subroutine
 def gather(
     fired: np.ndarray,
     categories: int,
@@ -118,9 +118,10 @@ class _Group(NamedTuple):
 
 
 def _groups(
-    code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value
+    code: Emitter, arrays: tuple[Array, Array], work: Any, count: Value
 ) -> Iterator[_Group]:
     """All units at once if they are small. Long ones are read faster one after another."""
+    room, stride = arrays[0].shape[2], work.activity.shape[1]
     size = (room > 48).select(1, count)
     for group in code.range(0, (count + size - 1) // size):
         first = group * size
@@ -135,8 +136,10 @@ def _of_readout(readouts: Value, decays: list[Value]) -> Value:
 
 
 @inner
-def _read(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
-    for group in _groups(code, arrays, work, room, stride, count):
+def read(code: Emitter, arrays: tuple[Array, Array], work: Any, count: Value) -> None:
+    """Each readout's mean, and its variance as a share of the prior's, from ``arrays`` of both."""
+    room = arrays[0].shape[2]
+    for group in _groups(code, arrays, work, count):
         totals, begun = (group.moments(MEANS), group.moments(VARIANCES)), group.first > 0
         for span in code.spans(READOUTS * room):
             readouts = group.readouts(span)
@@ -154,8 +157,9 @@ def _read(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, cou
 
 
 @inner
-def _step(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, count: Value) -> None:
-    for group in _groups(code, arrays, work, room, stride, count):
+def _step(code: Emitter, arrays: tuple[Array, Array], work: Any, count: Value) -> None:
+    room = arrays[0].shape[2]
+    for group in _groups(code, arrays, work, count):
         for span in code.spans(room):
             for means, _, _, decays in group.units():
                 settled = group.settled(means, span, decays[-1])
@@ -171,13 +175,7 @@ def _step(code: Emitter, arrays: Any, work: Any, room: Value, stride: Value, cou
                 variances[span] = (share - gain * gain * curvature).max(0)
 
 
-@part
-def read(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> None:
-    """Each readout's mean, and its variance as a share of the prior's."""
-    _read((means, variances), work, means.shape[2], work.activity.shape[1], count)
-
-
-@part
+@subroutine
 def step(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> None:
     """Learn from gradients and curvatures that have been multiplied by the prior's variance."""
     moments = work.moments
@@ -186,4 +184,4 @@ def step(means: np.ndarray, variances: np.ndarray, count: int, work: Work) -> No
             v, h = moments[VARIANCES, readout, c], moments[CURVATURES, readout, c]
             moments[GRADIENTS, readout, c] /= np.float32(1) + v * h
             moments[CURVATURES, readout, c] /= np.float32(1) + v * h
-    _step((means, variances), work, means.shape[2], work.activity.shape[1], count)
+    _step((means, variances), work, count)

@@ -19,48 +19,48 @@ import numpy as np
 
 from bayesfly.kernels.adaptive.stacking import kalman_step
 from bayesfly.kernels.adaptive.state import FIRST_TARGETS, LEVELS, NOISE_TERMS, Work
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 
 DEVIATION = math.sqrt(math.pi / 2)  # of a Gaussian whose mean absolute value is 1
 _QUANTILES = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in LEVELS])
 
 
-@part
+@subroutine
 def expected_error(
-    trust: Any, loudness: np.ndarray, count: int, size: float, discord: float, work: Work
+    params: Any, unit_noise: np.ndarray, count: int, size: float, disagreement: float, work: Work
 ) -> float:
-    """``size`` is the prediction in standard units, and ``discord`` is in the targets' own."""
-    terms, slow = work.terms[2], trust.slow_error
+    """``size`` is the prediction in standard units, and ``disagreement`` is in the targets' own."""
+    terms, slow = work.terms[2], params.slow_error
     terms[0] = 1.0
-    terms[1] = math.log(min(trust.fast_error / slow, 100.0) + 0.1)
-    terms[2] = math.log(min(discord / slow, 100.0) + 0.2)
+    terms[1] = math.log(min(params.fast_error / slow, 100.0) + 0.1)
+    terms[2] = math.log(min(disagreement / slow, 100.0) + 0.2)
     terms[3] = min(max(size, -3.0), 3.0)
     terms[4] = abs(terms[3])
     total = 0.0
     for i in range(NOISE_TERMS):
-        total += trust.noise_weights[i] * terms[i]
+        total += params.noise_weights[i] * terms[i]
     for i in range(count):
-        total += work.activity[0, i] * loudness[work.units[i], 0]
+        total += work.activity[0, i] * unit_noise[work.units[i], 0]
     return float(slow * math.exp(min(max(total, -6.0), 6.0)))
 
 
-@part
-def growth(trust: Any, then: Any, work: Work) -> float:
+@subroutine
+def growth(params: Any, then: Any, work: Work) -> float:
     """By what factor the row's expected error has grown since ``then`` answered it.
 
     Late rows share their errors, and what the earlier ones have mended must not be mended again.
     """
     total = 0.0
     for i in range(NOISE_TERMS):
-        total += (trust.noise_weights[i] - then.noise_weights[i]) * work.terms[2, i]
-    return float(trust.slow_error / then.slow_error * math.exp(min(max(total, -6.0), 6.0)))
+        total += (params.noise_weights[i] - then.noise_weights[i]) * work.terms[2, i]
+    return float(params.slow_error / then.slow_error * math.exp(min(max(total, -6.0), 6.0)))
 
 
-@part
+@subroutine
 def learn(
     stack: Any,
-    trust: Any,
-    loudness: np.ndarray,
+    params: Any,
+    unit_noise: np.ndarray,
     count: int,
     ratio: float,
     share: float,
@@ -72,32 +72,34 @@ def learn(
     gradient, terms = caution * (min(ratio, 5.0) - 1), work.terms
     for i in range(NOISE_TERMS):
         stack.noise_covariance[i, i] += 1e-6
-    kalman_step(trust.noise_weights, stack.noise_covariance, terms[2], gradient, caution, terms[1])
+    kalman_step(params.noise_weights, stack.noise_covariance, terms[2], gradient, caution, terms[1])
     for i in range(count):
         unit, value = work.units[i], work.activity[0, i]
-        loudness[unit, 1] = min(loudness[unit, 1] + value * value, 30.0)
-        loudness[unit, 0] += value * gradient / (5 + loudness[unit, 1])
+        unit_noise[unit, 1] = min(unit_noise[unit, 1] + value * value, 30.0)
+        unit_noise[unit, 0] += value * gradient / (5 + unit_noise[unit, 1])
 
 
-@part
-def adjust_widths(trust: Any, then: Any, ratio: float, share: float, horizon: int) -> None:
+@subroutine
+def adjust_widths(params: Any, then: Any, ratio: float, share: float, horizon: int) -> None:
     """``then`` gave the row its intervals. Steps are small enough not to overshoot meanwhile."""
     step = share / (100 + 2.5 * horizon)
     for i in range(len(LEVELS)):
         missed = ratio > DEVIATION * _QUANTILES[i] * math.exp(then.widths[i])
         rate = step / math.sqrt(LEVELS[i] * (1 - LEVELS[i]))
-        trust.widths[i] = min(max(trust.widths[i] + rate * (missed - (1 - LEVELS[i])), -5.0), 5.0)
+        params.widths[i] = min(max(params.widths[i] + rate * (missed - (1 - LEVELS[i])), -5.0), 5.0)
 
 
-@part
-def track(trust: Any, error: float, spread: float, rows: float, share: float, horizon: int) -> None:
+@subroutine
+def track(
+    params: Any, error: float, spread: float, rows: float, share: float, horizon: int
+) -> None:
     """Update the means of recent errors. One wild error moves them little, and a run much."""
-    usual = max(trust.fast_error, trust.slow_error) if rows > 2 else math.inf
+    usual = max(params.fast_error, params.slow_error) if rows > 2 else math.inf
     fast = max(share / (5 + horizon / 2), 1 / rows)
     slow = max(share / (50 + horizon), 1 / rows)
-    trust.fast_error += fast * (min(error, 20 * usual) - trust.fast_error)
-    trust.slow_error += slow * (min(error, 5 * usual) - trust.slow_error)
+    params.fast_error += fast * (min(error, 20 * usual) - params.fast_error)
+    params.slow_error += slow * (min(error, 5 * usual) - params.slow_error)
     if rows <= FIRST_TARGETS:  # an early wild error is forgiven once the scale has seen through it
-        trust.fast_error = min(trust.fast_error, 3 * spread)
-        trust.slow_error = min(trust.slow_error, 3 * spread)
-    trust.slow_error = max(trust.slow_error, 1e-9 * spread)
+        params.fast_error = min(params.fast_error, 3 * spread)
+        params.slow_error = min(params.slow_error, 3 * spread)
+    params.slow_error = max(params.slow_error, 1e-9 * spread)

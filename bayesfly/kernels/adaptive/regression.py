@@ -16,9 +16,9 @@ from bayesfly.kernels.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
     FIRST_TARGETS,
+    FIT_STACK,
     FURTHER,
     GRADIENTS,
-    JUDGE,
     LAST,
     MEAN,
     MEANS,
@@ -33,15 +33,15 @@ from bayesfly.kernels.adaptive.state import (
     VARIANCES,
     Work,
 )
-from bayesfly.kernels.alarm import listen
-from bayesfly.kernels.compiler.lean import entry, part
+from bayesfly.kernels.alarm import update_alarm
+from bayesfly.kernels.compiler.jit import entry, subroutine
 
 _PRIOR = 0.5  # the variance of the mean-field readouts' weights
 _CLIP = 0.5  # deviations, beyond which an error's pull on the stack grows no further
 _BEFORE_LAST, _SAID = FURTHER, FURTHER + 1
 
 
-@part
+@subroutine
 def _score(past: Any, own: np.ndarray, known: bool, scores: np.ndarray) -> None:
     """Add the scores that come from the latest targets. ``own`` is a category's, if ``known``."""
     scores[LAST], scores[SMOOTH], scores[_BEFORE_LAST] = past.last, past.smooth, past.before_last
@@ -56,34 +56,34 @@ def _score(past: Any, own: np.ndarray, known: bool, scores: np.ndarray) -> None:
             scores[i] = min(max(scores[i], -targets.FAR), targets.FAR)
 
 
-@part
-def _stacked(trust: Any, scores: np.ndarray) -> float:
+@subroutine
+def _stacked(params: Any, scores: np.ndarray) -> float:
     total = 0.0
     for i in range(SCORES):
-        total += trust.weights[i] * scores[i]
+        total += params.weights[i] * scores[i]
     return total
 
 
-@part
+@subroutine
 def _answer(
-    past: Any, trust: Any, loudness: np.ndarray, count: int, c: int, work: Work, out: np.ndarray
+    past: Any, params: Any, unit_noise: np.ndarray, count: int, c: int, work: Work, out: np.ndarray
 ) -> None:
     scores, spread = work.scores[c], targets.spread_of(past)
-    stacked = work.stacked[c] = _stacked(trust, scores)
-    guess = scores[OWN_LAST if trust.own_is_better else LAST]
-    size = stacked + trust.fallback * (guess - stacked)
-    discord = (abs(scores[0] - size) + abs(scores[SETTLED + 1] - size) + abs(guess - size)) / 3
-    error = noise.expected_error(trust, loudness, count, size, spread * discord, work)
+    stacked = work.stacked[c] = _stacked(params, scores)
+    guess = scores[OWN_LAST if params.own_is_better else LAST]
+    size = stacked + params.fallback * (guess - stacked)
+    disagreement = (abs(scores[0] - size) + abs(scores[SETTLED + 1] - size) + abs(guess - size)) / 3
+    error = noise.expected_error(params, unit_noise, count, size, spread * disagreement, work)
     leverage = _PRIOR * work.moments[VARIANCES, 0, c] / past.noise[0]
     out[MEAN, c] = past.centre + spread * size
     out[NOISE, c] = (noise.DEVIATION * error) ** 2
     out[EPISTEMIC, c] = out[NOISE, c] * leverage
 
 
-@part
+@subroutine
 def _filter(
     stack: Any,
-    trust: Any,
+    params: Any,
     target: float,
     weight: float,
     rate: float,
@@ -101,25 +101,25 @@ def _filter(
     """
     scores = work.scores[c]
     own_miss = target - work.stacked[c]
-    plain_miss = target - scores[OWN_LAST if work.trust[c].own_is_better else LAST]
+    plain_miss = target - scores[OWN_LAST if work.stack_params[c].own_is_better else LAST]
     # The long memory of the noise keeps a run of zeros from making the last target look good. But
     # where categories have levels, it is the memory of their first rows, which dwarf the present.
-    yardstick = stack.noise
+    reference = stack.noise
     if stack.spreads[OWN_LAST] < stack.spreads[LAST] / 2:
-        yardstick = min(yardstick, (max(trust.fast_error, trust.slow_error) / spread) ** 2)
-    gain = 0.05 * (own_miss**2 - plain_miss**2) / yardstick
-    stacking.weigh_fallback(stack, trust, min(weight, 1.0) * gain, horizon)
+        reference = min(reference, (max(params.fast_error, params.slow_error) / spread) ** 2)
+    gain = 0.05 * (own_miss**2 - plain_miss**2) / reference
+    stacking.weigh_fallback(stack, params, min(weight, 1.0) * gain, horizon)
     for i in range(SCORES):
         stack.spreads[i] += rate * ((scores[i] - target) ** 2 + 1e-12 - stack.spreads[i])
         drift = stacking.drift(horizon) * min(3 * stack.noise / stack.spreads[i], 1.0)
         stacking.loosen(stack.covariance, i, drift)
     deviation = math.sqrt(0.5 * stack.noise + 0.5 * deviation**2)
-    error = (target - _stacked(trust, scores)) / deviation
+    error = (target - _stacked(params, scores)) / deviation
     share = 1 / max(1.0, abs(error) / _CLIP)
     stack.skew += rate * (min(max(error * (1 - share), -30.0), 30.0) - stack.skew)
     gradient, curvature = (error * share + stack.skew) / deviation, share / deviation**2
     stacking.kalman_step(
-        trust.weights,
+        params.weights,
         stack.covariance,
         scores,
         weight * gradient,
@@ -128,10 +128,10 @@ def _filter(
     )
 
 
-@part
-def _judge(
+@subroutine
+def _fit_stack(
     stack: Any,
-    trust: Any,
+    params: Any,
     past: Any,
     given: float,
     weight: float,
@@ -143,13 +143,13 @@ def _judge(
     """The stack learns from the scores that the row had when it was predicted."""
     scores, spread = work.scores[c], targets.spread_of(past)
     target, rate = (given - past.centre) / spread, min(weight, 1.0) / min(past.weight, 500)
-    squared = (target - _stacked(trust, scores)) ** 2 + 1e-12
+    squared = (target - _stacked(params, scores)) ** 2 + 1e-12
     if horizon >= convex.LONG:
         convex.note(stack, scores, target, weight / max(stack.noise, squared / 100), horizon)
         stack.noise += max(rate, min(weight, 1.0) / 50) * (squared - stack.noise)
     else:
         stack.noise += rate * (squared - stack.noise)
-        _filter(stack, trust, target, weight, rate, deviation / spread, spread, horizon, c, work)
+        _filter(stack, params, target, weight, rate, deviation / spread, spread, horizon, c, work)
     for readout in range(READOUTS):
         loss = min(abs(target - scores[readout]) / math.sqrt(past.noise[0]), 4.0)
         stack.readout_losses[readout] += stacking.READOUT_RATE * (
@@ -157,10 +157,10 @@ def _judge(
         )
 
 
-@part
+@subroutine
 def _choose_group(
     stack: Any,
-    trust: Any,
+    params: Any,
     own: np.ndarray,
     fired: np.ndarray,
     categories: np.ndarray,
@@ -173,10 +173,10 @@ def _choose_group(
         gain = abs(target - last) - abs(target - own[category, 0]) if fired[category] else 0.0
         stack.group_gains[slot] += stacking.GROUP_RATE * (gain - stack.group_gains[slot])
     best = stacking.position_of_largest(stack.group_gains, len(categories))
-    trust.group, trust.own_is_better = best, stack.group_gains[best] > 0
+    params.group, params.own_is_better = best, stack.group_gains[best] > 0
 
 
-@part
+@subroutine
 def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
     """Each mean-field readout's gradient and curvature, under its own running noise."""
     for readout in range(READOUTS):
@@ -188,58 +188,60 @@ def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
 
 
 @entry
-def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
+def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
     """As `classes.run`, with the noise in the answers too."""
-    state, held, rows, work, out = arguments.fetch(parcel)
-    delay = len(state.trust) - 1
+    state, held, rows, work, out = arguments.fetch(packed)
+    delay = len(state.stack_params) - 1
     for number in range(len(out)):
         now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
-        place, strangeness = readouts.open_trust(state, mode, number, outputs, work), 0.0
-        for turn in range(3):
-            copy, clock, answers, learns = readouts.plan(turn, mode, now, delay)
+        place, alarm_loss = readouts.select_params(state, mode, number, outputs, work), 0.0
+        for phase in range(3):
+            copy, clock, answers, learns = readouts.plan(phase, mode, now, delay)
             if not answers and not learns:
                 continue
-            source, row = (held, clock % delay) if turn == 2 and clock < now else (rows, number)
+            source, row = (held, clock % delay) if phase == 2 and clock < now else (rows, number)
             count = readouts.read(state, copy, clock, source, row, outputs, again, work)
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
             weight = source.targets[row, 0]
             for c in range(outputs):
                 past, own, scores = state.past[copy, c], state.own[copy, :, c], work.scores[c]
-                stack, trust, loudness = (
+                stack, params, unit_noise = (
                     state.stacks[c],
-                    state.trust[place, c],
-                    state.loudness[:, c],
+                    state.stack_params[place, c],
+                    state.unit_noise[:, c],
                 )
                 given, spread = source.targets[row, 1 + c], targets.spread_of(past)
                 for readout in range(READOUTS + 1):
                     scores[readout] = work.moments[MEANS, readout, c]
                 if answers:
-                    slot = int(work.trust[c].group)
+                    slot = int(work.stack_params[c].group)
                     category = categories[slot] if slot < len(categories) else 0
                     _score(past, own[category], fired[category] > 0, scores)
-                    _answer(past, work.trust[c], loudness, count, c, work, out[row])
+                    _answer(past, work.stack_params[c], unit_noise, count, c, work, out[row])
                 if answers and mode != PREDICT and past.weight:
                     miss, share = abs(given - out[row, MEAN, c]), min(weight, 1.0)
                     deviation = math.sqrt(out[row, NOISE, c] + out[row, EPISTEMIC, c])
                     if past.weight > 2:
                         ratio = noise.DEVIATION * miss / deviation
-                        grown = noise.growth(trust, work.trust[c], work) if horizon else 1.0
+                        grown = noise.growth(params, work.stack_params[c], work) if horizon else 1.0
                         left = ratio / grown
-                        noise.learn(stack, trust, loudness, count, left, share, horizon, work)
-                        noise.adjust_widths(trust, work.trust[c], ratio, share, horizon)
-                    noise.track(trust, miss, spread, past.weight, share, horizon)
-                    if not targets.is_stray(past, given):
+                        noise.learn(stack, params, unit_noise, count, left, share, horizon, work)
+                        noise.adjust_widths(params, work.stack_params[c], ratio, share, horizon)
+                    noise.track(params, miss, spread, past.weight, share, horizon)
+                    if not targets.is_outlier(past, given):
                         if past.variance and past.weight >= targets.ENOUGH:
-                            _judge(stack, trust, past, given, weight, deviation, horizon, c, work)
-                        _choose_group(stack, trust, own, fired, categories, given, past.last)
-                    due = number == len(out) - 1 if mode == JUDGE else now % convex.LONG == 0
+                            _fit_stack(
+                                stack, params, past, given, weight, deviation, horizon, c, work
+                            )
+                        _choose_group(stack, params, own, fired, categories, given, past.last)
+                    due = number == len(out) - 1 if mode == FIT_STACK else now % convex.LONG == 0
                     if due and horizon >= convex.LONG:
-                        convex.solve(stack, trust, work.terms[0])
+                        convex.solve(stack, params, work.terms[0])
                 if learns:
                     if copy == 0 and past.weight:
                         miss = abs((given - past.centre) / spread - scores[SETTLED])
-                        strangeness += min(miss / math.sqrt(past.noise[0]), 4.0) / outputs
+                        alarm_loss += min(miss / math.sqrt(past.noise[0]), 4.0) / outputs
                     had_scale = past.variance > 0 and past.weight >= FIRST_TARGETS
                     work.target[c] = targets.remember(past, own, categories, given, scores)
                     if had_scale:
@@ -249,6 +251,6 @@ def run(parcel: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     _differentiate(past, weight, c, work)
             if learns:
                 if copy == 0:
-                    listen(state.alarm[0], strangeness)
+                    update_alarm(state.alarm[0], alarm_loss)
                 readouts.step(state, copy, clock, weight, count, outputs, work)
         readouts.finish(state, mode, rows, number, held)

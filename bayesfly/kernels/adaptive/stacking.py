@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayesfly.kernels.adaptive.state import STACK_PRIOR
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 
 GROUP_RATE = 0.002  # at which the columns of categories are compared
 READOUT_RATE = 0.01  # and the mean-field readouts, for `AdaptiveHead.weights`
@@ -16,7 +16,7 @@ _SHARING = 100  # the most rows that share one run of luck while their labels ar
 _ROUNDING = 1e-13
 
 
-@part
+@subroutine
 def kalman_step(
     weights: np.ndarray,
     covariance: np.ndarray,
@@ -46,33 +46,33 @@ def kalman_step(
         covariance[i, i] += _ROUNDING * trace
 
 
-@part
+@subroutine
 def loosen(covariance: np.ndarray, i: int, drift: float) -> None:
     """Let a weight's variance rise towards the prior's. It is never lowered here."""
     covariance[i, i] += drift * max(1 - covariance[i, i] / STACK_PRIOR, 0.0)
 
 
-@part
+@subroutine
 def drift(horizon: int) -> float:
     """Late labels need a steadier stack, since what it learns is out of date when it is used."""
     return _DRIFT / (1 + horizon / 50) ** 2
 
 
-@part
-def weigh_fallback(stack: Any, trust: Any, advantage: float, horizon: int) -> None:
+@subroutine
+def weigh_fallback(stack: Any, params: Any, advantage: float, horizon: int) -> None:
     """Add a plain guess's advantage on one row to its log odds, which forget slowly."""
     odds = stack.lag + (advantage - 0.002 * stack.lag) / (1 + min(horizon, _SHARING) / 10)
     stack.lag = min(max(odds, -_LARGEST_ODDS), _LARGEST_ODDS)
-    trust.fallback = 1 / (1 + math.exp(-stack.lag))
+    params.fallback = 1 / (1 + math.exp(-stack.lag))
 
 
-@part
-def drop_fallback(stack: Any, trust: Any) -> None:
+@subroutine
+def drop_fallback(stack: Any, params: Any) -> None:
     """Its odds too, or the next single row would bring it back as it once stood."""
-    stack.lag, trust.fallback = -_LARGEST_ODDS, 0.0
+    stack.lag, params.fallback = -_LARGEST_ODDS, 0.0
 
 
-@part
+@subroutine
 def position_of_largest(values: np.ndarray, count: int) -> int:
     best = 0
     for i in range(count):

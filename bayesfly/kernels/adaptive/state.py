@@ -26,7 +26,7 @@ FILTERED = READOUTS + 1
 LAST, SMOOTH, OWN_LAST, OWN_SECOND, FURTHER = range(FILTERED + FILTERS, FILTERED + FILTERS + 5)
 SCORES = FURTHER + 4
 # What a kernel is asked to do with its rows: see `readouts`.
-PREDICT, LEARN, JUDGE, TEACH = range(4)
+PREDICT, LEARN, FIT_STACK, FIT_READOUTS = range(4)
 # The rows of `Work.moments`, and those of an answer.
 MEANS, VARIANCES, GRADIENTS, CURVATURES = range(4)
 MEAN, EPISTEMIC, NOISE, ANSWERS = range(4)
@@ -47,8 +47,8 @@ PAST = record(
     level=(),  # the latest far targets that lay close together
     largest=LARGEST_KEPT,
 )
-# All that a prediction needs of the stack. One is kept for each of the last delay + 1 rows.
-TRUST = record(
+# The stacking weights, with all else that a prediction needs, for each of the last delay + 1 rows.
+STACK_PARAMS = record(
     weights=SCORES,
     group=(),  # the column of categories whose own last targets have predicted best
     own_is_better=(),  # whether they have beaten the last target of all
@@ -94,9 +94,9 @@ class State(NamedTuple):
     coefficients: np.ndarray  # (copies, FILTERS, outputs, features)
     covariances: np.ndarray  # (copies, FILTERS, features, features), as shares of the prior's
     own: np.ndarray  # (copies, categories, outputs, 2): each one's OWN_LAST and OWN_SECOND
-    loudness: np.ndarray  # (units, stacks, 2): what a unit adds to the log of the noise; its count
+    unit_noise: np.ndarray  # (units, stacks, 2): a unit's term in the log of the noise; its count
     past: np.ndarray  # (copies, outputs)
-    trust: np.ndarray  # (delay + 1, stacks)
+    stack_params: np.ndarray  # (delay + 1, stacks)
     stacks: np.ndarray  # (stacks,): one for all classes, or one for each regression output
     counters: np.ndarray  # (1,)
     alarm: np.ndarray  # (1,)
@@ -116,4 +116,4 @@ class Work(NamedTuple):
     target: np.ndarray  # (outputs,): one-hot, or standardised
     stacked: np.ndarray  # (outputs,): the stack's prediction
     terms: np.ndarray  # (3, SCORES + 1): scratch for the stack's filters
-    trust: np.ndarray  # (stacks,): as it was when the row was predicted
+    stack_params: np.ndarray  # (stacks,): as they were when the row was predicted

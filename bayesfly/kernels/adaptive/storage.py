@@ -12,14 +12,17 @@ from bayesfly.kernels.adaptive.state import FILTERS, HIDDEN, READOUTS, Rows, Sta
 from bayesfly.kernels.records import ALARM, as_records
 
 MOST_OUTPUTS = 64  # in regression
+# The names under which the fields of a `State` are buffers, and so are stored.
+_STORED_AS = {"stack_params": "trust", "unit_noise": "loudness"}
+BUFFERS = tuple(_STORED_AS.get(field, field) for field in State._fields)
 RECORDS = {
     "past": layout.PAST,
-    "trust": layout.TRUST,
+    "trust": layout.STACK_PARAMS,
     "stacks": layout.STACK,
     "counters": layout.COUNTERS,
     "alarm": ALARM,
 }
-_UNIT_AXES = {"means": 1, "variances": 1, "fired": 1, "loudness": 0}
+_UNIT_AXES = {"means": 1, "variances": 1, "fired": 1, "unit_noise": 0}
 
 
 class Sizes(NamedTuple):
@@ -65,25 +68,25 @@ def fresh(sizes: Sizes) -> tuple[State, Rows]:
         coefficients=np.zeros((copies, FILTERS, outputs, features), np.float32),
         covariances=_aligned(copies, FILTERS, features, features),
         own=np.zeros((copies, categories, outputs, 2)),
-        loudness=np.zeros((units, sizes.stacks, 2), np.float32),
+        unit_noise=np.zeros((units, sizes.stacks, 2), np.float32),
         past=np.zeros((copies, outputs), layout.PAST),
-        trust=np.zeros((delay + 1, sizes.stacks), layout.TRUST),
+        stack_params=np.zeros((delay + 1, sizes.stacks), layout.STACK_PARAMS),
         stacks=np.zeros(sizes.stacks, layout.STACK),
         counters=np.zeros(1, layout.COUNTERS),
         alarm=np.zeros(1, ALARM),
     )
     state.covariances[:] = np.eye(features)
-    state.past["noise"] = state.stacks["noise"] = state.trust["slow_error"] = 1
+    state.past["noise"] = state.stacks["noise"] = state.stack_params["slow_error"] = 1
     state.stacks["noise_covariance"] = 0.05 * np.eye(layout.NOISE_TERMS)
     return state, blank_rows(delay, inputs, active, slots, sizes.stacks)
 
 
 def start_stacks(state: State, regression: bool) -> None:
-    """They begin by trusting the slowest readout."""
+    """They begin with all weight on the slowest readout."""
     variances = np.full(layout.SCORES, layout.STACK_PRIOR)
     if not regression:  # scores between 0 and 1 need larger weights than log probabilities do
         variances[layout.FILTERED : layout.FURTHER] = 2.0
-    state.trust["weights"][..., 0], state.stacks["covariance"] = 1, np.diag(variances)
+    state.stack_params["weights"][..., 0], state.stacks["covariance"] = 1, np.diag(variances)
 
 
 def blank_rows(rows: int, inputs: int, active: int, slots: int, targets: int) -> Rows:
@@ -130,7 +133,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         target=np.zeros(sizes.outputs),
         stacked=np.zeros(sizes.outputs),
         terms=np.zeros((3, layout.SCORES + 1)),
-        trust=np.zeros(sizes.stacks, layout.TRUST),
+        stack_params=np.zeros(sizes.stacks, layout.STACK_PARAMS),
     )
 
 

@@ -6,59 +6,59 @@ from typing import Any
 import numpy as np
 
 from bayesfly.kernels.adaptive.state import FILTERED, FIRST_TARGETS, SETTLED
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 from bayesfly.kernels.tables import outliers
 
-FAR = 8.0  # deviations, within which no target is a stray
-ENOUGH = 5  # targets, by which a stray among them can be told
-_RUN = 2  # strays in a row, after which the next is believed
+FAR = 8.0  # deviations, within which no target is an outlier
+ENOUGH = 5  # targets, by which an outlier among them can be told
+_RUN = 2  # outliers in a row, after which the next is believed
 _SPAN = 10_000  # rows over which the scale is averaged
 
 
-@part
+@subroutine
 def spread_of(past: Any) -> float:
     if past.variance > 0:
         return float(max(math.sqrt(past.variance), 1e-12 * abs(past.centre)))
     return float(abs(past.centre)) if past.centre != 0 else 1.0
 
 
-@part
+@subroutine
 def rate_of(past: Any) -> float:
     """At which the centre and the variance follow the targets."""
     return float(1 / min(past.weight, _SPAN))
 
 
-@part
+@subroutine
 def _reach(past: Any) -> float:
-    """How far from the centre a target may lie without being a stray."""
+    """How far from the centre a target may lie without being an outlier."""
     if past.weight < ENOUGH or past.variance == 0:
         return math.inf
     recurring = past.largest[outliers.KEPT - 1] if past.weight > FIRST_TARGETS else 0.0
     return float(max(FAR * spread_of(past), outliers.MARGIN * recurring))
 
 
-@part
-def is_stray(past: Any, target: float) -> bool:
+@subroutine
+def is_outlier(past: Any, target: float) -> bool:
     return bool(abs(target - past.centre) > _reach(past))
 
 
-@part
+@subroutine
 def remember(
     past: Any, own: np.ndarray, categories: np.ndarray, given: float, scores: np.ndarray
 ) -> float:
     """Note a target and what was predicted for it. Returns it in standard units.
 
-    A stray counts as what was predicted for it. A run of them that lie close together is a new
+    An outlier counts as what was predicted for it. A run of them that lie close together is a new
     level, to which the centre jumps, so that all that the readouts know goes on holding. Any other
     run is a new spread.
     """
     if past.weight == 0:
         past.centre = past.last = past.smooth = given
-    spread, stray = spread_of(past), is_stray(past, given)
-    together = stray and past.far > 0 and abs(given - past.given) < FAR * spread
+    spread, outlier = spread_of(past), is_outlier(past, given)
+    together = outlier and past.far > 0 and abs(given - past.given) < FAR * spread
     if not together:
         outliers.note(past.largest, abs(given - past.centre))
-    past.far, past.level = past.far + 1 if stray else 0, past.level + 1 if together else 0
+    past.far, past.level = past.far + 1 if outlier else 0, past.level + 1 if together else 0
     if past.level >= _RUN:
         past.centre = past.last = past.smooth = given - spread * scores[SETTLED]
         past.far = past.level = 0
@@ -82,7 +82,7 @@ def remember(
     return float((target - centre) / spread_of(past))
 
 
-@part
+@subroutine
 def _start(past: Any, target: float) -> None:
     """The scale of the first targets, each clipped to a few times their central range."""
     first, size = past.first, int(past.weight)

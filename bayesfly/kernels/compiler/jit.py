@@ -48,6 +48,16 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
+def entry(function: Callable[..., Any]) -> Any:
+    """A `kernel` that allocates nothing, so that passing an array costs no reference counting."""
+    return kernel(function, _nrt=False)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """An `entry` that only other kernels call, which compiles faster."""
+    return kernel(function, _nrt=False, no_cpython_wrapper=True)
+
+
 def specialised(dispatcher: Any, *example: Any) -> Callable[..., Any]:
     """A `kernel` for arguments of just these types and layouts, which the caller vouches for.
 
@@ -59,14 +69,12 @@ def specialised(dispatcher: Any, *example: Any) -> Callable[..., Any]:
     return lambda *arguments: compiled(*arguments)
 
 
-def c_function(
-    function: Callable[..., Any], arguments: int, *, cache: bool, modules: Sequence[str] = ()
-) -> Any:
-    """Compile a function of int64 arguments, for kernels to call by its ``address``.
+def c_function(function: Callable[..., Any], *, cache: bool, modules: Sequence[str]) -> Any:
+    """Compile a function from int64s to a float64, for kernels to call by its ``address``.
 
     It cannot allocate arrays. ``modules`` names further modules whose code ends up in it.
     """
-    signature = (numba.int64,) * arguments, numba.void
+    signature = (numba.int64,) * function.__code__.co_argcount, numba.float64
     compiled: Any = ccallback.CFunc(
         function, signature, {}, {"error_model": "numpy", "_nrt": False}
     )

@@ -2,41 +2,33 @@
 
 import platform
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
 
 from bayesfly.kernels.compiler import jit
-from bayesfly.kernels.compiler.simd import I32, I64, Emitter, Value
-from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.compiler.simd import F64, I32, I64, Emitter, Value
+from bayesfly.kernels.compiler.tracing import caller_of
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
-def _template(a: int, b: int, c: int, first: int, stop: int) -> None:
-    body(a, b, c, first, stop)  # type: ignore[name-defined]  # noqa: F821
-
-
-def job(body: Callable[..., None], name: str, *modules: str, cache: bool = True) -> Any:
+def task(body: Callable[..., None], name: str, *modules: str, cache: bool = True) -> Any:
     """Compile ``body(code, a, b, c, first, stop)`` to a C function, which has an ``address``.
 
     Args:
         body: Emits the work on the units or rows from ``first`` to ``stop``.
-        name: Tells it from every other job.
+        name: Tells it from every other task.
         *modules: Those, beside the body's own, whose code it traces.
         cache: Whether to keep it on disk.
     """
-    # numba cannot cache a closure over compiled code, so the template gets its body as a global.
-    function = FunctionType(_template.__code__, {"body": inner(body), "__name__": __name__})
-    function.__name__ = function.__qualname__ = name
-    return jit.c_function(function, 5, cache=cache, modules=[body.__module__, *modules])
+    return jit.c_function(caller_of(body, name, 5), cache=cache, modules=[__name__, *modules])
 
 
 def call_address(code: Emitter, *call: Value | int) -> None:
     """Call the C function at the first of these integers, with the others as its arguments."""
     address, *arguments = (code.constant(value, I64).ir for value in call)
-    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    kind = ir.FunctionType(F64, [I64] * len(arguments))
     code.builder.call(code.builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
@@ -54,7 +46,7 @@ def set_flushing(code: Emitter, enabled: Value) -> Value:
     if not _X86:
         return enabled
     flags = 0x8040  # flush-to-zero and denormals-are-zero, in the MXCSR register
-    register = code.variable(code.constant(0, I32))
+    register = code.number(0, I32)
     address = code.builder.bitcast(register.address, ir.IntType(8).as_pointer())
     code.call("llvm.x86.sse.stmxcsr", ir.VoidType(), address)
     before = register.value

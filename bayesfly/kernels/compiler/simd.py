@@ -1,6 +1,6 @@
 """Explicit vector code for numba kernels, written as ordinary Python.
 
-A function marked `tracing.inner` runs once, when the kernel that calls it is compiled. Its
+A function marked `tracing.traced` or `tracing.inner` runs once, when its kernel is compiled. Its
 arguments are symbolic `Value` objects whose operators emit instructions, so Python loops unroll,
 Python helpers inline, and a rule's own ``update`` method becomes the kernel's inner loop. Such code
 also compiles several times faster than numba's own.
@@ -153,6 +153,9 @@ class Value:
 
     def exp(self) -> Value:
         return self.as_float().call("exp")
+
+    def log(self) -> Value:
+        return self.as_float().call("log")
 
     def fma(self, factor: Any, addend: Any) -> Value:
         """``self * factor + addend``, in one instruction where the CPU has it."""
@@ -379,6 +382,10 @@ class Emitter:
     def variable(self, initial: Value | None = None) -> Variable:
         """A new variable, by default a vector of float32 zeros."""
         return Variable(self.zeros() if initial is None else initial)
+
+    def number(self, initial: float = 0, element: ir.Type = F64) -> Variable:
+        """A new scalar variable."""
+        return Variable(self.constant(initial, element))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The border between numba kernels and the traced vector code of `simd`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,17 +16,38 @@ from bayesfly.kernels.compiler.simd import F64, Emitter, Pointer, Value
 _CACHE_LINE = 64
 
 
-def entry(function: Callable[..., Any]) -> Any:
-    """A kernel that only hands its arguments to traced code, and so need not count references."""
-    return jit.kernel(function, _nrt=False)
+class Array(Pointer):
+    """A whole contiguous array: its first element, and its ``shape``."""
+
+    def __init__(self, code: Emitter, array: Any, element: ir.Type) -> None:
+        super().__init__(code, array.data, element)
+        self.shape = [Value(code, size) for size in cgutils.unpack_tuple(code.builder, array.shape)]
+
+
+def traced(function: Callable[..., Value | None]) -> Any:
+    """Make ``function(code, *values)`` a kernel that Python calls, as `inner` describes."""
+    arguments = len(inspect.signature(function).parameters) - 1
+    return jit.entry(caller_of(function, function.__name__, arguments))
+
+
+def caller_of(function: Callable[..., Value | None], name: str, count: int) -> Any:
+    """A function for numba to compile, which only hands ``count`` arguments to the traced one.
+
+    It is written out, since numba neither caches a closure over compiled code nor takes ``*args``
+    without a tuple.
+    """
+    arguments = ", ".join(f"argument_{position}" for position in range(count))
+    source = f"def {name}({arguments}): return body({arguments})"
+    scope = {"body": inner(function), "__name__": function.__module__}
+    exec(compile(source, function.__code__.co_filename, "exec"), scope)
+    return scope[name]
 
 
 def inner(function: Callable[..., Value | None]) -> Any:
     """Make ``function(code, *values)`` callable from a numba kernel, without ``code``.
 
-    Arrays arrive as a `Pointer` to their first element, and numbers as a `Value`. Tuples keep
-    their members and names, and None stays None.
-    The result, if any, reaches the kernel as a float64.
+    Arrays arrive as an `Array`, and numbers as a `Value`. Tuples keep their members and names, and
+    None stays None. The result, if any, reaches the kernel as a float64.
     """
 
     def typer(typing_context: Any, *arguments: Any) -> Any:
@@ -51,8 +73,8 @@ def _symbols(code: Emitter, context: Any, kinds: Sequence[Any], packed: ir.Value
         if isinstance(kind, types.Array):
             if kind.layout != "C":
                 raise TypeError(f"traced code reads contiguous arrays only, not {kind}")
-            data = context.make_array(kind)(context, code.builder, value).data
-            found.append(Pointer(code, data, context.get_data_type(kind.dtype)))
+            array = context.make_array(kind)(context, code.builder, value)
+            found.append(Array(code, array, context.get_data_type(kind.dtype)))
         elif isinstance(kind, types.BaseTuple):
             found.append(_tuple(code, context, kind, value))
         else:
@@ -73,16 +95,3 @@ def aligned_zeros(size: int, dtype: type = np.float32) -> np.ndarray:
     raw = np.zeros(length + _CACHE_LINE, np.uint8)
     skipped = -raw.ctypes.data % _CACHE_LINE
     return raw[skipped : skipped + length].view(dtype)
-
-
-def _memory(element: Any) -> Any:
-    """A function from an address to the memory there, for a numba kernel to index."""
-    kind = types.CPointer(element)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(kind))
-
-    return intrinsic(lambda typing_context, address: (kind(address), generate))
-
-
-floats, doubles, longs = map(_memory, (types.float32, types.float64, types.int64))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bayesfly.kernels.compiler.simd import F32, I32, I64, WIDE, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import aligned_zeros, entry, inner
+from bayesfly.kernels.compiler.simd import F32, I32, I64, WIDE, Emitter, Span, Value
+from bayesfly.kernels.compiler.tracing import Array, aligned_zeros, traced
 from bayesfly.kernels.expansion import winners
 
 _VECTORS = 4  # of cells that are summed at once
@@ -23,38 +23,24 @@ def matrix_of(
     return matrix
 
 
-@inner
-def _encode(
-    code: Emitter,
-    x: Pointer,
-    width: Value,
-    matrix: Pointer,
-    stride: Value,
-    count: Value,
-    cells: Pointer,
-    values: Pointer,
-    k: Value,
-) -> None:
-    offsets, sums, *integers = (matrix + (width + i) * stride for i in range(1 + _WORKING_ROWS))
-    keys, listed = (code.pointer(row.address, I32) for row in integers)
-    for start in code.range(0, count, _VECTORS * WIDE):
-        spans = [Span(start + vector * WIDE, None, WIDE) for vector in range(_VECTORS)]
-        totals = [code.variable(code.zeros(F32, WIDE)) for _ in spans]
-        for i in code.range(0, width):
-            for total, span in zip(totals, spans, strict=True):
-                total.value += x[i] * (matrix + i * stride)[span]
-        for total, span in zip(totals, spans, strict=True):
-            sums[span] = total.value + offsets[span]
-    winners.keep_largest(code, listed, sums, count, k, keys, cells, values)
-    yes = code.constant(1, I64)
-    winners.finish(code, values, k, subtract_kth=yes, unit=yes)
-
-
-@entry
+@traced
 def encode(
-    inputs: np.ndarray, matrix: np.ndarray, count: int, cells: np.ndarray, values: np.ndarray
+    code: Emitter, inputs: Array, matrix: Array, count: Value, cells: Array, values: Array
 ) -> None:
     """Write each row's winners among the ``count`` cells of the matrix."""
-    width, stride, k = inputs.shape[1], matrix.shape[1], cells.shape[1]
-    for row in range(len(inputs)):
-        _encode(inputs[row], width, matrix, stride, count, cells[row], values[row], k)
+    (rows, width), stride, k = inputs.shape, matrix.shape[1], cells.shape[1]
+    offsets, sums, *integers = (matrix + (width + i) * stride for i in range(1 + _WORKING_ROWS))
+    keys, listed = (code.pointer(row.address, I32) for row in integers)
+    yes = code.constant(1, I64)
+    for row in code.range(0, rows):
+        x, activities = inputs + row * width, values + row * k
+        for start in code.range(0, count, _VECTORS * WIDE):
+            spans = [Span(start + vector * WIDE, None, WIDE) for vector in range(_VECTORS)]
+            totals = [code.variable(code.zeros(F32, WIDE)) for _ in spans]
+            for i in code.range(0, width):
+                for total, span in zip(totals, spans, strict=True):
+                    total.value += x[i] * (matrix + i * stride)[span]
+            for total, span in zip(totals, spans, strict=True):
+                sums[span] = total.value + offsets[span]
+        winners.keep_largest(code, listed, sums, count, k, keys, cells + row * k, activities)
+        winners.finish(code, activities, k, subtract_kth=yes, unit=yes)

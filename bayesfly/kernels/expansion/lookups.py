@@ -119,15 +119,15 @@ def shortlist(
             peak.value = peak.value.max(activations[Span(tile * TILE, None, TILE)])
         peaks[Span(group * TILE, None, TILE)] = peak.value
 
-    floor = code.variable(code.constant(-(2**15), I64))
+    floor = code.number(-(2**15), I64)
     for bit in code.range(0, 14):
         trial = floor.value + (code.constant(2**15, I64) >> bit)
-        reached = code.variable(code.constant(0, I64))
+        reached = code.number(0, I64)
         for start in code.range(0, tiles // size * TILE, TILE):
             reached.value += from_on(peaks, trial, start).call("ctpop")
         floor.value = (reached.value >= k).select(trial, floor.value)
 
-    cut, count = (floor.value - margin).max(1 - 2**15), code.variable(code.constant(0, I64))
+    cut, count = (floor.value - margin).max(1 - 2**15), code.number(0, I64)
     for start in code.range(0, cells, TILE):
         for lane in code.set_bits(from_on(activations, cut, start)):
             listed[count.value] = start + lane

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bayesfly.kernels.compiler.simd import F32, I16, I32, I64, WIDE, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.tracing import Array, traced
 from bayesfly.kernels.expansion import lookups, winners
 from bayesfly.kernels.expansion.lookup_tables import TABLES
 
@@ -57,7 +57,7 @@ def _project(code: Emitter, wiring: Any, rough: Any, memory: Any) -> None:
         sources = (rough.stream + first).unsigned(TILE)
         return [(memory.table + source * (BLOCK // STRIDE))[_ROW] for source in sources]
 
-    at, scale = code.variable(code.constant(0, I64)), memory.scales[_ROW]
+    at, scale = code.number(0, I64), memory.scales[_ROW]
     for tile in code.range(0, (wiring.cells + TILE - 1) // TILE):
         row = rough.tiles + tile * (TILE + 2)
         cells = [row[i].to(I64) for i in range(TILE)]
@@ -112,7 +112,7 @@ def _threshold(code: Emitter, wiring: Any, memory: Any) -> Value:
 def _shortlist(code: Emitter, wiring: Any, rough: Any, memory: Any, used: Value) -> None:
     """List for each lane the cells that may win."""
     cut = (_threshold(code, wiring, memory) - rough.margin).max(-(2**15)).to(I16)
-    marked, real = code.variable(code.constant(0, I64)), (code.constant(1, I64) << used) - 1
+    marked, real = code.number(0, I64), (code.constant(1, I64) << used) - 1
     for cell in code.range(0, wiring.cells):  # first without a branch, since most cells lose
         lanes = ((memory.activations + cell * BLOCK)[_ROW] >= cut).lane_bits() & real
         memory.marks[marked.value] = cell << BLOCK | lanes
@@ -143,20 +143,20 @@ def _shortlist_alone(
     return lookups.shortlist(code, activations, *wanted, memory.peaks, rough.margin, listed)
 
 
-@inner
-def _encode(
+@traced
+def encode(
     code: Emitter,
     wiring: Any,
     rough: Any,
     memory: Any,
-    x: Pointer,
-    rows: Value,
+    x: Array,
     subtract_kth: Value,
     unit_length: Value,
     cells: Pointer,
     values: Pointer,
 ) -> None:
-    width, k = wiring.width, wiring.k
+    """Write the codes of ``x`` to ``cells`` and ``values``. `wiring` prepares the rest."""
+    rows, width, k = x.shape[0], wiring.width, wiring.k
     for start in code.range(0, rows, BLOCK):
         used = (rows - start).min(BLOCK)
         singly = 1 if rough.lookups is None else 4  # so few rows are faster one by one
@@ -178,18 +178,3 @@ def _encode(
                 code, listed, memory.sums, count, k, memory.keys, cells + row * k, activities
             )
             winners.finish(code, activities, k, subtract_kth, unit_length)
-
-
-@entry
-def encode(
-    wiring: Any,
-    rough: Any,
-    memory: Any,
-    x: Any,
-    subtract_kth: bool,
-    unit_length: bool,
-    cells: Any,
-    values: Any,
-) -> None:
-    """Write the codes of ``x`` to ``cells`` and ``values``. `Encoder` prepares the rest."""
-    _encode(wiring, rough, memory, x, len(x), subtract_kth, unit_length, cells, values)

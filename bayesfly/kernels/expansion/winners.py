@@ -22,7 +22,7 @@ def sum_cells(
             coming = listed[(start + _AHEAD + i).min(count - 1)].to(I64) * degree
             for synapse in (coming, coming + degree - 1):
                 (wiring.synapses + synapse).prefetch()
-        totals = [code.variable(code.constant(0, F32)) for _ in cells]
+        totals = [code.number(0, F32) for _ in cells]
         for j in code.range(0, degree, WORD):
             for cell, total in zip(cells, totals, strict=True):
                 first = cell * degree + j
@@ -63,8 +63,8 @@ def keep_largest(
 
     # Bisect for the k-th key. The keys from ``floor`` on number ``enough``, which is at least k,
     # and ``surely`` of them lie above the range that is still open.
-    floor, enough = code.variable(code.constant(_LOWEST, I64)), code.variable(count + 1)
-    surely = code.variable(code.constant(0, I64))
+    floor, enough = code.number(_LOWEST, I64), code.variable(count + 1)
+    surely = code.number(0, I64)
     for bit in code.range(0, 32):
         with code.when(enough.value != k):
             trial = floor.value + (code.constant(2**31, I64) >> bit)
@@ -73,7 +73,7 @@ def keep_largest(
             enough.value = (reached >= k).select(reached, enough.value)
             surely.value = (reached >= k).select(surely.value, reached)
 
-    ties, taken = code.variable(k - surely.value), code.variable(code.constant(0, I64))
+    ties, taken = code.variable(k - surely.value), code.number(0, I64)
     for span in spans():
         for lane in code.set_bits((keys[span] >= floor.value).lane_bits()):
             at = span.start + lane

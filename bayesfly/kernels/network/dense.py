@@ -11,8 +11,6 @@ from typing import Any
 from bayesfly.common.numerics import VARIANCE_FLOOR
 from bayesfly.kernels.compiler import native
 from bayesfly.kernels.compiler.simd import F32, LANES, WIDE, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import inner
-from bayesfly.kernels.network import maths
 from bayesfly.kernels.network.layout import Field, Layer
 
 TILE = 5  # rows at once: ten running sums and their operands fill AVX2's sixteen registers
@@ -58,7 +56,7 @@ def dot_tile(
 
 @functools.cache
 def projection(gaussian: bool) -> Any:
-    """The job (layer, unused, unused) that fills some units' MEAN and VARIANCE from X and X2."""
+    """The task (layer, unused, unused) that fills some units' MEAN and VARIANCE from X and X2."""
 
     def project(
         code: Emitter, address: Value, _: Value, __: Value, first: Value, stop: Value
@@ -68,7 +66,7 @@ def projection(gaussian: bool) -> Any:
             for tile in code.tiles(first, stop, 4 if len(rows) == 1 else 1 if gaussian else 2):
                 dot_tile(code, layer, rows, tile, gaussian)
 
-    return native.job(project, f"project_{'gaussian' if gaussian else 'plain'}")
+    return native.task(project, f"project_{'gaussian' if gaussian else 'plain'}")
 
 
 def activate(code: Emitter, layer: Layer, noise_scale: Value) -> Value:
@@ -122,7 +120,7 @@ def gather_gradient(code: Emitter, layer: Layer, batch: Value) -> Value:
 
 @functools.cache
 def propagation(gaussian: bool) -> Any:
-    """The job (layer, previous, unused) that fills some rows of the previous DELTA from A and B."""
+    """The task (layer, previous, unused): fill some rows of the previous DELTA from A and B."""
 
     def propagate(
         code: Emitter, address: Value, previous: Value, _: Value, first: Value, stop: Value
@@ -132,7 +130,7 @@ def propagation(gaussian: bool) -> Any:
             for span in code.spans(layer.n_in, WIDE):
                 _propagate_tile(code, layer, before, tile, span, gaussian)
 
-    return native.job(propagate, f"propagate_{'gaussian' if gaussian else 'plain'}")
+    return native.task(propagate, f"propagate_{'gaussian' if gaussian else 'plain'}")
 
 
 def _propagate_tile(
@@ -151,26 +149,6 @@ def _propagate_tile(
     for row, (by_mean, by_variance) in zip(rows, sums, strict=True):
         x = layer.x(row)[span.whole]
         before.delta(row)[span.whole] = by_variance.value.fma(x, by_mean.value)
-
-
-def write_softmax(code: Emitter, address: Value, copy: Value, weight: Value, total: Value) -> None:
-    """Write ``weight`` times one output row's softmax to DELTA, and add it to ``total``."""
-    layer, sums = Layer(code, address), code.pointer(total)
-    logits, delta = layer.out(copy), layer.delta(copy)
-    top, norm = code.variable(code.zeros() - float("inf")), code.variable()
-    for span in code.spans(layer.n_out):
-        top.value = top.value.max(span.keep(logits[span.whole], float("-inf")))
-    peak = top.value.reduce(Value.max)
-    for span in code.spans(layer.n_out):
-        delta[span.whole] = odds = span.keep(maths.exp(logits[span.whole] - peak), 0)
-        norm.value += odds
-    scale = weight.to(F32) / norm.value.reduce()
-    for at in map(Span, code.range(0, layer.n_out, LANES)):
-        delta[at] = share = delta[at] * scale
-        sums[at] += share
-
-
-softmax = inner(write_softmax)
 
 
 def load_row(code: Emitter, layer: Layer, row: Value, values: Pointer) -> None:

@@ -62,4 +62,4 @@ def _compile(rule: Rule, label: str) -> Any:
             ).items():
                 slots[name][span] = value
 
-    return native.job(traced, f"sweep_{label}", type(rule).__module__)
+    return native.task(traced, f"sweep_{label}", type(rule).__module__)

@@ -55,13 +55,13 @@ class Plan(IntEnum):
     PERIOD = 4  # steps between two applications of forgetting, or 0
     DEPTH = 5  # the number of layers
     OPTIONS = 6  # address of the rule's numeric options
-    UPDATE = 7  # addresses of the rule's jobs, or 0 for those that are not needed
+    UPDATE = 7  # addresses of the rule's tasks, or 0 for those that are not needed
     UPDATE_AND_PROJECT = 8
     FORGET = 9
     LOSS = 10  # address of the likelihood's kernel
     TOTAL = 11  # address of working memory for it: one padded output row
     SCORE = 12  # address of its float64 results
-    PROJECT = 13  # addresses of the jobs that all rules share
+    PROJECT = 13  # addresses of the tasks that all rules share
     PROPAGATE = 14
 
 

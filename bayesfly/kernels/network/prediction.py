@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from bayesfly.common.numerics import VARIANCE_FLOOR
 from bayesfly.kernels.compiler import native
 from bayesfly.kernels.compiler.simd import F32, I64, WIDE, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.tracing import Array, traced
 
 COLUMNS = 2 * WIDE
 UNITS = 10 if WIDE == 16 else 5  # at once: each takes two of the 32 or 16 vector registers
@@ -77,7 +77,7 @@ def _moments_of_codes(
     for first in code.range(0, layer.n_out, 2):
         units = [first, (first + 1).min(layer.n_out - 1)]
         for row in code.range(0, rows):
-            sums = [[code.variable(code.constant(0, F32)) for _ in range(2)] for _ in units]
+            sums = [[code.number(0, F32) for _ in range(2)] for _ in units]
             for i in code.range(row * k, (row + 1) * k):
                 for unit, (mean, variance) in zip(units, sums, strict=True):
                     at = unit * layer.n_in + cells[i]
@@ -92,7 +92,7 @@ def _moments_of_codes(
 def _add_bias(code: Emitter, layer: Entry, memory: Any, mean: Pointer, deviation: Pointer) -> None:
     """Turn the sums in ``memory`` into each unit's mean and deviation."""
     for unit in code.range(0, layer.n_out):
-        shift, widening = (code.variable(code.constant(0, F32)) for _ in range(2))
+        shift, widening = (code.number(0, F32) for _ in range(2))
         with code.when(layer.bias_mu != 0):
             shift.value = code.pointer(layer.bias_mu)[unit]
             widening.value = code.pointer(layer.bias_sigma)[unit] ** 2
@@ -145,21 +145,22 @@ def _draw_panel(
         _draw_units(code, layer, of_columns, samples, column, memory.hidden)
 
 
-@inner
-def _draw(
+@traced
+def draw(
     code: Emitter,
-    table: Pointer,
-    depth: Value,
+    table: Array,
     memory: Any,
-    x: Pointer,
-    cells: Pointer | None,
-    width: Value,
+    x: Array,
+    cells: Array | None,
     start: Value,
     stop: Value,
-    samples: Value,
-    out: Pointer,
-    stride: Value,
+    out: Array,
 ) -> None:
+    """Write ``out`` (outputs, rows, samples) for the rows from ``start`` to ``stop``.
+
+    ``x`` holds dense rows if ``cells`` is None, and else the activities of those cells.
+    """
+    depth, width, (_, all_rows, samples) = table.shape[0], x.shape[1], out.shape
     first, last = _entry(table, 0), _entry(table, depth - 1)
     flushing = native.set_flushing(code, code.constant(1, I64))
     for origin in code.range(start, stop, COLUMNS):
@@ -175,21 +176,9 @@ def _draw(
         for column in code.range(0, rows * samples, COLUMNS):
             _draw_panel(code, table, depth, memory, samples, column)
             for unit in code.range(0, last.n_out):
-                target = out + unit * stride + origin * samples
+                target = out + (unit * all_rows + origin) * samples
                 for half, span in enumerate(_halves(unit)):
                     at = column + half * WIDE
                     real = code.iota(WIDE) < rows * samples - at
                     target[Span(at, real, WIDE)] = memory.hidden[span]
     native.set_flushing(code, flushing)
-
-
-@entry
-def draw(table: Any, memory: Any, x: Any, cells: Any, start: int, stop: int, out: Any) -> None:
-    """Write ``out`` (outputs, rows, samples) for the rows from ``start`` to ``stop``.
-
-    ``x`` holds dense rows if ``cells`` is None, and else the activities of those cells.
-    """
-    _, rows, samples = out.shape
-    _draw(
-        table, len(table), memory, x, cells, x.shape[1], start, stop, samples, out, rows * samples
-    )

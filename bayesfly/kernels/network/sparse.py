@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesfly.kernels.compiler.native import call_address
-from bayesfly.kernels.compiler.simd import F32, F64, I64, LANES, Emitter, Pointer, Span, Value
+from bayesfly.kernels.compiler.simd import F32, I64, LANES, Emitter, Pointer, Span, Value
 from bayesfly.kernels.network import MAX_SLOTS
 from bayesfly.kernels.network.layout import MU_PRIOR, MU_PRIOR_VARIES, Field, Layer
 
@@ -67,7 +67,7 @@ def spread_rows(code: Emitter, layer: Layer, first: int, codes: Codes) -> None:
 
 def narrow(code: Emitter, whole: Layer, address: Value, codes: Codes, memory: Any) -> None:
     """Make the layer at ``address`` the columns of ``whole`` that these codes read."""
-    count = code.variable(code.constant(0, I64))
+    count = code.number(0, I64)
     for at in code.range(0, codes.rows * codes.k):
         cell = codes.cells[at]
         # A stale entry of ``places`` fails this test, so it never needs clearing.
@@ -91,9 +91,9 @@ def list_busy_units(code: Emitter, layer: Layer, memory: Any) -> Value:
 
     Those others are the classes that a confident head rules out. They need no update and no copy.
     """
-    count = code.variable(code.constant(0, I64))
+    count = code.number(0, I64)
     for unit in code.range(0, layer.n_out):
-        size = code.variable(code.constant(0, F64))
+        size = code.number()
         for row in code.range(0, layer.rows):
             size.value += abs(layer.a(row)[unit])
         busy = size.value > _NEGLIGIBLE
@@ -132,7 +132,7 @@ def project_codes(code: Emitter, whole: Layer, codes: Codes) -> None:
     mu, sigma = whole.slots(Field.WEIGHT, 2)
     for unit in code.range(0, whole.n_out):
         for row in code.range(0, codes.rows):
-            mean, variance = (code.variable(code.constant(0, F32)) for _ in range(2))
+            mean, variance = (code.number(0, F32) for _ in range(2))
             for cell, value in codes.entries(row):
                 mean.value += mu[unit * whole.n_in + cell] * value
                 with code.when(whole.gaussian):

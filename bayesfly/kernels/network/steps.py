@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesfly.kernels.compiler import native
-from bayesfly.kernels.compiler.simd import F32, F64, I64, Emitter, Pointer, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.simd import F32, I64, Emitter, Value
+from bayesfly.kernels.compiler.tracing import Array, traced
 from bayesfly.kernels.network import dense, maths, sparse, worker_pool
 from bayesfly.kernels.network.layout import Field, Layer, Plan
 from bayesfly.kernels.network.sparse import Codes, Narrowing
@@ -40,16 +40,10 @@ class _Steps:
     """Emits the parts of a step. The rows of the step begin at ``start``."""
 
     def __init__(
-        self,
-        code: Emitter,
-        memory: Any,
-        board: Pointer,
-        x: Pointer,
-        cells: Pointer | None,
-        width: Value,
+        self, code: Emitter, memory: Any, control: Array, x: Array, cells: Array | None
     ) -> None:
-        self.code, self.memory, self.board = code, memory, board
-        self.x, self.cells, self.width = x, cells, width
+        self.code, self.memory, self.control = code, memory, control
+        self.x, self.cells, self.width = x, cells, x.shape[1]
         self.plan = plan = memory.plan
         self.batch, self.depth = plan[Plan.BATCH], plan[Plan.DEPTH]
         # At batch 1 the first layer's update also projects the next row.
@@ -65,11 +59,11 @@ class _Steps:
         assert self.cells is not None
         return Codes(self.cells + start * self.width, self.x + start * self.width, rows, self.width)
 
-    def on_units(self, job: Plan, index: Value | int, argument: Value | int) -> None:
-        """Run one of the plan's jobs on all units of a layer."""
+    def on_units(self, task: Plan, index: Value | int, argument: Value | int) -> None:
+        """Run one of the plan's tasks on all units of a layer."""
         layer = self.layer(index)
-        call = self.plan[job], self.address(index), self.plan[Plan.OPTIONS], argument
-        worker_pool.divide(self.code, self.board, layer.wide, layer.n_out, *call)
+        call = self.plan[task], self.address(index), self.plan[Plan.OPTIONS], argument
+        worker_pool.divide(self.code, self.control, layer.wide, layer.n_out, *call)
 
     def load(self, at: int, start: Value, rows: Value) -> None:
         """Put input rows into the first layer, from its row ``at`` on."""
@@ -92,7 +86,7 @@ class _Steps:
         first = self.layer(0)
         with code.when(first.gaussian):
             maths.fill_normal(code, first.noise(0), plan[Plan.DRAWS], plan[Plan.SEED], step)
-        check = code.variable(code.constant(0, F64))
+        check = code.number()
         for index in code.range(0, self.depth):
             with code.when((index > 0) if memory.single is not None else (index > 0) | ~projected):
                 self.on_units(Plan.PROJECT, index, 0)
@@ -102,14 +96,14 @@ class _Steps:
     def backward(self) -> Value:
         """Fill every layer's A and B. Returns a sum that is finite if they are."""
         code = self.code
-        check = code.variable(code.constant(0, F64))
+        check = code.number()
         for behind in code.range(0, self.depth):
             index = self.depth - 1 - behind
             layer = self.layer(index)
             check.value += dense.gather_gradient(code, layer, self.batch)
             with code.when(index > 0):
                 call = self.plan[Plan.PROPAGATE], self.address(index), self.address(index - 1), 0
-                worker_pool.divide(code, self.board, layer.wide, layer.rows, *call)
+                worker_pool.divide(code, self.control, layer.wide, layer.rows, *call)
         return check.value
 
     def update(self, start: Value, is_last: Value) -> None:
@@ -123,8 +117,8 @@ class _Steps:
             sparse.widen(code, self.layer(self.depth), self.layer(0), memory.narrowing, busy)
         elif memory.single is not None:
             whole, codes = self.layer(self.depth), self.codes(start, self.batch)
-            job = plan[Plan.UPDATE], plan[Plan.OPTIONS]
-            sparse.update_units(code, whole, memory.single, codes, *job)
+            task = plan[Plan.UPDATE], plan[Plan.OPTIONS]
+            sparse.update_units(code, whole, memory.single, codes, *task)
         else:
             with code.when(self.pipelined):
                 self.load(1, start + 1, is_last.select(0, 1))
@@ -140,27 +134,37 @@ class _Steps:
         return due
 
 
-@inner
-def _run(
+@traced
+def run(
     code: Emitter,
     memory: Any,
-    board: Pointer,
-    state: Pointer,
-    state_size: Value,
+    control: Array,
+    state: Array,
     clock: Value,
-    x: Pointer,
-    cells: Pointer | None,
-    width: Value,
-    targets: Pointer,
-    target_bytes: Value,
-    scores: Pointer,
-    count: Value,
-    probs: Pointer,
-    classes: Value,
+    x: Array,
+    cells: Array | None,
+    targets: Array,
+    scores: Array,
+    probs: Array,
 ) -> Value:
-    steps, score = _Steps(code, memory, board, x, cells, width), memory.score
+    """Take ``len(scores)`` steps, or stop before one that overflows. Returns how many were taken.
+
+    Args:
+        memory: The layers and the settings, a `Memory`.
+        control: Where tasks are posted for the `worker_pool`.
+        state: The likelihood's own estimates.
+        clock: The number of the first step.
+        x: Input rows, or the activities of their codes.
+        cells: The codes' cells, or None for dense input.
+        targets: The bytes of each row's target, which only the loss reads.
+        scores: Receives each step's summed loss and number of hits.
+        probs: Receives each row's predicted probabilities, unless it has no columns.
+    """
+    state_size, count = state.shape[0], scores.shape[0]
+    target_bytes, classes = targets.shape[1], probs.shape[1]
+    steps, score = _Steps(code, memory, control, x, cells), memory.score
     flushing = native.set_flushing(code, code.constant(1, I64))
-    done, end = code.variable(code.constant(0, I64)), code.variable(count)
+    done, end = code.number(0, I64), code.variable(count)
     projected = code.variable(count < 0)  # false, until a step has projected the next one's row
     for _ in code.while_(lambda: done.value < end.value):
         start = done.value * steps.batch
@@ -170,7 +174,8 @@ def _run(
         wanted = (targets + start * target_bytes).address
         kept = (classes > 0).select((probs + start * classes).address, 0)
         last = steps.address(steps.depth - 1)
-        native.call_address(code, memory.plan[Plan.LOSS], last, memory.plan.address, wanted, kept)
+        loss = memory.plan[Plan.LOSS]
+        native.call_address(code, loss, last, memory.plan.address, wanted, kept, 0)
         finite = abs(check + steps.backward() + score[0]) < float("inf")
         end.value = finite.select(count, 0)
         with code.when(finite):
@@ -182,47 +187,3 @@ def _run(
             projected.value = steps.pipelined & ~steps.forget(clock + done.value)
     native.set_flushing(code, flushing)
     return done.value
-
-
-@entry
-def run(
-    memory: Memory,
-    board: np.ndarray,
-    state: np.ndarray,
-    clock: int,
-    x: np.ndarray,
-    cells: np.ndarray | None,
-    targets: np.ndarray,
-    scores: np.ndarray,
-    probs: np.ndarray,
-) -> float:
-    """Take ``len(scores)`` steps, or stop before one that overflows. Returns how many were taken.
-
-    Args:
-        memory: The layers and the settings.
-        board: Where jobs are posted for the helpers of `team`.
-        state: The likelihood's own estimates.
-        clock: The number of the first step.
-        x: Input rows, or the activities of their codes.
-        cells: The codes' cells, or None for dense input.
-        targets: The bytes of each row's target, which only the loss reads.
-        scores: Receives each step's summed loss and number of hits.
-        probs: Receives each row's predicted probabilities, unless it has no columns.
-    """
-    width, target_bytes, classes = x.shape[1], targets.shape[1], probs.shape[1]
-    return _run(
-        memory,
-        board,
-        state,
-        len(state),
-        clock,
-        x,
-        cells,
-        width,
-        targets,
-        target_bytes,
-        scores,
-        len(scores),
-        probs,
-        classes,
-    )

@@ -14,7 +14,7 @@ from bayesfly.kernels.network import Rule, layout, slot_names
 from bayesfly.kernels.network.dense import dot_tile
 from bayesfly.kernels.network.layout import Field, Layer
 
-# What a rule's job does to some units of a layer, given its third argument.
+# What a rule's task does to some units of a layer, given its third argument.
 Body = Callable[[Emitter, Layer, Rule, Value, "Units"], None]
 Units = tuple[Value, Value]  # the first, and the one after the last
 
@@ -55,7 +55,7 @@ def job_for(rule: Rule, body: Body) -> Any:
         built_in = kind.__module__.startswith("bayesfly.")
         label = hashlib.sha256(f"{kind.__name__ if built_in else id(kind)}{fixed}".encode())
         name = f"{body.__name__}_{label.hexdigest()[:12]}"
-        _compiled.setdefault(key, native.job(traced, name, kind.__module__, cache=built_in))
+        _compiled.setdefault(key, native.task(traced, name, kind.__module__, cache=built_in))
     return _compiled[key]
 
 

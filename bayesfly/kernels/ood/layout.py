@@ -17,12 +17,12 @@ VARIANCES = 8  # from here on, the variance along each direction
 SIZE = 0  # log Mahalanobis distance from the nearest cluster
 ANGLE = 1  # log of the share of its squared length that the best cluster cannot rebuild
 MARGIN = 2  # log of that residual over the second best cluster's
-DOUBT = 3  # 1 less the largest probability that the model itself predicted
+ERROR_PROB = 3  # 1 less the largest probability that the model itself predicted
 BEST = 4  # the cluster that leaves the least residual
 MISS = 4  # in a history instead: 1 if that cluster was not of the row's class
 MEASURES = 5
 # Finite, so that two equal state dicts compare as equal.
-UNKNOWN = -1.0  # the doubt of a head that does not predict while it learns
+UNKNOWN = -1.0  # the ERROR_PROB of a head that does not predict while it learns
 FAR = 1e100  # the distance from no cluster at all
 VOID = 230.0  # a SIZE from which on a history's entry does not count. It is about log(FAR).
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from bayesfly.kernels.compiler.simd import F64, I64, Emitter, Pointer, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.tracing import Array, traced
 from bayesfly.kernels.ood import layout
 from bayesfly.kernels.ood.layout import (
     AGE,
@@ -18,7 +18,7 @@ from bayesfly.kernels.ood.layout import (
     TOTAL,
     VARIANCES,
 )
-from bayesfly.kernels.ood.measuring import TINY, Array, Sketch
+from bayesfly.kernels.ood.measuring import TINY, Sketch
 
 _GOLDEN = 0.6180339887498949  # its multiples fall evenly on any periodic stream
 _DRIFT_RATE, _DRIFT_STEP = 1 / 16, 9.0  # the second caps a row's square there, as the next does
@@ -40,11 +40,11 @@ def _choose_cluster(
     """
     code = sketch.code
     chosen, spare = code.variable(first), code.variable(first)
-    nearest, oldest = (code.variable(code.constant(math.inf, F64)) for _ in range(2))
+    nearest, oldest = (code.number(math.inf) for _ in range(2))
     for c in code.range(first, first + per_class):
         stats = sketch.stats(c)
         gap = code.variable((c - first < seeds).select(TINY, layout.FAR))
-        seen = code.variable(code.constant(0, F64))
+        seen = code.number()
         with code.when((stats[MASS] > 0) & (sketch.idle(c) <= LIFETIME)):
             # The mean of n rows is itself off, by 1 / n of their squared spread.
             square = sketch.square_from_mean(c) / (1 + 1 / stats[PICKED])
@@ -59,7 +59,7 @@ def _choose_cluster(
     return chosen.value, spare.value, oldest.value > 0
 
 
-def _is_awake(sketch: Sketch, chosen: Value, c: Value) -> Value:
+def _is_recent(sketch: Sketch, chosen: Value, c: Value) -> Value:
     """Whether a row that is being learned is measured against a cluster. Most past ones are far."""
     return (c == chosen) | (sketch.stats(c)[LATELY] > _DORMANT**4)
 
@@ -70,14 +70,14 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
     The bound on a steady class's mean is that of Laurent and Massart (2000) for Gaussian rows.
     """
     code, stats = sketch.code, sketch.stats(c)
-    found = code.variable(code.constant(0, F64))
+    found = code.number()
     with code.when((least > 0) & (stats[PICKED] > _SETTLED) & (sketch.idle(c) <= LIFETIME)):
         sketch.start_from_mean(c)
         square, limit = sketch.dot(sketch.rest, sketch.rest), _DRIFT_STEP * stats[TOTAL]
         step = _DRIFT_RATE * (limit < square).select((limit / square).sqrt(), 1)
         for span in sketch.spans():
             drift[span] = drift[span] * (1 - _DRIFT_RATE) + sketch.rest[span] * step
-        squares, largest = (code.variable(code.constant(0, F64)) for _ in range(2))
+        squares, largest = (code.number() for _ in range(2))
         for i in code.range(VARIANCES, VARIANCES + sketch.rank):
             squares.value += stats[i] * stats[i]
             largest.value = stats[i].max(largest.value)
@@ -87,12 +87,12 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
     return found.value
 
 
-def _strike_latest(sketch: Sketch, c: Value, history: Pointer, places: Value) -> None:
-    """The rows that began a new regime were unfamiliar indeed, and are no yardstick."""
+def _void_latest(sketch: Sketch, c: Value, history: Pointer, places: Value) -> None:
+    """The rows that began a new regime were unfamiliar indeed, and are no reference."""
     stats, own, size = sketch.stats(c), history + c * places * MEASURES, places * MEASURES
-    struck = (1.25 * stats[LATELY] + 0.7).to(I64) * MEASURES
+    voided = (1.25 * stats[LATELY] + 0.7).to(I64) * MEASURES
     for i in sketch.code.range(0, size):
-        own[i] = (i + struck < size).select(own[(i + struck).min(size - 1)], layout.VOID)
+        own[i] = (i + voided < size).select(own[(i + voided).min(size - 1)], layout.VOID)
     stats[LATELY] = 0
 
 
@@ -103,11 +103,11 @@ def _count_row(sketch: Sketch, c: Value, weight: Value) -> None:
     stats[AGE], stats[layout.SEEN] = sketch.clock[layout.WINDOWS], sketch.clock[layout.ROWS]
 
 
-def _doubt(code: Emitter, probs: Pointer, classes: Value) -> Value:
-    doubt = code.variable((classes > 0).select(1.0, layout.UNKNOWN))
+def _error_prob(code: Emitter, probs: Pointer, classes: Value) -> Value:
+    error_prob = code.variable((classes > 0).select(1.0, layout.UNKNOWN))
     for label in code.range(0, classes):
-        doubt.value = (1 - probs[label].to(F64)).min(doubt.value)
-    return doubt.value
+        error_prob.value = (1 - probs[label].to(F64)).min(error_prob.value)
+    return error_prob.value
 
 
 def _start_cluster(sketch: Sketch, c: Value) -> None:
@@ -157,36 +157,48 @@ def _turn_directions(sketch: Sketch, c: Value, rate: Value) -> None:
     stats[REST] += rate * (sketch.dot(u, u) - stats[REST])
 
 
-@inner
-def _learn(
+@traced
+def learn(
     code: Emitter,
-    rows: tuple[Pointer, Value, Pointer, Value, Pointer, Value],
-    arrays: tuple[Pointer, ...],
-    shape: list[Value],
-    shortlist: Value,
-    records: tuple[Pointer, Value, Pointer, Pointer],
+    x: Array,
+    labels: Array,
+    probs: Array,
+    arrays: list[Array],
+    history: Array,
+    latest: Array,
+    drifts: Array,
     per_class: Value,
     may_grow: Value,
     tick: Value,
-    pace: Pointer,
+    pace: Array,
 ) -> Value:
-    x, count, labels, labelled, probs, classes = rows
-    history, places, latest, drifts = records
+    """Measure a sample of the rows and then learn from them.
+
+    Returns 0, or the rows that it took before it stopped for a class that needs one more cluster.
+
+    Args:
+        history: Each cluster's latest measures, newest first, (clusters, kept, MEASURES).
+        latest: Working memory, (1, MEASURES).
+        may_grow: Whether to stop for that. If not, a new cluster replaces the stalest.
+        tick: The share of the window that one row takes.
+        pace: The fields of a `Pace`.
+    """
+    count, labelled, classes, places = x.shape[0], labels.shape[0], probs.shape[1], history.shape[1]
     class_rows, stream_rows, least, recency, shift, seeds = (pace[i] for i in range(6))
-    sketch = Sketch(code, arrays, shape, shortlist)
-    row, stop = code.variable(code.constant(0, I64)), code.variable(count)
+    sketch = Sketch(code, arrays)
+    row, stop = code.number(0, I64), code.variable(count)
     for _ in code.while_(lambda: row.value < stop.value):
         sketch.clock[layout.ROWS] += 1
         sketch.clock[layout.WINDOWS] += tick
-        first = code.variable(code.constant(0, I64))
+        first = code.number(0, I64)
         with code.when(labelled > 0):
             first.value = labels[row.value] * per_class % sketch.clusters
         of_class, turn = sketch.stats(first.value), sketch.clock[layout.ROWS] * _GOLDEN
         with code.when(turn - turn.to(I64) >= of_class[SKIP]):
             weight = 1 / (1 - of_class[SKIP])
-            sketch.take_up(x + row.value * sketch.width)
+            sketch.load_row(x + row.value * sketch.width)
             c, spare, is_full = _choose_cluster(sketch, first.value, per_class, seeds)
-            sketch.measure(latest, partial(_is_awake, sketch, c))
+            sketch.measure(latest, partial(_is_recent, sketch, c))
             drift = drifts + first.value // per_class * sketch.width
             drifted = _drift(sketch, c, drift, shift)
             changed = drifted > 1
@@ -194,7 +206,7 @@ def _learn(
             stop.value, changed = waits.select(row.value, stop.value), changed & ~waits
             for other in code.range(first.value, first.value + per_class):
                 with code.when(changed):
-                    _strike_latest(sketch, other, history, places)
+                    _void_latest(sketch, other, history, places)
                 sketch.stats(other)[LATELY] *= 1 - _DRIFT_RATE
             c = changed.select(spare, c)
             stats = sketch.stats(c)
@@ -210,7 +222,7 @@ def _learn(
 
             missed = latest[layout.BEST].to(I64) // per_class != c // per_class
             latest[layout.MISS] = missed.select(1, 0)
-            latest[layout.DOUBT] = _doubt(code, probs + row.value * classes, classes)
+            latest[layout.ERROR_PROB] = _error_prob(code, probs + row.value * classes, classes)
             for place in code.range(c * places, (c + 1) * places):
                 record = history + place * MEASURES
                 for i in range(MEASURES):
@@ -225,40 +237,3 @@ def _learn(
                 _turn_directions(sketch, c, rate)
         row.value += 1
     return (stop.value < count).select(row.value, 0)
-
-
-@entry
-def learn(
-    x: Array,
-    labels: Array,
-    probs: Array,
-    gain: Array,
-    vectors: Array,
-    stats: Array,
-    clock: Array,
-    work: Array,
-    near: Array,
-    history: Array,
-    latest: Array,
-    drift: Array,
-    per_class: int,
-    may_grow: int,
-    tick: float,
-    pace: Array,
-) -> int:
-    """Measure a sample of the rows and then learn from them.
-
-    Returns 0, or the rows that it took before it stopped for a class that needs one more cluster.
-
-    Args:
-        history: Each cluster's latest measures, newest first, (clusters, kept, MEASURES).
-        latest: Working memory, (1, MEASURES).
-        may_grow: Whether to stop for that. If not, a new cluster replaces the stalest.
-        tick: The share of the window that one row takes.
-        pace: The fields of a `Pace`.
-    """
-    rows = x, len(x), labels, len(labels), probs, probs.shape[1]
-    arrays = gain, vectors, stats, clock, work, near
-    records = history, history.shape[1], latest, drift
-    shape, shortlist = vectors.shape, near.shape[1]
-    return int(_learn(rows, arrays, shape, shortlist, records, per_class, may_grow, tick, pace))

@@ -6,14 +6,11 @@ row a cluster, as in `layout`. ``work`` is (2, width), and ``near`` is (2, short
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from bayesfly.kernels.compiler.simd import F32, F64, I64, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import entry, inner
+from bayesfly.kernels.compiler.tracing import Array, traced
 from bayesfly.kernels.ood import layout
 from bayesfly.kernels.ood.layout import AGE, FAR, LIFETIME, PICKED, REST, TOTAL, VARIANCES
 
-Array = np.ndarray
 TINY = 1e-30
 _FLOOR = 1e-4  # added to every variance, as a share of the mean one
 _LANES = 32  # several vectors' worth, so that a sum need not wait for each addition
@@ -27,15 +24,13 @@ class Sketch:
         rest: What is left of it, once a mean and some directions have been taken away.
     """
 
-    def __init__(
-        self, code: Emitter, arrays: tuple[Pointer, ...], shape: list[Value], shortlist: Value
-    ) -> None:
-        self.code, self.shortlist = code, shortlist
+    def __init__(self, code: Emitter, arrays: list[Array]) -> None:
         self.gain, self._vectors, self._stats, self.clock, work, near = arrays
-        self.clusters, self._per_cluster, self.width = shape
+        self.code, self.shortlist = code, near.shape[1]
+        self.clusters, self._per_cluster, self.width = self._vectors.shape
         self.rank = self._per_cluster - 1
         self.row, self.rest = work, work + self.width
-        self._near_squares, self._near_clusters = near, near + shortlist
+        self._near_squares, self._near_clusters = near, near + self.shortlist
 
     def mean(self, c: Value) -> Pointer:
         return self._vectors + c * self._per_cluster * self.width
@@ -70,14 +65,14 @@ class Sketch:
         for span in self.spans():
             self.rest[span] = self.row[span] - self.mean(c)[span]
 
-    def take_up(self, x: Pointer) -> None:
+    def load_row(self, x: Pointer) -> None:
         for span in self.spans():
             self.row[span] = x[span] * self.gain[span]
 
     def measure(self, out: Pointer, wanted: Callable[[Value], Value]) -> None:
         """Measure the row against those few of the wanted clusters whose means are nearest."""
         code = self.code
-        size, best, second = (code.variable(code.constant(FAR, F64)) for _ in range(3))
+        size, best, second = (code.number(FAR) for _ in range(3))
         for at in code.range(0, self._list_nearest(wanted)):
             c = self._near_clusters[at].to(I64)
             distance, residual = self._distance(c)
@@ -87,14 +82,14 @@ class Sketch:
             second.value = closer.select(best.value, residual.min(second.value))
             best.value = residual.min(best.value)
         length = self.dot(self.row, self.row)
-        out[layout.SIZE] = (size.value + TINY).call("log")
-        out[layout.ANGLE] = ((best.value + TINY) / (length + TINY)).call("log")
-        out[layout.MARGIN] = ((best.value + TINY) / (second.value + TINY)).call("log")
+        out[layout.SIZE] = (size.value + TINY).log()
+        out[layout.ANGLE] = ((best.value + TINY) / (length + TINY)).log()
+        out[layout.MARGIN] = ((best.value + TINY) / (second.value + TINY)).log()
 
     def _list_nearest(self, wanted: Callable[[Value], Value]) -> Value:
         """An insertion sort of the living clusters, whose last entry may fall off the list."""
         code, squares, clusters = self.code, self._near_squares, self._near_clusters
-        listed = code.variable(code.constant(0, I64))
+        listed = code.number(0, I64)
         for c in code.range(0, (self.shortlist > 0).select(self.clusters, 0)):
             living = (self.stats(c)[PICKED] > 1) & (self.idle(c) <= LIFETIME)
             with code.when(living & wanted(c)):
@@ -117,7 +112,7 @@ class Sketch:
         code, stats = self.code, self.stats(c)
         floor = _FLOOR * stats[TOTAL] / self.width + TINY
         self.start_from_mean(c)
-        distance = code.variable(code.constant(0, F64))
+        distance = code.number()
         for i in code.range(0, self.rank):
             direction = self.direction(c, i)
             p = self.dot(self.rest, direction)
@@ -128,36 +123,10 @@ class Sketch:
         return distance.value + residual / (stats[REST] / outside + floor), residual
 
 
-@inner
-def _measure(
-    code: Emitter,
-    x: Pointer,
-    start: Value,
-    stop: Value,
-    arrays: tuple[Pointer, ...],
-    shape: list[Value],
-    shortlist: Value,
-    out: Pointer,
-) -> None:
-    sketch = Sketch(code, arrays, shape, shortlist)
-    for row in code.range(start, stop):
-        sketch.take_up(x + row * sketch.width)
-        sketch.measure(out + (row - start) * layout.MEASURES, lambda c: c >= 0)
-
-
-@entry
-def measure(
-    x: Array,
-    start: int,
-    stop: int,
-    gain: Array,
-    vectors: Array,
-    stats: Array,
-    clock: Array,
-    work: Array,
-    near: Array,
-    out: Array,
-) -> None:
-    """Measure the rows from ``start`` to ``stop``, into ``out`` from its top."""
-    arrays = gain, vectors, stats, clock, work, near
-    _measure(x, start, stop, arrays, vectors.shape, near.shape[1], out)
+@traced
+def measure(code: Emitter, x: Array, arrays: list[Array], out: Array) -> None:
+    """Write each row's measures to ``out``."""
+    sketch = Sketch(code, arrays)
+    for row in code.range(0, x.shape[0]):
+        sketch.load_row(x + row * sketch.width)
+        sketch.measure(out + row * layout.MEASURES, lambda c: c >= 0)

@@ -9,7 +9,7 @@ checksum that tells it from its neighbours.
 import math
 from typing import Any
 
-from bayesfly.kernels.compiler.lean import part
+from bayesfly.kernels.compiler.jit import subroutine
 
 SIZE = 32
 FIELDS: dict[str, Any] = {
@@ -21,20 +21,20 @@ FIELDS: dict[str, Any] = {
 _REACH = 3.0  # central ranges beyond the central range, within which a value belongs to the bulk
 
 
-@part
+@subroutine
 def rounded(value: float) -> float:
     fraction, exponent = math.frexp(value)
     return math.ldexp(math.floor(fraction * 32 + 0.5) / 32, exponent)
 
 
-@part
+@subroutine
 def checksum(value: float, prime: int) -> float:
     """From 1 to ``prime``."""
     fraction, exponent = math.frexp(value)
     return float(1 + (int(fraction * 2.0**48) + 7919 * exponent) % prime)
 
 
-@part
+@subroutine
 def add(sample: Any, value: float, check: float) -> None:
     """There must be room for one more."""
     values, repeats, checksums, place = sample.values, sample.repeats, sample.checksums, 0
@@ -53,7 +53,7 @@ def add(sample: Any, value: float, check: float) -> None:
     sample.size += 1
 
 
-@part
+@subroutine
 def central_range(sample: Any) -> tuple[float, float]:
     """Without a seventh at each end. Of three values, one that lies very far off is left out."""
     values, size = sample.values, int(sample.size)
@@ -64,7 +64,7 @@ def central_range(sample: Any) -> tuple[float, float]:
     return values[low], values[high]
 
 
-@part
+@subroutine
 def bulk(sample: Any) -> tuple[float, float]:
     """The bounds outside which a value is wild."""
     low, high = central_range(sample)
@@ -72,7 +72,7 @@ def bulk(sample: Any) -> tuple[float, float]:
     return low - reach, high + reach
 
 
-@part
+@subroutine
 def clear(sample: Any) -> None:
     sample.size = 0
     for i in range(SIZE):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.kernels.compiler.lean import entry, part
+from bayesfly.kernels.compiler.jit import entry, subroutine
 from bayesfly.kernels.records import record
 from bayesfly.kernels.tables import sample
 
@@ -66,12 +66,12 @@ SCALE = record(
 )
 
 
-@part
+@subroutine
 def _bent(scale: Any, value: float) -> float:
     return math.asinh(value / scale.knee) if scale.knee else value
 
 
-@part
+@subroutine
 def _squashed(scale: Any, bent: float) -> float:
     distance = bent - scale.centre
     if scale.spread == 0:  # a column that has been constant has no unit yet
@@ -80,7 +80,7 @@ def _squashed(scale: Any, bent: float) -> float:
     return math.copysign(min(2 * math.log(half + math.sqrt(half * half + 1)), _LARGEST), distance)
 
 
-@part
+@subroutine
 def _is_sentinel(scale: Any, value: float) -> bool:
     if not scale.sentinels[0]:
         return False
@@ -90,7 +90,7 @@ def _is_sentinel(scale: Any, value: float) -> bool:
     return found
 
 
-@part
+@subroutine
 def _standardised(scale: Any, value: float) -> float:
     """A missing value is 0. So is any value of a column that has had none."""
     if math.isnan(value):
@@ -112,7 +112,7 @@ def _standardised(scale: Any, value: float) -> float:
     return float((min(max(found, -_MUTED), _MUTED) if scale.muted else found) * scale.emphasis)
 
 
-@part
+@subroutine
 def _start(scale: Any) -> None:
     """Take the statistics from the first sample alone."""
     low, high = sample.bulk(scale)
@@ -131,7 +131,7 @@ def _start(scale: Any) -> None:
     scale.deviation = deviation if deviation > 1e-14 * abs(scale.mean) else 0.0
 
 
-@part
+@subroutine
 def _bend_if_skewed(scale: Any) -> None:
     values, (low, high) = scale.values, sample.central_range(scale)
     middle = values[sample.SIZE // 2]
@@ -141,7 +141,7 @@ def _bend_if_skewed(scale: Any) -> None:
             values[i] = _bent(scale, values[i])
 
 
-@part
+@subroutine
 def _observe_young(scale: Any, value: float, follows: bool) -> None:
     sample.add(scale, value, 0.0)
     scale.sampled += scale.size > 1
@@ -158,7 +158,7 @@ def _observe_young(scale: Any, value: float, follows: bool) -> None:
         sample.clear(scale)
 
 
-@part
+@subroutine
 def _merge(scale: Any) -> None:
     """Add a sample's bulk, and all of it that is near the mean, to the running statistics."""
     low, high = sample.bulk(scale)
@@ -177,7 +177,7 @@ def _merge(scale: Any) -> None:
         scale.deviation *= math.sqrt(1 + min(rate, 0.5) * (squares / kept - 1))
 
 
-@part
+@subroutine
 def _follow_range(scale: Any) -> None:
     """Extend the range in which the samples have lain, or start it again from this one."""
     low, high = sample.central_range(scale)
@@ -199,7 +199,7 @@ def _follow_range(scale: Any) -> None:
         scale.anchor = middle
 
 
-@part
+@subroutine
 def _observe(scale: Any, value: float, follows: bool) -> None:
     scale.rows += 1
     scale.variety = max(scale.variety, scale.size)
@@ -306,5 +306,5 @@ def refix(scales: np.ndarray) -> None:
     scales["centre"][own], scales["spread"][own] = scales["mean"][own], scales["deviation"][own]
     # Should a constant column start to move, that is news, which many others must not drown.
     constant = own & (scales["rows"] > 0) & (scales["spread"] == 0)
-    louder = np.clip(np.sqrt(len(scales) / (32 * max(constant.sum(), 1))), 1, 8)
-    scales["emphasis"][own] = np.where(constant, louder, 1)[own]
+    gain = np.clip(np.sqrt(len(scales) / (32 * max(constant.sum(), 1))), 1, 8)
+    scales["emphasis"][own] = np.where(constant, gain, 1)[own]

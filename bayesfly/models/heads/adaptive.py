@@ -17,13 +17,13 @@ from bayesfly.kernels import records
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import (
     EPISTEMIC,
-    JUDGE,
+    FIT_READOUTS,
+    FIT_STACK,
     LEARN,
     LEVELS,
     MEAN,
     NOISE,
     PREDICT,
-    TEACH,
     WINDOWS,
     Rows,
     State,
@@ -101,7 +101,7 @@ class AdaptiveHead(Head):
         if self._views is None or self._moved:
             found = {name: tensor.numpy().copy() for name, tensor in self.named_buffers()}
             found |= {n: records.as_records(found[n], kind) for n, kind in storage.RECORDS.items()}
-            state = State(*(found[name] for name in State._fields))
+            state = State(*(found[name] for name in storage.BUFFERS))
             return self._adopt(state, Rows(*(found[f"held_{name}"] for name in Rows._fields)))
         return self._views
 
@@ -167,7 +167,7 @@ class AdaptiveHead(Head):
         for start in range(0, len(y), size):
             chosen = start + np.flatnonzero(counted[start : start + size])
             step = Rows(*(part[chosen] for part in rows))
-            answers = self._run(step, (JUDGE, TEACH) if together else (LEARN,))
+            answers = self._run(step, (FIT_STACK, FIT_READOUTS) if together else (LEARN,))
             if code.probs is not None:
                 code.probs[chosen] = answers[:, MEAN]
             scores[chosen] = self._scores(answers, y[chosen])
@@ -218,7 +218,8 @@ class AdaptiveHead(Head):
         mean, epistemic, noise = self._run(rows, (PREDICT,)).swapaxes(0, 1)
         if not self._regression:
             return Belief(np.log(mean), np.sqrt(epistemic), epistemic.min(axis=1), probs=mean)
-        widths = state.trust["widths"][seen % len(state.trust), : self.out_features].copy()
+        params = state.stack_params[seen % len(state.stack_params)]
+        widths = params["widths"][: self.out_features].copy()
         novelty, scale = (epistemic / noise).mean(axis=1), partial(_half_width, widths)
         return Belief(mean, np.sqrt(epistemic), novelty, noise=noise, interval_scale=scale)
 
@@ -275,7 +276,8 @@ class AdaptiveHead(Head):
         Torch moves a tensor that is shared with another process, and lets go of its array then.
         """
         self._moved, self._watchers = [], []
-        arrays = state._asdict() | {f"held_{name}": part for name, part in held._asdict().items()}
+        arrays = dict(zip(storage.BUFFERS, state, strict=True))
+        arrays |= {f"held_{name}": part for name, part in held._asdict().items()}
         for name, array in arrays.items():
             numbers = records.as_numbers(array) if name in storage.RECORDS else array
             self.register_buffer(name, torch.from_numpy(lent := numbers.view()))
