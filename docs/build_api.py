@@ -60,11 +60,11 @@ def signature(thing: griffe.Function | griffe.Class) -> str:
 
 def value(default: str | griffe.Expr, owner: griffe.Object) -> str:
     """A constant's value in place of its name, which a reader could not look up."""
-    if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
-        if default.canonical_path.startswith("bayesfly."):
-            named = owner.modules_collection[default.canonical_path]
-            return str(named.value) if named.is_attribute else "..."
-    return str(default)
+    is_name = isinstance(default, griffe.ExprName | griffe.ExprAttribute)
+    if not is_name or not default.canonical_path.startswith("bayesfly."):
+        return str(default)
+    named = owner.modules_collection[default.canonical_path]
+    return str(named.value) if named.is_attribute else "..."
 
 
 def members(kind: griffe.Class, exported: set[str]) -> Iterator[str]:
