@@ -30,14 +30,14 @@ class Pass:
     temperature: float | None = 1.0  # scales the noise's variance; None takes each parameter's
     has_drawn: bool = False
     # The state of torch's generator before each draw, from which its noise can be drawn again.
-    origins: dict[GaussianParameter, Tensor] = field(default_factory=dict)
+    rng_states: dict[GaussianParameter, Tensor] = field(default_factory=dict)
     tracks_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
     def read(self, parameter: GaussianParameter) -> Tensor:
         if not self.sample or not parameter.stochastic:
             return parameter.mu
         self.has_drawn = True
-        given = parameter in self.draws and parameter not in self.origins
+        given = parameter in self.draws and parameter not in self.rng_states
         if not given and self.generator is None and recompute.saved_tensors_are_hooked():
             return self._draw(parameter)  # a checkpoint must save the same tensors both times
         if parameter not in self.draws:
@@ -52,10 +52,10 @@ class Pass:
 
     def _draw(self, parameter: GaussianParameter) -> Tensor:
         mu, source = parameter.mu, self.generator
-        if parameter in self.origins:
-            source = torch.Generator(mu.device).set_state(self.origins[parameter])
+        if parameter in self.rng_states:
+            source = torch.Generator(mu.device).set_state(self.rng_states[parameter])
         elif source is None and not torch.compiler.is_compiling():
-            self.origins[parameter] = recompute.random_state(mu.device)
+            self.rng_states[parameter] = recompute.random_state(mu.device)
         return parameter.draw(source, self._scale(parameter))
 
     def _scale(self, parameter: GaussianParameter) -> float:
@@ -102,7 +102,7 @@ def leave_graph() -> None:
         )
 
 
-def _present() -> Pass | None:
+def _active_pass() -> Pass | None:
     if torch.compiler.is_compiling():
         leave_graph()
         return current.get()
@@ -122,23 +122,23 @@ def pass_for(parameter: GaussianParameter, training: bool, may_be_local: bool = 
 
     While activation checkpointing runs the layer again, this stands in for the pass that it had.
     """
-    this = _present() or Pass(training, temperature=None)
+    this = _active_pass() or Pass(training, temperature=None)
     if this.generator is not None or torch.compiler.is_compiling():
         return this
     if recompute.in_backward():
-        if (note := recompute.recall(parameter)) is not None:
-            origins = {} if note.origin is None else {parameter: note.origin}
-            return Pass(note.sample, note.local, temperature=note.temperature, origins=origins)
+        if (first := recompute.recall(parameter)) is not None:
+            states = {} if first.rng_state is None else {parameter: first.rng_state}
+            return Pass(first.sample, first.local, temperature=first.temperature, rng_states=states)
         if training and parameter.stochastic and torch.is_grad_enabled():
             raise RuntimeError(
                 "a Gaussian layer ran again in the backward pass, and cannot repeat its noise: "
                 "activation checkpointing needs preserve_rng_state=True"
             )
     elif (this.sample or training) and recompute.may_repeat():
-        origin = this.origins.get(parameter)
         # A fused layer may read weights the first time, and call their layer the second.
-        note = recompute.Note(this.sample, this.local and may_be_local, this.temperature, origin)
-        recompute.remember(parameter, note)
+        local, state = this.local and may_be_local, this.rng_states.get(parameter)
+        settings = recompute.Settings(this.sample, local, this.temperature, state)
+        recompute.remember(parameter, settings)
     return this
 
 
@@ -153,7 +153,7 @@ def enter(module: nn.Module, inputs: object) -> None:
     Layers such as attention read their children's ``weight`` without calling them, and tied layers
     must share a draw. Neither works layer by layer.
     """
-    if _present() is None:
+    if _active_pass() is None:
         call = None if torch.compiler.is_compiling() else _this_call()
         current.set(Pass(module.training, owner=module, call=call, temperature=None))
 

@@ -2,7 +2,7 @@
 
 ``torch.utils.checkpoint`` runs that part again during the backward pass, when the first pass has
 ended. All that it brings back is the state of torch's generator. So a read of a Gaussian parameter
-that may be repeated leaves a note under that state, where the repetition finds it.
+that may be repeated stores its settings under that state, where the repetition finds them.
 """
 
 import threading
@@ -15,21 +15,21 @@ from torch.utils.module_tracker import ModuleTracker
 
 from bayesfly.models.gaussian import GaussianParameter
 
-_KEPT = 2**14  # notes, of which the oldest are dropped
+_KEPT = 2**14  # settings, of which the oldest are dropped
 _tracker = ModuleTracker()
 _lock = threading.Lock()
 
 
-class Note(NamedTuple):
-    """The settings of a pass, and the generator's state at an earlier draw in it, if any."""
+class Settings(NamedTuple):
+    """Those of a pass, and the generator's state at an earlier draw in it, if any."""
 
     sample: bool
     local: bool
     temperature: float | None
-    origin: Tensor | None
+    rng_state: Tensor | None
 
 
-_notes: OrderedDict[tuple[int, int], Note] = OrderedDict()
+_stored: OrderedDict[tuple[int, int], Settings] = OrderedDict()
 
 
 def in_backward() -> bool:
@@ -58,17 +58,17 @@ def random_state(device: torch.device) -> Tensor:
     return state
 
 
-def remember(parameter: GaussianParameter, note: Note) -> None:
+def remember(parameter: GaussianParameter, settings: Settings) -> None:
     key = _key(parameter)
     with _lock:
-        _notes[key] = note
-        _notes.move_to_end(key)
-        if len(_notes) > _KEPT:
-            _notes.popitem(last=False)
+        _stored[key] = settings
+        _stored.move_to_end(key)
+        if len(_stored) > _KEPT:
+            _stored.popitem(last=False)
 
 
-def recall(parameter: GaussianParameter) -> Note | None:
-    return _notes.get(_key(parameter))
+def recall(parameter: GaussianParameter) -> Settings | None:
+    return _stored.get(_key(parameter))
 
 
 def _key(parameter: GaussianParameter) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from bayesfly.tables.columns.layout import Layout, ParsedRows
 from bayesfly.tables.columns.text import TIME
 
 _FEWEST = 100  # distinct rows, below which equal ones are taken for equal events
-_CHANCE = 1e-3  # expected twins of a row, below which its twins are copies
+_CHANCE = 1e-3  # rows expected to equal a row by chance, below which equal ones are copies
 
 
 def without_copies(parsed: ParsedRows, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,11 +28,11 @@ def without_copies(parsed: ParsedRows, y: np.ndarray) -> tuple[np.ndarray, np.nd
     _, firsts, groups = np.unique(whole, axis=0, return_index=True, return_inverse=True)
     if not _FEWEST <= len(firsts) < len(y):
         return rows, rows
-    log_twins = np.full(len(firsts), np.log(len(firsts)))
+    log_expected = np.full(len(firsts), np.log(len(firsts)))
     for code in codes:
-        log_twins += np.log(np.bincount(code[firsts])[code[firsts]] / len(firsts))
+        log_expected += np.log(np.bincount(code[firsts])[code[firsts]] / len(firsts))
     groups = groups.ravel()
-    stands_for = np.where(log_twins[groups] < np.log(_CHANCE), firsts[groups], rows)
+    stands_for = np.where(log_expected[groups] < np.log(_CHANCE), firsts[groups], rows)
     return rows[stands_for == rows], stands_for
 
 

@@ -48,9 +48,9 @@ def unseen(labels: list[Hashable], known: Collection[Hashable]) -> list[Hashable
         )
     for label in new:
         to_json(label)
-        for twin in _lookalikes(label):
-            if twin in known or (twin in new and isinstance(label, str)):
-                checks.warn(f"The labels {twin!r} and {label!r} look alike, but are two classes.")
+        for other in _lookalikes(label):
+            if other in known or (other in new and isinstance(label, str)):
+                checks.warn(f"The labels {other!r} and {label!r} look alike, but are two classes.")
     return list(new)
 
 

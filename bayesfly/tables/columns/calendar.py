@@ -9,14 +9,14 @@ from bayesfly.tables.columns.values import key
 NUMBERS, CATEGORIES = 7, 3  # that a time becomes
 
 
-def _turn(share: np.ndarray) -> list[np.ndarray]:
+def _cyclic(share: np.ndarray) -> list[np.ndarray]:
     """A place in a cycle as a ramp, a sine and a cosine, each with a variance of about 1."""
     angle = 2 * np.pi * share
     return [12**0.5 * (share - 0.5), 1.4 * np.sin(angle), 1.4 * np.cos(angle)]
 
 
-_BY_MINUTE = np.column_stack(_turn(np.arange(1440) / 1440))
-_BY_WEEKDAY = np.column_stack(_turn((np.arange(7) + 0.5) / 7))
+_BY_MINUTE = np.column_stack(_cyclic(np.arange(1440) / 1440))
+_BY_WEEKDAY = np.column_stack(_cyclic((np.arange(7) + 0.5) / 7))
 
 
 def write(name: str, seconds: Any, numbers: np.ndarray, keys: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from scipy import sparse
 from bayesfly.common import checks
 from bayesfly.common.inputs import BadInputError
 
-_CODED = (nw.Categorical, nw.Enum)
+_CATEGORICAL = (nw.Categorical, nw.Enum)
 
 
 class Table(NamedTuple):
@@ -21,7 +21,7 @@ class Table(NamedTuple):
         names: The columns' names, if they have any.
         matrix: All columns, if all are numbers: an array, or a sparse matrix by rows.
         columns: Otherwise each column: numbers, ``datetime64``, ``timedelta64`` or objects.
-        coded: The positions of the columns whose type says that they hold categories.
+        categorical: The positions of the columns whose type says that they hold categories.
         named_by_text: Whether the names were text to begin with, as scikit-learn wants them.
     """
 
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     names: list[str] | None = None
     matrix: Any = None
     columns: list[np.ndarray] | None = None
-    coded: frozenset[int] = frozenset()
+    categorical: frozenset[int] = frozenset()
     named_by_text: bool = False
 
     def column(self, position: int) -> np.ndarray:
@@ -40,7 +40,7 @@ class Table(NamedTuple):
         return (found.toarray() if sparse.issparse(found) else found)[:, 0]
 
 
-def take_apart(x: Any) -> Table:
+def as_table(x: Any) -> Table:
     if sparse.issparse(x):
         return _of_sparse(x)
     if nw.dependencies.is_polars_lazyframe(x):
@@ -100,9 +100,9 @@ def _of_frame(x: Any) -> Table:
         matrix = frame.to_numpy()
         if matrix.dtype.kind == "f":
             return table._replace(matrix=matrix)
-    coded = (at for at, kind in enumerate(types) if kind in _CODED)
+    categorical = (at for at, kind in enumerate(types) if kind in _CATEGORICAL)
     columns = [_of_series(series) for series in frame.iter_columns()]
-    return table._replace(columns=columns, coded=frozenset(coded))
+    return table._replace(columns=columns, categorical=frozenset(categorical))
 
 
 def _of_series(series: Any) -> np.ndarray:

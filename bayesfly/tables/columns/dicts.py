@@ -1,23 +1,47 @@
 """Read rows that come as dicts, whose keys may come and go."""
 
 import itertools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bayesfly.tables.columns import calendar, values
-from bayesfly.tables.columns.fields import Field
-from bayesfly.tables.columns.layout import Layout, ParsedRows, Place, located, natural_order, stack
-from bayesfly.tables.columns.tables import BLOCK, Blocks, order_of_dates
-from bayesfly.tables.columns.text import MISSING, NUMBER, TIME
+from bayesfly.tables.columns import values
+from bayesfly.tables.columns.fields import Field, date_order
+from bayesfly.tables.columns.layout import Layout, ParsedRows, natural_order, stack
+from bayesfly.tables.columns.tables import BLOCK, Blocks
+from bayesfly.tables.columns.text import MISSING, NUMBER
 
-MOST_LATE = 128  # columns that dicts may add after the first row. Further keys are loose entries.
+MOST_LATE = 128  # columns that dicts may add after the first row. Further keys are sparse features.
+
+Row = Mapping[Any, Any]
 
 
-def grown(
-    x: Mapping[Any, Any], layout: Layout, coded: Collection[str], late: bool, row: int
+def read(
+    rows: Sequence[Row], layout: Layout, categorical: Collection[str], first: bool, grow: bool
+) -> Blocks:
+    """Check all rows, and give them out in blocks, each under the layout that it has grown."""
+    found, orders = [], _date_orders(rows, categorical) if len(rows) > 1 else {}
+    for row, x in enumerate(rows):
+        if grow:
+            layout = _grown(x, row, layout, categorical, orders, late=row > 0 or not first)
+        found.append((layout, row // BLOCK, _parsed(x, row, layout, categorical, orders)))
+    runs = itertools.groupby(found, key=lambda item: item[:2])
+    return ((key[0], stack([item[2] for item in run])) for key, run in runs)
+
+
+def _date_orders(rows: Sequence[Row], categorical: Collection[str]) -> dict[str, str]:
+    """For the names that hold dates in text, whether the day or the month comes first."""
+    texts: dict[str, list[str]] = {}
+    for x in rows:
+        for key, value in x.items():
+            if type(value) is str and str(key) not in categorical:
+                texts.setdefault(str(key), []).append(value)
+    return {name: date_order(column) for name, column in texts.items()}
+
+
+def _grown(
+    x: Row, row: int, layout: Layout, categorical: Collection[str], orders: Row, late: bool
 ) -> Layout:
     """The layout with the columns that this row's values call for."""
     changed: list[Field] = []
@@ -25,84 +49,42 @@ def grown(
     for name, value in zip(map(str, x), x.values(), strict=True):
         field = layout.field(name)
         try:
-            if (after := field.after(value, late, name in coded)) is not field:
-                (changed if name in layout.places else new).append(after)
+            after = field.after(value, late, name in categorical, orders.get(name, ""))
         except values.BadValueError as error:
-            raise located(error, row, name, None) from None
+            raise error.located(row, name) from None
+        if after is not field:
+            (changed if name in layout.places else new).append(after)
     if late and new:
-        room = MOST_LATE - sum(column.late for column in layout.columns)
-        new = sorted(new, key=natural_order)[: max(room, 0)]
+        new = sorted(new, key=natural_order)[: _room(layout)]
     return layout.grown(changed + new)
 
 
-def write(place: Place, value: Any, numbers: np.ndarray, keys: np.ndarray) -> None:
-    """Put one value into a row that was blank."""
-    field, at, time_slot, slot = place
-    quantity, key = field.read(value)
-    if key:
-        keys[slot] = key
-    if field.quantity is None or math.isnan(quantity):
-        return
-    if field.quantity.kind == TIME:
-        calendar.write(field.name, int(quantity), numbers[at:], keys[time_slot:])
-    else:
-        numbers[at] = quantity
-
-
-def read_one(
-    x: Mapping[Any, Any], layout: Layout, coded: Collection[str], row: int = 0
+def _parsed(
+    x: Row, row: int, layout: Layout, categorical: Collection[str], orders: Row
 ) -> ParsedRows:
-    """One row. A key that has no column is a loose entry."""
+    """One row. A key that has no column is a sparse feature."""
     numbers, keys = layout.blank(1)
-    loose: list[tuple[int, float]] = []
+    features: list[tuple[int, float]] = []
     for name, value in zip(map(str, x), x.values(), strict=True):
         try:
-            if name not in layout.places:
-                loose += _loose_entry(name, value, name in coded)
+            if name in layout.places:
+                layout.places[name].write(value, numbers[0], keys[0], orders.get(name, ""))
             else:
-                write(layout.places[name], value, numbers[0], keys[0])
+                features += _sparse_feature(name, value, name in categorical)
         except values.BadValueError as error:
-            raise located(error, row, name, None) from None
-    if not loose or sum(column.late for column in layout.columns) < MOST_LATE:
-        return layout.with_flags(numbers, keys)  # with room left, such a key was never learned from
-    loose_keys, amounts = zip(*sorted(loose), strict=True)
-    return layout.with_flags(numbers, keys, (np.array([loose_keys]), np.array([amounts])))
+            raise error.located(row, name) from None
+    parsed = layout.with_flags(numbers, keys)
+    if not features or _room(layout):  # with room left, such a key was never learned from
+        return parsed
+    return parsed.with_sparse(*(np.array([part]) for part in zip(*sorted(features), strict=True)))
 
 
-def read(
-    rows: Sequence[Mapping[Any, Any]],
-    layout: Layout,
-    coded: Collection[str],
-    first: bool,
-    grow: bool,
-) -> Blocks:
-    """Check all rows, and give them out in blocks, each under the layout that it has grown."""
-    found, orders = [], _orders(rows, coded) if len(rows) > 1 else {}
-    for row, x in enumerate(rows):
-        late = row > 0 or not first
-        for name in [key for key in orders if not values.is_missing(x.get(key))]:
-            if grow or layout.field(str(name)).quantity:
-                layout = layout.grown([layout.field(str(name)).with_order(orders[name], late)])
-            del orders[name]
-        if grow:
-            layout = grown(x, layout, coded, late, row)
-        found.append((layout, row // BLOCK, read_one(x, layout, coded, row)))
-    runs = itertools.groupby(found, key=lambda item: item[:2])
-    return ((key[0], stack([item[2] for item in run])) for key, run in runs)
+def _room(layout: Layout) -> int:
+    return max(MOST_LATE - sum(column.late for column in layout.columns), 0)
 
 
-def _orders(rows: Sequence[Mapping[Any, Any]], coded: Collection[str]) -> dict[Any, str]:
-    """For the keys that hold dates in text, whether the day or the month comes first."""
-    texts: dict[Any, list[str]] = {}
-    for x in rows:
-        for key, value in x.items():
-            if type(value) is str and str(key) not in coded:
-                texts.setdefault(key, []).append(value)
-    return {key: order for key, column in texts.items() if (order := order_of_dates(column))}
-
-
-def _loose_entry(name: str, value: Any, coded: bool) -> list[tuple[int, float]]:
+def _sparse_feature(name: str, value: Any, categorical: bool) -> list[tuple[int, float]]:
     kind, found = values.interpret(value)
-    if kind == NUMBER and not coded:
+    if kind == NUMBER and not categorical:
         return [(values.key(name), float(found))] if found else []
     return [] if kind == MISSING else [(values.category(name, value, found), 1.0)]

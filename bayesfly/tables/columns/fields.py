@@ -5,10 +5,12 @@ categories. Each begins with the first value that needs it, so no value decides 
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from bayesfly.tables.columns import text, values
 from bayesfly.tables.columns.text import CLOCK, CODE, DATE, DURATION, MISSING, NUMBER, TIME
+from bayesfly.tables.columns.values import BadValueError
 
 CATEGORY = "category"
 # Which values a column of categories takes: words alone; the same, after a word that looked like a
@@ -25,13 +27,16 @@ class Column(NamedTuple):
 
 
 class Field(NamedTuple):
-    """The columns of one name."""
+    """The columns of one name.
+
+    Its methods take the `date_order` of all values of the call, for a date that does not show it.
+    """
 
     name: str
     quantity: Column | None = None
     category: Column | None = None
 
-    def read(self, value: Any) -> tuple[float, int]:
+    def read(self, value: Any, order: str = "") -> tuple[float, int]:
         """The quantity or NaN, and the category's key or 0."""
         reading = self.category.reading if self.category else None
         if reading == VERBATIM:
@@ -39,12 +44,12 @@ class Field(NamedTuple):
         kind, found = values.interpret(value)
         if kind == MISSING:
             return math.nan, 0
-        quantity = math.nan if reading == ALL else self._quantity(value, kind, found)
+        quantity = math.nan if reading == ALL else self._quantity(value, kind, found, order)
         if reading is None or (quantity == quantity and (reading != CODES or quantity % 1)):
             return quantity, 0
         return quantity, values.category(self.name, value, found)
 
-    def after(self, value: Any, late: bool, declared: bool) -> "Field":
+    def after(self, value: Any, late: bool, declared: bool, order: str = "") -> "Field":
         """With the columns that this value calls for. ``declared`` makes a new field categories."""
         name, quantity, category = self
         if category is not None and category.reading in _TAKE_ALL:
@@ -54,12 +59,12 @@ class Field(NamedTuple):
             return self
         if declared and quantity is None and category is None:
             return Field(name, None, Column(name, CATEGORY, late, ALL))
-        order = order_of(found) if kind == DATE else ""
+        order = (_only_order(found) or order) if kind == DATE else ""
         if quantity is None and found is not None and (kind != DATE or order):
             quantity = Column(name, _KINDS.get(kind, kind), late)
         if order and quantity is not None and quantity.kind == TIME and not quantity.reading:
             quantity = quantity._replace(reading=order)
-        is_word = math.isnan(Field(name, quantity)._quantity(value, kind, found))
+        is_word = math.isnan(Field(name, quantity)._quantity(value, kind, found, order))
         if is_word or kind == CODE:
             category = category or Column(name, CATEGORY, late)
             if kind == CODE or (kind in (DATE, text.AMBIGUOUS) and category.reading == WORDS):
@@ -67,35 +72,39 @@ class Field(NamedTuple):
         grown = Field(name, quantity, category)
         return self if grown == self else grown
 
-    def with_order(self, order: str, late: bool) -> "Field":
-        """With the order of day and month that another row has shown, unless it has its own."""
-        quantity, category = self.quantity or Column(self.name, TIME, late), self.category
-        if (
-            quantity.kind != TIME
-            or quantity.reading
-            or (category and category.reading in _TAKE_ALL)
-        ):
-            return self
-        return self._replace(quantity=quantity._replace(reading=order))
-
-    def _quantity(self, value: Any, kind: str, found: Any) -> float:
+    def _quantity(self, value: Any, kind: str, found: Any, order: str) -> float:
         column = self.quantity
         if column is None or found is None:
             return math.nan
         if column.kind != _KINDS.get(kind, kind) and (kind, column.kind) != (CLOCK, DURATION):
             if isinstance(value, str):
                 return math.nan
-            raise values.BadValueError(value, f"which is not a {column.kind}, as earlier ones were")
+            raise BadValueError.of(value, f"which is not a {column.kind}, as earlier ones were")
         if kind != DATE:
             return float(found)
-        if order := order_of(found) or (DAY_FIRST if found[0] == found[1] else column.reading):
+        order = DAY_FIRST if found[0] == found[1] else _only_order(found) or column.reading or order
+        if order:
             return float(found[ORDERS.index(order)])
-        raise values.BadValueError(
+        raise BadValueError.of(
             value, "whose day and month could stand in either order (parse the dates first)"
         )
 
 
-def order_of(readings: Any) -> str:
+def date_order(column: Iterable[Any]) -> str:
+    """Whether the day or the month comes first, by the first text that can be read only one way.
+
+    The search ends at the first text that is not a date.
+    """
+    for value in column:
+        kind, found = text.interpret(value) if type(value) is str else (MISSING, None)
+        if kind == DATE and (order := _only_order(found)):
+            return order
+        if kind not in (DATE, MISSING):
+            break
+    return ""
+
+
+def _only_order(readings: Any) -> str:
     """The only order in which a `DATE` can be read, or "" if it can in both."""
     return MONTH_FIRST if math.isnan(readings[0]) else DAY_FIRST * math.isnan(readings[1])
 

@@ -1,5 +1,6 @@
 """The columns that a stream has shown, and the place of each in a row of numbers and keys."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,22 +13,33 @@ from bayesfly.tables.columns.fields import CATEGORY, Column, Field
 from bayesfly.tables.columns.text import NUMBER, TIME
 
 MOST_COLUMNS = 30_000
-_LOOSE_LENGTH = 2.5  # of a row's loose entries together, where a category has 1
+_SPARSE_NORM = 2.5  # of a row's sparse features together, where a category has 1
 
 
 class ParsedRows(NamedTuple):
     """Rows as the models take them.
 
-    A key names a category, or a flag, or a loose entry: one of a wide sparse matrix, or of a dict
-    with more keys than there is room for columns. A key of 0 is an empty slot.
+    A key names a category, or a flag, or a sparse feature: an entry of a wide sparse matrix, or of
+    a dict with more keys than there is room for columns. A key of 0 is an empty slot.
     """
 
     numbers: np.ndarray  # (n, numbers) float64, with NaN for a missing one
-    keys: np.ndarray  # (n, slots) int64: the columns' categories, then flags, then loose entries
+    keys: np.ndarray  # (n, slots) int64: categories, then flags, then sparse features
     amounts: np.ndarray  # (n, slots) float32
 
     def rows(self, chosen: Any) -> "ParsedRows":
         return ParsedRows(self.numbers[chosen], self.keys[chosen], self.amounts[chosen])
+
+    def with_sparse(self, keys: np.ndarray, entries: np.ndarray) -> "ParsedRows":
+        """Append sparse features, (n, features), squashed and then scaled to one norm a row."""
+        if not keys.size:
+            return self
+        squashed = np.arcsinh(entries)
+        # A running sum, which padding with zeros cannot change.
+        norm = np.sqrt(np.cumsum(squashed**2, axis=1)[:, -1:])
+        scaled = (_SPARSE_NORM * squashed / np.maximum(norm, 1e-300)).astype(np.float32)
+        keys = np.hstack([self.keys, keys * (scaled != 0)])
+        return ParsedRows(self.numbers, keys, np.hstack([self.amounts, scaled]))
 
 
 class Place(NamedTuple):
@@ -35,6 +47,19 @@ class Place(NamedTuple):
     at: int = 0
     time_slot: int = 0
     slot: int = 0
+
+    def write(self, value: Any, numbers: np.ndarray, keys: np.ndarray, order: str = "") -> None:
+        """Put one value into a row that was blank."""
+        field, at, time_slot, slot = self
+        quantity, key = field.read(value, order)
+        if key:
+            keys[slot] = key
+        if field.quantity is None or math.isnan(quantity):
+            return
+        if field.quantity.kind == TIME:
+            calendar.write(field.name, int(quantity), numbers[at:], keys[time_slot:])
+        else:
+            numbers[at] = quantity
 
 
 class Layout:
@@ -46,6 +71,9 @@ class Layout:
         numbers: Numbers in a row.
         slots: Keys that the columns of categories and of times fill.
         owners: The column of each number.
+        late: For each number, whether the stream's first row lacked it.
+        flags: For each number, the key of its flag, or 0.
+        missing_keys: For each slot, the key that stands for a missing category, or 0.
     """
 
     def __init__(self, columns: Iterable[Column] = ()) -> None:
@@ -71,14 +99,14 @@ class Layout:
         self.numbers = len(self.owners)
         self.names = list(self.places)
         self.only_numbers = all(column.kind == NUMBER for column in self.columns)
-        self._late = np.array([column.late for column in self.owners], bool)
+        self.late = np.array([column.late for column in self.owners], bool)
         firsts = [place.at for place in self.places.values() if place.field.quantity]
-        self._flags = np.zeros(self.numbers, np.int64)
-        self._flags[firsts] = [values.key(self.owners[at].name) for at in firsts]
-        self._gaps = np.zeros(self.slots, np.int64)
+        self.flags = np.zeros(self.numbers, np.int64)
+        self.flags[firsts] = [values.key(self.owners[at].name) for at in firsts]
+        self.missing_keys = np.zeros(self.slots, np.int64)
         for field, _, _, slot in self.places.values():
             if field.category and not field.category.late:
-                self._gaps[slot] = values.key(field.name)
+                self.missing_keys[slot] = values.key(field.name)
 
     def field(self, name: str) -> Field:
         return self.places[name].field if name in self.places else Field(name)
@@ -99,40 +127,19 @@ class Layout:
     def missing_rows(self, rows: int) -> ParsedRows:
         return self.with_flags(*self.blank(rows))
 
-    def with_flags(
-        self,
-        numbers: np.ndarray,
-        keys: np.ndarray,
-        loose: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> ParsedRows:
-        """Add flags and loose entries, which are given as keys and values, (n, entries).
+    def with_flags(self, numbers: np.ndarray, keys: np.ndarray) -> ParsedRows:
+        """Mark what is missing.
 
         A column that the first row had is flagged where it is missing. A later one is flagged
         where it is present, so that it changes nothing in the rows that lack it.
         """
-        flagged = np.isnan(numbers) != self._late
+        flagged = np.isnan(numbers) != self.late
         if self.slots:
-            keys = np.where(keys == 0, self._gaps, keys)
+            keys = np.where(keys == 0, self.missing_keys, keys)
         if flagged.any():
-            used = flagged.any(axis=0) & (self._flags != 0)
-            keys = np.concatenate([keys, flagged[:, used] * self._flags[used]], axis=1)
-        amounts = (keys != 0).astype(np.float32)
-        if loose is not None and loose[0].size:
-            squashed = np.arcsinh(loose[1])
-            # A running sum, which padding with zeros cannot change.
-            length = np.sqrt(np.cumsum(squashed**2, axis=1)[:, -1:])
-            scaled = (_LOOSE_LENGTH * squashed / np.maximum(length, 1e-300)).astype(np.float32)
-            keys = np.concatenate([keys, loose[0] * (scaled != 0)], axis=1)
-            amounts = np.concatenate([amounts, scaled], axis=1)
-        return ParsedRows(numbers, keys, amounts)
-
-    def keys_of_one(self, numbers: list[float], keys: list[int]) -> list[int]:
-        """The keys that `with_flags` gives a single row, without NumPy's cost for each call."""
-        filled = [key or gap for key, gap in zip(keys, self._gaps.tolist(), strict=True)]
-        flags = zip(numbers, self._late.tolist(), self._flags.tolist(), strict=True)
-        return filled + [
-            flag for number, late, flag in flags if flag and (number != number) != late
-        ]
+            used = flagged.any(axis=0) & (self.flags != 0)
+            keys = np.concatenate([keys, flagged[:, used] * self.flags[used]], axis=1)
+        return ParsedRows(numbers, keys, (keys != 0).astype(np.float32))
 
 
 def natural_order(column: Column | Field) -> tuple[list[Any], str]:
@@ -156,17 +163,3 @@ def padded(blocks: Sequence[np.ndarray], fill: float) -> np.ndarray:
         whole[start : start + len(block), : block.shape[1]] = block
         start += len(block)
     return whole
-
-
-def located(error: values.BadValueError, row: int, name: str, position: int | None) -> Exception:
-    """The same fault, with its row and its column."""
-    value = error.value.item() if isinstance(error.value, np.floating) else error.value
-    where = f"feature {name!r}" if position is None else f"feature {position}"
-    if position is not None and name != str(position):
-        where += f" ({name!r})"
-    shown = "an infinity" if isinstance(value, float) and np.isinf(value) else f"{value!r:.80}"
-    return BadCellError(f"sample {row + 1} (index {row}) has {shown}, {error.reason}, in {where}")
-
-
-class BadCellError(BadInputError, TypeError):
-    """A value that cannot be learned from. scikit-learn expects a TypeError of some."""

@@ -16,7 +16,7 @@ from bayesfly.tables.columns.layout import Layout
 from bayesfly.tables.columns.tables import Blocks
 
 # How the first rows came: by name in a table or a dict, or by position, dense or wide and sparse.
-NAMED, DICTS, POSITIONS, LOOSE = "table", "dicts", "array", "sparse"
+NAMED, DICTS, POSITIONS, SPARSE = "table", "dicts", "array", "sparse"
 _SETTLED = 10  # rows that show whether dicts keep their keys
 
 
@@ -71,7 +71,7 @@ class Input:
         if isinstance(x, list | tuple) and x and all(isinstance(row, Mapping) for row in x):
             self._rows, self.length = x, len(x)
         else:
-            self._rows = containers.take_apart(x)
+            self._rows = containers.as_table(x)
             self.length = self._rows.rows
 
     def first_columns(self, categorical: Any) -> Columns:
@@ -80,7 +80,7 @@ class Input:
         if not isinstance(rows, Table):
             names = [str(name) for name in rows[0]]
             by_text = all(isinstance(name, str) for name in rows[0])
-            coded = _coded(categorical, names, complete=False)
+            coded = _categorical_names(categorical, names, complete=False)
             return Columns(DICTS, names, len(names), coded, by_text, Layout())
         if not rows.width:
             raise BadInputError(
@@ -89,9 +89,9 @@ class Input:
         if sparse.issparse(rows.matrix) and rows.width > tables.WIDEST_SPARSE:
             if categorical is not None:
                 raise ValueError("categorical= cannot name the columns of a wide sparse matrix")
-            return Columns(LOOSE, [], rows.width, frozenset(), False, Layout())
-        names = rows.names or _positions(rows.width)
-        source, coded = NAMED if rows.names else POSITIONS, _coded(categorical, names, True)
+            return Columns(SPARSE, [], rows.width, frozenset(), False, Layout())
+        names = rows.names or [str(position) for position in range(rows.width)]
+        source, coded = NAMED if rows.names else POSITIONS, _categorical_names(categorical, names)
         return Columns(source, names, rows.width, coded, rows.named_by_text, Layout())
 
     def blocks(self, columns: Columns, seen: int, learning: bool) -> Blocks:
@@ -100,6 +100,8 @@ class Input:
         ``seen`` is the number of rows that have been learned before.
         """
         rows, first = self._rows, not seen
+        if columns.source == SPARSE and self.length and getattr(rows, "matrix", None) is None:
+            raise BadInputError("this estimator has learned from a wide sparse matrix: pass it one")
         if not isinstance(rows, Table):
             _check_keys(rows, columns, seen)
             return dicts.read(rows, columns.layout, columns.coded, first, learning)
@@ -107,8 +109,8 @@ class Input:
             return iter(())
         _check_distinct(rows.names or [])
         names = self._names(rows, columns)
-        if columns.source == LOOSE:
-            return tables.read_loose(rows, columns.layout)
+        if columns.source == SPARSE:
+            return tables.read_sparse(rows, columns.layout)
         return tables.read(rows, names, columns.layout, columns.coded, first, learning)
 
     def _names(self, table: Table, columns: Columns) -> list[str]:
@@ -131,13 +133,7 @@ class Input:
         return known[: table.width]
 
 
-def _positions(width: int) -> list[str]:
-    return [str(position) for position in range(width)]
-
-
 def _check_keys(rows: Sequence[Mapping[Any, Any]], columns: Columns, seen: int) -> None:
-    if columns.source == LOOSE:
-        raise BadInputError("this estimator has learned from a wide sparse matrix: pass it one")
     if columns.source == POSITIONS:
         for name in (str(key) for row in rows for key in row):
             if not name.isdecimal():
@@ -185,7 +181,7 @@ def _shown(names: list[str]) -> str:
     return repr(names) if len(names) <= 20 else f"{names[:20]} and {len(names) - 20:,} more"
 
 
-def _coded(categorical: Any, names: list[str], complete: bool) -> frozenset[str]:
+def _categorical_names(categorical: Any, names: list[str], complete: bool = True) -> frozenset[str]:
     """``categorical=`` as names. It may hold names, positions, or a flag for each column."""
     if categorical is None:
         return frozenset()

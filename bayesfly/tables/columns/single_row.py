@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.tables.columns import dicts, text, values
+from bayesfly.tables.columns import text, values
 from bayesfly.tables.columns.fields import Field
 from bayesfly.tables.columns.layout import Layout, Place
 
@@ -31,8 +31,10 @@ class SingleRowReader:
         self.keys: list[int] = []
         self._row, self._slots, self._memory = self.numbers[0], slots[0], self.numbers.data
         self._width, self._pack = layout.numbers, struct.Struct(f"{layout.numbers}d").pack_into
-        late = any(column.late for column in layout.columns)
-        self._plain = layout.only_numbers and layout.numbers > 1 and not late
+        self._missing_keys = layout.missing_keys.tolist()
+        flags = zip(range(layout.numbers), layout.late.tolist(), layout.flags.tolist(), strict=True)
+        self._flags = [(at, late, flag) for at, late, flag in flags if flag]
+        self._plain = layout.only_numbers and layout.numbers > 1 and not layout.late.any()
         self._get: Callable[[Any], tuple[Any, ...]] | None = None
         self._numeric = {
             name: at
@@ -74,7 +76,7 @@ class SingleRowReader:
             return False
 
     def _write(self, x: dict[Any, Any]) -> None:
-        layout, row, slots = self._layout, self._row, self._slots
+        row, slots = self._row, self._slots
         numbers, keys, numeric, words = row.data, slots.data, self._numeric, self._words
         row.fill(np.nan)
         slots.fill(0)
@@ -86,16 +88,21 @@ class SingleRowReader:
             elif kind is str and (known := words.get((name, value))):
                 keys[known[0]] = known[1]
             else:
-                dicts.write(place := layout.places[name], value, row, slots)
+                place = self._layout.places[name]
+                place.write(value, row, slots)
                 self._unusual.append((place.field, value))
                 if kind is str:
-                    self._note_word(place, value)
-        self.keys = layout.keys_of_one(row.tolist(), slots.tolist())
+                    self._cache_word(place, value)
+        # The keys of `Layout.with_flags`, without NumPy's cost for each call.
+        filled = [key or missing for key, missing in zip(keys, self._missing_keys, strict=True)]
+        self.keys = filled + [
+            flag for at, late, flag in self._flags if math.isnan(numbers[at]) != late
+        ]
         if self._plain and self._get is None and len(x) == self._width:
             given = {str(key): key for key in x}
-            self._get = operator.itemgetter(*(given[name] for name in layout.names))
+            self._get = operator.itemgetter(*(given[name] for name in self._layout.names))
 
-    def _note_word(self, place: Place, value: str) -> None:
+    def _cache_word(self, place: Place, value: str) -> None:
         field = place.field
         if field.category and len(self._words) < _MOST_WORDS and len(value) <= _LONGEST_WORD:
             quantity, key = field.read(value)

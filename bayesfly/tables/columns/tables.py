@@ -1,27 +1,32 @@
 """Read a whole table: check all of it first, and then give it out in blocks."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from bayesfly.common.inputs import BadInputError
-from bayesfly.tables.columns import calendar, text, values
+from bayesfly.tables.columns import calendar
 from bayesfly.tables.columns.containers import Table
-from bayesfly.tables.columns.fields import Column, Field, order_of
-from bayesfly.tables.columns.layout import Layout, ParsedRows, located
-from bayesfly.tables.columns.text import DATE, DURATION, LARGEST, MISSING, NUMBER, TIME
+from bayesfly.tables.columns.fields import Column, Field, date_order
+from bayesfly.tables.columns.layout import Layout, ParsedRows
+from bayesfly.tables.columns.text import DURATION, LARGEST, NUMBER, TIME
+from bayesfly.tables.columns.values import BadValueError
 
-WIDEST_SPARSE = 2048  # columns. A wider sparse matrix has only loose entries.
+WIDEST_SPARSE = 2048  # columns. A wider sparse matrix has only sparse features.
 BLOCK = 512  # rows
 
 Blocks = Iterator[tuple[Layout, ParsedRows]]
 
 
 def read(
-    table: Table, names: list[str], layout: Layout, coded: Collection[str], first: bool, grow: bool
+    table: Table,
+    names: list[str],
+    layout: Layout,
+    categorical: Collection[str],
+    first: bool,
+    grow: bool,
 ) -> Blocks:
     """The table's rows, each block under the layout that has grown up to it.
 
@@ -29,7 +34,7 @@ def read(
         table: The table.
         names: Its columns' names.
         layout: The columns seen before.
-        coded: The names of the columns that hold categories, whatever their type.
+        categorical: The names of the columns that hold categories, whatever their type.
         first: Whether the table's first row is the stream's.
         grow: Whether new columns are added. Otherwise they are passed over.
     """
@@ -40,52 +45,36 @@ def read(
         blocks = (_dense(table.matrix[start : start + BLOCK]) for start in starts)
         return ((layout, layout.with_flags(b, np.zeros((len(b), 0), np.int64))) for b in blocks)
 
-    births: dict[int, list[Field]] = {}
+    growth: dict[int, list[Field]] = {}  # the fields that each row has changed
     columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # quantities, and keys
     in_matrix: dict[str, int] = {}
     complete = table.matrix is not None and not np.isnan(_dense(table.matrix[:1])).any()
     for position, name in enumerate(names):
         if not grow and name not in layout.places:
             continue
-        field, declared = layout.field(name), name in coded or position in table.coded
+        field, declared = layout.field(name), name in categorical or position in table.categorical
         if table.matrix is not None and _holds_only(field, NUMBER, declared):
             in_matrix[name] = position
             changes = {}
             if field.quantity is None:
                 present = [True] if complete else ~np.isnan(table.column(position))
-                changes = _birth(name, NUMBER, present, first)
+                changes = _first_quantity(name, NUMBER, present, first)
         else:
             column = table.column(position)
             quantities, keys, changes = _read_column(column, field, position, declared, first, grow)
             columns[name] = quantities, keys
         for row, changed in changes.items() if grow else ():
-            births.setdefault(row, []).append(changed)
+            growth.setdefault(row, []).append(changed)
     layouts = {0: layout}
-    for row in sorted(births):
-        layouts[row] = layout = layout.grown(births[row])
+    for row in sorted(growth):
+        layouts[row] = layout = layout.grown(growth[row])
     return _blocks(table, layouts, columns, in_matrix)
 
 
-def order_of_dates(column: Iterable[Any]) -> str:
-    """Whether the day or the month comes first, by the first text that can be read only one way.
-
-    The search ends at the first text that is not a date.
-    """
-    for value in column:
-        kind, found = text.interpret(value) if type(value) is str else (MISSING, None)
-        if kind == DATE and (order := order_of(found)):
-            return order
-        if kind not in (DATE, MISSING):
-            break
-    return ""
-
-
-def read_loose(table: Table, layout: Layout) -> Blocks:
-    """The same for a matrix whose entries are all loose."""
-    if table.matrix is None:
-        raise BadInputError("this estimator has learned from a wide sparse matrix: pass it one")
+def read_sparse(table: Table, layout: Layout) -> Blocks:
+    """The same for a wide matrix, whose entries are all sparse features."""
     _check_matrix(table, [])
-    return _loose_blocks(sparse.csr_array(table.matrix), layout)
+    return _sparse_blocks(sparse.csr_array(table.matrix), layout)
 
 
 def _blocks(
@@ -99,9 +88,9 @@ def _blocks(
     for start, stop in itertools.pairwise(cuts):
         layout = layouts.get(start, layout)
         numbers, keys = layout.blank(stop - start)
-        if born := [name for name in in_matrix if name in layout.places]:
+        if seen := [name for name in in_matrix if name in layout.places]:
             block = _dense(table.matrix[start:stop])
-            numbers[:, [layout.places[n].at for n in born]] = block[:, [in_matrix[n] for n in born]]
+            numbers[:, [layout.places[n].at for n in seen]] = block[:, [in_matrix[n] for n in seen]]
         for name in columns.keys() & layout.places.keys():
             field, at, time_slot, slot = layout.places[name]
             part = columns[name][0][start:stop]
@@ -117,14 +106,14 @@ def _blocks(
         yield layout, layout.with_flags(numbers, keys)
 
 
-def _loose_blocks(matrix: Any, layout: Layout) -> Blocks:
+def _sparse_blocks(matrix: Any, layout: Layout) -> Blocks:
     for start in range(0, matrix.shape[0], BLOCK):
         block = matrix[start : start + BLOCK]
         lengths = np.diff(block.indptr)
         filled = np.arange(lengths.max()) < lengths[:, None]
         keys, amounts = np.zeros(filled.shape, np.int64), np.zeros(filled.shape)
         keys[filled], amounts[filled] = block.indices, np.nan_to_num(block.data)
-        yield layout, layout.with_flags(*layout.blank(len(lengths)), (keys + 1, amounts))
+        yield layout, layout.missing_rows(len(lengths)).with_sparse(keys + 1, amounts)
 
 
 def _dense(block: Any) -> np.ndarray:
@@ -141,10 +130,7 @@ def _check_matrix(table: Table, names: list[str]) -> None:
         rows, positions = (abs(matrix.astype(np.float64)) > LARGEST).nonzero()
         row, position = int(rows[0]), int(positions[0])
         name = names[position] if names else str(position)
-        try:
-            values.interpret(float(matrix[row, position]))
-        except values.BadValueError as error:
-            raise located(error, row, name, position) from None
+        raise BadValueError.of(float(matrix[row, position])).located(row, name, position)
 
 
 def _holds_only(field: Field, kind: str, declared: bool) -> bool:
@@ -154,7 +140,8 @@ def _holds_only(field: Field, kind: str, declared: bool) -> bool:
     return field.category is None and field.quantity.kind == kind
 
 
-def _birth(name: str, kind: str, present: Any, first: bool) -> dict[int, Field]:
+def _first_quantity(name: str, kind: str, present: Any, first: bool) -> dict[int, Field]:
+    """The field that the first value begins, under that value's row."""
     rows = np.flatnonzero(present)[:1].tolist()
     return {row: Field(name, Column(name, kind, row > 0 or not first)) for row in rows}
 
@@ -179,27 +166,27 @@ def _read_column(
     quantities, keys = np.full(len(column), np.nan), np.zeros(len(column), np.int64)
     typed = _quantities(column)
     if typed is not None and _holds_only(field, typed[0], declared):
-        born = {} if field.quantity else _birth(field.name, typed[0], ~np.isnan(typed[1]), first)
-        return typed[1], keys, born
+        changes = (
+            {}
+            if field.quantity
+            else _first_quantity(field.name, typed[0], ~np.isnan(typed[1]), first)
+        )
+        return typed[1], keys, changes
     listed = list(column) if column.dtype.kind in "Mm" else column.tolist()
-    order, changes = "" if declared else order_of_dates(listed), {}
+    order, changes = "" if declared else date_order(listed), {}
     known: dict[str, tuple[float, int]] = {}  # texts, as the present field reads them
     for row, value in enumerate(listed):
         if type(value) is str and value in known:
             quantities[row], keys[row] = known[value]
             continue
         try:
-            after, late = field, row > 0 or not first
-            if order and (grow or field.quantity) and values.interpret(value)[0] == DATE:
-                after, order = after.with_order(order, late), ""
-            if grow:
-                after = after.after(value, late, declared)
+            after = field.after(value, row > 0 or not first, declared, order) if grow else field
             if after is not field:
                 field = changes[row] = after
                 known.clear()
-            quantities[row], keys[row] = found = field.read(value)
-        except values.BadValueError as error:
-            raise located(error, row, field.name, position) from None
+            quantities[row], keys[row] = found = field.read(value, order)
+        except BadValueError as error:
+            raise error.located(row, field.name, position) from None
         if type(value) is str and len(known) < 2**16:
             known[value] = found
     return quantities, keys, changes

@@ -7,22 +7,32 @@ import hashlib
 import math
 import numbers
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from bayesfly.common.inputs import BadInputError
 from bayesfly.tables.columns import text
 from bayesfly.tables.columns.text import CLOCK, CODE, DURATION, LARGEST, MISSING, NUMBER, TIME, WORD
 
 _NUMBERS = (float, int, np.bool_, numbers.Real, decimal.Decimal)
 
 
-class BadValueError(ValueError, TypeError):
-    """A value that its column cannot hold. The reader adds its row and its column."""
+class BadValueError(BadInputError, TypeError):
+    """A value that its column cannot hold. scikit-learn expects a TypeError of some."""
 
-    def __init__(self, value: Any, reason: str) -> None:
-        super().__init__(value, reason)
-        self.value, self.reason = value, reason
+    @classmethod
+    def of(cls, value: Any, reason: str = f"which is past the limit of {LARGEST:g}") -> Self:
+        value = value.item() if isinstance(value, np.floating) else value
+        shown = "an infinity" if isinstance(value, float) and np.isinf(value) else f"{value!r:.80}"
+        return cls(f"{shown}, {reason}")
+
+    def located(self, row: int, name: str, position: int | None = None) -> Self:
+        """The same fault, with its row and its column."""
+        where = repr(name) if position is None else str(position)
+        if position is not None and name != where:
+            where += f" ({name!r})"
+        return type(self)(f"sample {row + 1} (index {row}) has {self}, in feature {where}")
 
 
 def is_missing(value: Any) -> bool:
@@ -51,11 +61,11 @@ def interpret(value: Any) -> tuple[str, Any]:
     if isinstance(value, _NUMBERS) or _is_scalar_array(value):
         found = int(value) if isinstance(value, numbers.Integral) else float(value)
         if abs(found) > LARGEST:
-            raise BadValueError(value, f"which is past the limit of {LARGEST:g}")
+            raise BadValueError.of(value)
         return (NUMBER, found) if found == found else (MISSING, None)
     plain = type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__
     if plain or isinstance(value, complex) or not isinstance(value, Hashable):
-        raise BadValueError(value, "but each argument must be a string, a number or a time")
+        raise BadValueError.of(value, "but each argument must be a string, a number or a time")
     return WORD, None
 
 
