@@ -145,8 +145,10 @@ def test_layers_that_were_never_plain_become_plain():
 def test_attention_samples_in_a_users_own_loop():
     model = models.bayesianize(Language())
     model(torch.randint(7, (6, 3))).square().sum().backward()
-    assert models.gaussians(model)["attention.out_proj.weight"].sigma.grad.any()
-    assert MESUOptimizer(model, reduction="sum", batch_size=6).step() is None
+    sigma = models.gaussians(model)["attention.out_proj.weight"].sigma
+    before = sigma.clone()
+    MESUOptimizer(model, reduction="sum", batch_size=6).step()
+    assert sigma.grad.any() and not torch.equal(sigma, before)
     with pytest.raises(IndexError):
         model(torch.tensor([[99]]))
     assert model.first.weight is models.gaussians(model)["first.weight"].mu  # the pass has ended

@@ -85,9 +85,9 @@ def test_it_learns_resumes_and_comes_back(name, tmp_path):
     learner.fit((x, y))
     learner.save(tmp_path / "file")
     resumed = bayesfly.load(tmp_path / "file", model=case(name)[1])
-    for twin in (resumed, pickle.loads(pickle.dumps(learner)), copy.deepcopy(learner), learner):
-        twin.fit((x, y), epochs=8)
-        assert_same(twin.model, resumed.model)
+    for other in (resumed, pickle.loads(pickle.dumps(learner)), copy.deepcopy(learner), learner):
+        other.fit((x, y), epochs=8)
+        assert_same(other.model, resumed.model)
     back = models.to_deterministic(model.eval())
     assert type(back.layer) is type(original.layer) and not models.gaussians(back)
     assert list(back.state_dict()) == list(original.state_dict())

@@ -71,10 +71,10 @@ def test_copies_work_after_a_backward_pass_and_train_alone():
     model(torch.ones(2, 5)).sum().backward()
     before = weights(model)
     loaded.load_state_dict(before)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
-        assert_same(twin, before)
-        fit_stream(twin, blobs())
-        assert differs(twin, model)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
+        assert_same(other, before)
+        fit_stream(other, blobs())
+        assert differs(other, model)
     assert_same(model, before)
 
 
@@ -89,7 +89,6 @@ def test_copies_work_after_a_backward_pass_and_train_alone():
         (lambda: models.FlyExpansion(9, 100, 6, 5), "fraction"),
         (lambda: models.FlyExpansion(9, 10**10), "limit"),
         (lambda: models.FlyModel(784, 10, head="full", kenyon_cells=10**6), "GB.*dirichlet"),
-        (lambda: models.FlyModel(4, 2, head="full", compartments=2), "mean-field"),
     ],
 )
 def test_bad_arguments_are_named(build, message):

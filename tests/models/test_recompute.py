@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bayesfly import fit_stream, models
-from tests.helpers import assert_same
+from tests.helpers import assert_same, differs
 
 
 class Transformer(nn.Module):
@@ -31,7 +31,7 @@ class Transformer(nn.Module):
         return self.last(self.block.linear1(h).mean(1))
 
 
-def twins(options, **conversion):
+def with_and_without(options, **conversion):
     whole = models.bayesianize(Transformer(), sigma=0.2, **conversion)
     checkpointed = copy.deepcopy(whole)
     checkpointed.options = options
@@ -43,7 +43,7 @@ def twins(options, **conversion):
 @pytest.mark.parametrize("training", [False, True])
 def test_checkpointing_gives_the_same_gradients(reentrant, conversion, training):
     x, grads = torch.randn(3, 5, 4), []
-    for model in twins({"use_reentrant": reentrant}, **conversion):
+    for model in with_and_without({"use_reentrant": reentrant}, **conversion):
         model.train(training)
         torch.manual_seed(1)
         loss = model(x).square().sum()  # three passes before one backward pass
@@ -60,10 +60,12 @@ def test_checkpointing_gives_the_same_gradients(reentrant, conversion, training)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_learner_trains_a_checkpointed_network_alike(reentrant):
     x, y = torch.randn(8, 5, 4), torch.arange(8) % 3
-    whole, checkpointed = twins({"use_reentrant": reentrant}, kinds="all")
+    whole, checkpointed = with_and_without({"use_reentrant": reentrant}, kinds="all")
+    start = copy.deepcopy(whole)
     for model in (whole, checkpointed):
         fit_stream(model, (x, y), batch_size=4, samples=2, seed=0, temperature=0.3, adaptive=False)
     assert_same(whole, checkpointed, 1e-5)
+    assert differs(whole.block, start.block)
     assert all(tensor.grad is None for tensor in checkpointed.parameters())
 
 
@@ -83,7 +85,7 @@ def test_the_gradient_is_right_when_only_the_first_run_takes_torchs_fused_path()
 
 
 def test_noise_that_cannot_be_repeated_is_refused():
-    _, model = twins({"use_reentrant": False, "preserve_rng_state": False})
+    _, model = with_and_without({"use_reentrant": False, "preserve_rng_state": False})
     with pytest.raises(RuntimeError, match="preserve_rng_state=True"):
         model(torch.randn(3, 5, 4)).sum().backward()
 

@@ -124,7 +124,11 @@ def test_two_processes_match_one_on_the_joined_batch(tmp_path):
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     python(
-        *launch, f"--master-port={port}", "-m", "tests.inference.test_optimizers", tmp_path / "out"
+        *launch,
+        f"--master-port={port}",
+        "-m",
+        "tests.inference.bridges.test_optimizers",
+        tmp_path / "out",
     )
     expected = network(sampling="weights")
     loop(expected, MESUOptimizer(expected, reduction="mean", batch_size=4, N=100))

@@ -77,6 +77,26 @@ def test_ambiguous_text_is_named(values):
         assert probs("full", values, [0, 1]).argmax(1).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("first", ["", "NA", None])
+def test_dicts_and_frames_agree_on_dates_whose_first_value_is_missing(first):
+    rows = [{"a": day, "b": 1.0} for day in [first, *TIMES[1:].strftime("%d/%m/%Y")]]
+    found = [
+        classifier("full").fit(form(rows), WHOLE > 0).predict_proba(rows)
+        for form in (list, pd.DataFrame)
+    ]
+    np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize("form", [list, pd.DataFrame])
+def test_rows_to_predict_settle_the_order_of_their_own_dates(form):
+    model = classifier().fit([{"a": time} for time in TIMES], TIMES.month > 2)
+    dates = [datetime.date(2024, 4, 1), datetime.date(2024, 4, 13)]
+    expected = model.predict_proba([{"a": date} for date in dates])
+    for spelling in ("%d/%m/%Y", "%m/%d/%Y"):
+        found = model.predict_proba(form([{"a": date.strftime(spelling)} for date in dates]))
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_single_rows_settle_the_order_of_day_and_month():
     model = classifier()
     with pytest.warns(UserWarning, match="ambiguous"):

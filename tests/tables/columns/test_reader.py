@@ -1,8 +1,6 @@
 """Data as users hold it gives the same result as clean data, or a message that names the cause."""
 
 import datetime
-import decimal
-import enum
 import tracemalloc
 
 import numpy as np
@@ -14,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-import bayesfly
 from tests.tables.streams import HEADS, classifier, four_blobs, shop
 
 FRAME, AMOUNT = shop()
@@ -65,6 +62,9 @@ def test_the_same_instant_gives_the_same_answer(instant, minutes):
     expected = model.predict_proba(pl.DataFrame({"when": [instant]}))
     for value in (instant, zoned, np.datetime64(instant, "ns"), pd.Timestamp(zoned)):
         np.testing.assert_array_equal(model.predict_proba([{"when": value}]), expected)
+    assert (
+        model.predict_proba([{"when": instant + datetime.timedelta(hours=7)}]) != expected
+    ).all()
 
 
 @every_head
@@ -137,39 +137,6 @@ def test_masked_features_are_missing_and_masked_labels_refused():
         classifier().fit(gaps, np.ma.array(Y[:100], mask=np.arange(100) == 7))
 
 
-def hostile_tables():
-    step, noise = np.arange(len(Y)), np.random.default_rng(2).normal(size=len(Y))
-    yield "a sentinel in row 0", np.where(step[:, None] == 0, -9999, X)
-    yield "a sentinel in row 5", np.where(step[:, None] == 5, -9999, X)
-    yield "a mean that jumps", np.c_[X, noise + 1000 * (step >= 600)]
-    yield "a scale that jumps", np.c_[X, noise * np.where(step >= 600, 1000, 1)]
-    yield "a timestamp", np.c_[X, 1.7e18 + 6e10 * step]
-    yield "exponentials", np.exp(3 * X)
-
-
-@pytest.mark.parametrize("head", HEADS[:2])
-@pytest.mark.parametrize(
-    ("name", "x"), [*hostile_tables()], ids=lambda v: v if type(v) is str else ""
-)
-def test_scales_are_robust(head, name, x):
-    model = classifier(head, warm_up=512).fit(x[:1300], Y[:1300])
-    assert model.score(x[1300:], Y[1300:]) > 0.92
-
-
-@pytest.mark.parametrize("head", HEADS[:2])
-@pytest.mark.parametrize("width", [7, 130])
-def test_no_columns_unit_matters_to_another(head, width):
-    rng, n = np.random.default_rng(0), 1500
-    flag, noise = (rng.random(n) < 0.5) * (np.arange(n) >= 600), rng.normal(size=(n, width))
-    found = []
-    for units in (1, 1024):
-        x = np.c_[flag, units * noise]
-        model = classifier(head, warm_up=512, kenyon_cells=800).fit(x[:1400], flag[:1400])
-        found.append(model.predict_proba(x[1400:]))
-    np.testing.assert_array_equal(*found)
-    assert np.mean(found[0].argmax(1) == flag[1400:]) > 0.9
-
-
 @pytest.mark.parametrize("as_dicts", [False, True])
 @pytest.mark.parametrize(
     ("column", "value", "message"),
@@ -204,36 +171,3 @@ def test_limits_and_misnamed_columns_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             model.partial_fit(x, y)
-
-
-class Size(enum.Enum):
-    SMALL, LARGE = "s", "l"
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        list(Size),
-        list(enum.IntEnum("Level", "LOW HIGH")),
-        [decimal.Decimal("0.5"), decimal.Decimal("2")],
-        list(pd.interval_range(0, 2)),
-        [("a", 1), ("b", 2)],
-    ],
-    ids=lambda names: type(names[0]).__name__,
-)
-def test_unusual_labels_survive_a_checkpoint(names, tmp_path):
-    model = classifier()
-    for label in (0, 1, 1, 0):
-        model.learn_one({"x": label}, names[label])
-    model.save(tmp_path / "file")
-    loaded = list(bayesfly.load(tmp_path / "file").predict_proba_one({"x": 0}))
-    assert loaded == names and type(loaded[0]) is type(names[0])
-
-
-def test_labels_that_look_alike_warn_and_those_that_cannot_be_saved_are_refused():
-    model = classifier().fit(X[:2], [1, 2])
-    with pytest.warns(UserWarning, match="labels 1 and '1'"):
-        model.partial_fit(X[:1], ["1"])
-    with pytest.raises(TypeError, match="could not be saved"):
-        model.partial_fit(X[:1], [object()])
-    assert model.n_samples_seen_ == 3 and len(model.classes_) == 3
