@@ -82,7 +82,6 @@ def _compile_losses() -> None:
 def _compile_heads() -> None:
     for head, width in itertools.product(HEADS, _WIDTHS[:2]):
         _use(FlyModel(width, 2, head=head, kenyon_cells=_CELLS), *_rows(width, _MANY_ROWS))
-    _use(FlyModel(8, 2, kenyon_cells=_CELLS, compartments=2), *_rows(8))
     for width in _WIDTHS:
         predict(FlyModel(width, 2, kenyon_cells=_CELLS), _rows(width)[0])
 

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from bayesfly.inference.checkpoint import container, snapshot, subclasses
-from bayesfly.inference.prepared.calling import unwrapped
 from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
 from bayesfly.likelihoods import registry as likelihoods
+from bayesfly.models.structure import unwrapped
 
 
 def load(
@@ -51,13 +51,13 @@ def load(
         contents, tensors = container.read(path)
         with container.understood(path):
             kind = subclasses.find(_base(contents), contents.get("subclass"))
-            state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
+            module, state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
             if contents["kind"] == "learner":
-                return kind.from_state(state, model)
+                return kind._from_state(module if model is None else model, state)
             own = contents["estimator"]
             if isinstance(own["parameters"].get("head"), dict):  # a class, not a name
-                own["parameters"]["head"] = type(state.model.head)
-            return kind.restore(Learner.from_state(state, model), own, tensors)
+                own["parameters"]["head"] = type(module.head)
+            return kind._restore(module, state, own, tensors)
 
 
 def _base(contents: dict[str, Any]) -> type:

@@ -39,7 +39,7 @@ def test_scripts_and_examples_import_public_modules_alone():
 @pytest.mark.parametrize(
     ("folder", "kinds", "names"),
     [
-        ("heads", [*registry.KINDS, registry.FullHead.__base__], registry.HEADS),
+        ("heads", [*registry.HEADS.values(), registry.FullHead.__base__], registry.HEADS),
         ("likelihoods", LIKELIHOODS.values(), LIKELIHOODS),
     ],
     ids=["heads", "likelihoods"],

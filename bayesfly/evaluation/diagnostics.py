@@ -9,9 +9,10 @@ from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.evaluation._arrays import joined
-from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.modes import evaluating
 from bayesfly.models.passes import sampling
+from bayesfly.models.structure import gaussians
 
 
 def average_online_accuracy(result: Any) -> np.ndarray:

@@ -1,10 +1,10 @@
 """What runs a model: the learner, prediction and the rules."""
 
+from bayesfly.inference.adapt import adapt
 from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
 from bayesfly.inference.bridges.pyro_export import to_pyro
-from bayesfly.inference.prepared.adapt import adapt
+from bayesfly.inference.prediction import predict
 from bayesfly.inference.prepared.calling import step_seed
-from bayesfly.inference.prepared.predict import predict
 from bayesfly.inference.replay import DarkExperience, GaussianReplay, Replay, Reservoir
 from bayesfly.inference.rules import (
     EWC,

@@ -11,8 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bayesfly.common import checks, inputs
-from bayesfly.common.inputs import BadInputError, BadRowError, Shape
+from bayesfly.common import checks
+from bayesfly.common.batch import (
+    BadInputError,
+    BadRowError,
+    Shape,
+    clean_numbers,
+)
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import Fields, Prediction
 
@@ -41,6 +46,8 @@ class Likelihood:
     _reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
     _shift_invariant: ClassVar[bool] = False  # whether only the logits' differences count
     state: np.ndarray = np.zeros(0)
+    # Whether the state follows the model's errors, and so must not see a learned row again.
+    _estimates_errors: Any = False
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -76,7 +83,7 @@ class Likelihood:
 
     def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         # A block that engines can trust, or a BadRowError at its first fault.
-        y = inputs.clean_numbers(y, dtype, "target")
+        y = clean_numbers(y, dtype, "target")
         support = self.distribution(torch.ones(1, *outputs)).support
         assert support is not None
         valid = support.check(torch.from_numpy(y)).reshape(len(y), -1).all(1)
@@ -86,7 +93,7 @@ class Likelihood:
             raise BadRowError(row, f"has the target {target}, which {self.name} cannot produce")
         return y
 
-    def _class_numbers(self, y: np.ndarray) -> np.ndarray | None:
+    def _class_numbers(self, y: np.ndarray) -> Any:
         # Clean targets as class numbers, negative where they are soft. None if they are no classes.
         return None
 
@@ -126,11 +133,6 @@ class Likelihood:
     def _observe(self, outputs: Tensor, y: Tensor, healthy: Tensor) -> None:
         # Update the state after a step, unless that step overflowed.
         return
-
-    @property
-    def _estimates_errors(self) -> bool:
-        # Whether the state follows the model's errors, and so must not see a learned row again.
-        return False
 
     def _standard_errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         # If it `_estimates_errors`: their sizes in predictive deviations, (rows, outputs).
@@ -204,3 +206,10 @@ def moment_fields(mean: np.ndarray, aleatoric: np.ndarray, epistemic: np.ndarray
     if mean.shape[1:] == (1,):
         fields = {name: values[:, 0] for name, values in fields.items()}
     return fields | {"novelty": epistemic.sum(tuple(range(1, epistemic.ndim)))}
+
+
+def refuse_labels(block: np.ndarray, valid: np.ndarray, fault: str) -> None:
+    if not valid.all():
+        row, *position = np.argwhere(~valid)[0].tolist()
+        where = f" at {position}" if block[row].size > 1 else ""
+        raise BadRowError(row, f"has the label {block[row, *position]}{where}, which {fault}")

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
-from bayesfly.common.inputs import Shape
+from bayesfly.common.batch import Shape, clean_numbers
 from bayesfly.common.numerics import IGNORED
-from bayesfly.likelihoods import labels
-from bayesfly.likelihoods.base import Likelihood, reshaped
+from bayesfly.likelihoods.base import Likelihood, refuse_labels, reshaped
 from bayesfly.likelihoods.entropy import decompose
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import Fields, Prediction
@@ -44,12 +43,15 @@ class Bernoulli(Likelihood):
         return reshaped(y, outputs)
 
     def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
-        return labels.clean_bits(y, dtype)
+        y = clean_numbers(y, dtype, "target")
+        valid = (y == IGNORED) | ((y >= 0) & (y <= 1))
+        refuse_labels(y, valid, f"is neither in [0, 1] nor {IGNORED}, for none")
+        return y
 
     def _summarise(self, outputs: Outputs) -> Fields:
         samples, *shape = outputs.draws.shape
         logits = outputs.draws.reshape(samples, -1)
-        probs, parts = decompose(np.stack([np.zeros_like(logits), logits], 2), outputs.draw_weights)
+        probs, parts = decompose(np.stack([np.zeros_like(logits), logits], 2))
         fields = {"probs": probs, "labels": probs.argmax(1), **parts._asdict()}
         novelty = parts.epistemic if outputs.stochastic else parts.total
         if shape[1:] == [1]:

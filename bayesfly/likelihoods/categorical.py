@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
-from bayesfly.common.inputs import BadInputError, Shape
+from bayesfly.common.batch import BadInputError, BadRowError, Shape, clean_numbers
 from bayesfly.common.numerics import IGNORED, LEAST_PROBABILITY
-from bayesfly.likelihoods import labels
-from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.base import Likelihood, refuse_labels
 from bayesfly.likelihoods.entropy import Uncertainty, decompose
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import Fields, Prediction
@@ -85,11 +84,11 @@ class Categorical(Likelihood):
 
     def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
         if y.ndim > len(outputs):
-            return labels.clean_probabilities(y, dtype)
+            return _clean_probabilities(y, dtype)
         if len(outputs) == 1:
-            return labels.clean_class_numbers(y, outputs[0])
+            return _clean_class_numbers(y, outputs[0])
         classes = outputs[0 if self._find_axis(y.shape[1:], outputs) == 1 else -1]
-        return labels.clean_positions(y, classes)
+        return _clean_positions(y, classes)
 
     def _class_numbers(self, y: np.ndarray) -> np.ndarray:
         return y if y.dtype.kind == "i" else np.where(y.max(-1) == 1, y.argmax(-1), IGNORED)
@@ -108,7 +107,7 @@ class Categorical(Likelihood):
     def _summarise(self, outputs: Outputs) -> Fields:
         if outputs.draws.ndim > 3:
             return self._summarise_positions(outputs)
-        probs, parts = decompose(outputs.draws, outputs.draw_weights)
+        probs, parts = decompose(outputs.draws)
         better = None if outputs.belief is None else outputs.belief.probs
         if better is None and outputs.calibration is not None:
             better = outputs.calibration(probs)
@@ -130,7 +129,7 @@ class Categorical(Likelihood):
         return noise - probs * noise.sum(axis, keepdim=True)
 
     def _label_value(self, prediction: Prediction) -> np.ndarray:
-        return labels.closeness(prediction.probs)
+        return _closeness(prediction.probs)
 
     def _test_score(self, tested: Sequence[tuple[Prediction, np.ndarray]]) -> float:
         hits = []
@@ -188,3 +187,60 @@ def _of_targets(values: Tensor, y: Tensor) -> Tensor:
         return (values * y).sum(-1)
     chosen = values.gather(-1, y.clamp_min(0).expand(values.shape[:-1])[..., None])[..., 0]
     return chosen if y.ndim == 1 else chosen * (y != IGNORED)
+
+
+def _clean_class_numbers(block: np.ndarray, classes: int) -> np.ndarray:
+    """One class number a row, as int64."""
+    if block.dtype.kind in "iub":
+        labels = block.astype(np.int64)
+        unsigned = labels.view(np.uint64)  # in which negative labels are huge
+        if (unsigned[0] if len(labels) == 1 else unsigned.max()) < classes:
+            return labels
+    for row, label in enumerate(block.tolist()):
+        if not isinstance(label, int | float | np.number):
+            fault = "is not a class number. bayesfly.FlyClassifier takes labels of any type"
+        elif label != label:
+            fault = "is missing (NaN)"
+        elif label < 0:
+            fault = "is negative"
+        elif label >= classes:
+            fault = f"is out of range for a model with {classes} classes, 0 to {classes - 1}"
+        elif label != int(label):
+            fault = "is fractional. For regression, pass likelihood='gaussian'"
+        else:
+            continue
+        raise BadRowError(row, f"has the label {label!r}, which {fault}")
+    return block.astype(np.int64)
+
+
+def _clean_positions(block: np.ndarray, classes: int) -> np.ndarray:
+    """A class number or `IGNORED` at each position, as int64."""
+    values = block if block.dtype.kind in "iub" else clean_numbers(block, float, "label")
+    labels = values.astype(np.int64, order="C")
+    valid = (labels == values) & ((labels == IGNORED) | ((labels >= 0) & (labels < classes)))
+    refuse_labels(
+        block, valid, f"is neither a class from 0 to {classes - 1} nor {IGNORED}, for none"
+    )
+    return labels
+
+
+def _clean_probabilities(block: np.ndarray, dtype: type) -> np.ndarray:
+    """Soft labels, with the classes last. What rounding has left of their sum is divided out."""
+    y = clean_numbers(block, dtype, "probability")
+    refuse_labels(y, y >= 0, "is no probability")
+    sums = y.sum(-1, keepdims=True)
+    if (wrong := np.abs(sums - 1) > 0.02).any():
+        raise BadRowError(
+            int(np.argwhere(wrong)[0, 0]),
+            f"has class probabilities that sum to {sums[wrong][0]:.3g}, not 1. If several labels "
+            "can hold at once, pass likelihood='bernoulli', and for regression 'gaussian'",
+        )
+    return y / sums
+
+
+def _closeness(probs: np.ndarray) -> np.ndarray:
+    """Minus the margin between each row's two likeliest classes, averaged over its positions."""
+    if probs.shape[-1] < 2:
+        return np.zeros(len(probs))
+    second, first = np.moveaxis(np.partition(probs, -2, axis=-1)[..., -2:], -1, 0)
+    return (second - first).reshape(len(probs), -1).mean(1)

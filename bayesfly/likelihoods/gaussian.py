@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from bayesfly.common import checks, inputs
-from bayesfly.common.inputs import Shape
+from bayesfly.common import checks
+from bayesfly.common.batch import (
+    Shape,
+    clean_numbers,
+)
 from bayesfly.common.numerics import next_noise
 from bayesfly.likelihoods.base import Likelihood, moment_fields, reshaped, variance_of_draws
 from bayesfly.likelihoods.outputs import Outputs
@@ -60,7 +63,7 @@ class Gaussian(Likelihood):
         return reshaped(y, outputs)
 
     def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
-        return inputs.clean_numbers(y, dtype, "target")
+        return clean_numbers(y, dtype, "target")
 
     def _summarise(self, outputs: Outputs) -> Fields:
         belief, noise = outputs.belief, self._widened(_noises(outputs.draws.shape[2:]))[1:]

@@ -48,7 +48,6 @@ class Outputs(NamedTuple):
     Attributes:
         draws: (samples, rows, ...).
         stochastic: False if the model has no posterior, so that all draws are the same.
-        shares: For a mixture, the weight of each part. The parts' draws follow one another.
         belief: What the draws were taken from, if that is known in closed form.
         calibration: The head's correction of the draws' mean probabilities.
         last_layers_axis: If the draws have further axes, the one that the last layer writes: 1 or
@@ -57,17 +56,9 @@ class Outputs(NamedTuple):
 
     draws: np.ndarray
     stochastic: bool = True
-    shares: np.ndarray | None = None
     belief: Belief | None = None
     calibration: Calibration | None = None
     last_layers_axis: int | None = None
-
-    @property
-    def draw_weights(self) -> np.ndarray | None:
-        """The weight of each draw, or None if all count equally."""
-        if self.shares is None:
-            return None
-        return np.repeat(self.shares, len(self.draws) // len(self.shares))
 
     @property
     def novelty(self) -> np.ndarray | None:

@@ -6,7 +6,7 @@ from bayesfly.models.convert import bayesianize, to_deterministic
 from bayesfly.models.draws import draw
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.heads.base import CodeBlock, Head
 from bayesfly.models.heads.conjugate import ConjugateHead
 from bayesfly.models.heads.mean_field import MBONHead
@@ -14,6 +14,7 @@ from bayesfly.models.linear import BayesianLinear
 from bayesfly.models.mlp import BayesianMLP
 from bayesfly.models.multihead import MultiHead
 from bayesfly.models.passes import sampling
+from bayesfly.models.structure import gaussians
 
 __all__ = [
     "BayesianConv2d",

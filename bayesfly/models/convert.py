@@ -14,11 +14,12 @@ from bayesfly.common import checks
 from bayesfly.models import drawn, passes, spread
 from bayesfly.models.conv import BayesianConv2d
 from bayesfly.models.copying import copy_of
-from bayesfly.models.gaussian import GaussianParameter, Posterior, gaussians
+from bayesfly.models.gaussian import GaussianParameter, Posterior
 from bayesfly.models.kinds import USUAL, Kinds, choose, further_kinds, report
 from bayesfly.models.layer import SAMPLINGS, GaussianLayer
 from bayesfly.models.linear import SCALES, BayesianLinear
-from bayesfly.models.stack import Stack, as_stack
+from bayesfly.models.stack import Stack
+from bayesfly.models.structure import as_stack, gaussians
 
 
 def bayesianize(

@@ -7,8 +7,8 @@ from torch import nn
 from bayesfly.common import checks
 from bayesfly.models.convert import to_deterministic
 from bayesfly.models.copying import copy_of
-from bayesfly.models.gaussian import gaussians
 from bayesfly.models.heads.base import Head
+from bayesfly.models.structure import gaussians
 from bayesfly.models.training_state import training_state
 
 
@@ -32,7 +32,7 @@ def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
     heads = {
         name: part
         for name, part in model.named_modules()
-        if isinstance(part, Head) and not part.layers()
+        if isinstance(part, Head) and part._closed_form
     }
     if not heads and not any(weight.stochastic for weight in gaussians(model).values()):
         raise ValueError(

@@ -7,15 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from bayesfly.common import checks, inputs
+from bayesfly.common import checks
+from bayesfly.common.batch import (
+    BadRowError,
+    array,
+    clean_numbers,
+    column_names,
+)
 from bayesfly.models.categories import CELLS_A_CATEGORY, LOUDNESS, CategoryInputs
 from bayesfly.models.chain import Chain
 from bayesfly.models.expansion import FlyExpansion
-from bayesfly.models.gaussian import gaussians
 from bayesfly.models.heads import registry
 from bayesfly.models.heads.base import Head
 from bayesfly.models.meaning import Meaning, check_same
 from bayesfly.models.standardise import centre_and_gain
+from bayesfly.models.structure import gaussians
 from bayesfly.models.training_state import training_state
 
 WIDE = 128  # inputs, from which on they are wired as an image or an embedding, not as a table
@@ -34,8 +40,6 @@ class FlyModel(Chain):
         kenyon_cells: Width of the code.
         synaptic_degree: Inputs a cell.
         coding_level: The fraction of cells that fire.
-        compartments: Readouts of the mean-field head, with windows from N down to 30 steps,
-            weighted by their recent hits. ``model.head.weights`` shows the weights.
         weights: The wiring's weights, as in `FlyExpansion`.
         offset: Whether each cell has a random offset, as in `FlyExpansion`.
         prior: The mean-field head's prior deviation, the full head's ridge penalty, or a
@@ -66,7 +70,6 @@ class FlyModel(Chain):
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
-        compartments: int = 1,
         weights: str | None = None,
         offset: bool | None = None,
         prior: float | None = None,
@@ -96,7 +99,6 @@ class FlyModel(Chain):
             expansion,
             prior=None if prior is None else checks.positive("prior", prior),
             balanced=True if balanced else None,
-            compartments=compartments if checks.count("compartments", compartments) > 1 else None,
             delay=checks.count("delay", delay, minimum=0) or None,
         )
         super().__init__(OrderedDict(expansion=expansion, head=readout))
@@ -149,14 +151,14 @@ class FlyModel(Chain):
             raise ValueError(
                 "adapt is refused once learning has begun: it would move the old codes"
             )
-        names, rows = inputs.column_names(x), inputs.array(x, "x")
+        names, rows = column_names(x), array(x, "x")
         if rows.ndim < 2 or not len(rows) or rows[0].size != expansion.in_features:
             raise ValueError(
                 f"adapt needs rows of {expansion.in_features} features, got the shape {rows.shape}"
             )
         try:
-            rows = inputs.clean_numbers(rows.reshape(len(rows), -1), np.float64, names=names)
-        except inputs.BadRowError as error:
+            rows = clean_numbers(rows.reshape(len(rows), -1), np.float64, names=names)
+        except BadRowError as error:
             raise error.located(0) from None
         centre, gain = centre_and_gain(rows, may_share=expansion.in_features >= WIDE)
         expansion.centre.copy_(torch.from_numpy(centre))

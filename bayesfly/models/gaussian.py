@@ -1,4 +1,4 @@
-"""A tensor of independent Gaussian weights, and how to find all of them in a model."""
+"""A tensor of independent Gaussian weights."""
 
 import weakref
 from collections.abc import Iterable
@@ -118,24 +118,6 @@ class Posterior(nn.Module):
         super().__init__()
         for name, gaussian in (*zip(("weight", "bias"), usual, strict=False), *named.items()):
             setattr(self, name, gaussian)
-
-
-def gaussians(model: nn.Module) -> dict[str, GaussianParameter]:
-    """Every Gaussian parameter of ``model`` by name. Tied ones appear once.
-
-    >>> from bayesfly.models import BayesianMLP
-    >>> list(gaussians(BayesianMLP([4, 8, 2])))
-    ['0.weight', '2.weight']
-    """
-    modules = dict(model.named_modules())
-    found = {}
-    for path, module in modules.items():
-        if isinstance(module, GaussianParameter):
-            parts = path.split(".")
-            if len(parts) > 1 and isinstance(modules[".".join(parts[:-1])], Posterior):
-                del parts[-2]
-            found[".".join(parts)] = module
-    return found
 
 
 def owners(tensors: Iterable[Tensor]) -> dict[int, GaussianParameter]:

@@ -10,8 +10,9 @@ from torch.nn.utils import parametrize
 
 from bayesfly.models.conv import BayesianConv2d
 from bayesfly.models.drawn import DrawnWeights
-from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.linear import BayesianLinear
+from bayesfly.models.structure import gaussians
 
 Kind = type[nn.Module]
 Kinds = str | Kind | Iterable[str | Kind] | None

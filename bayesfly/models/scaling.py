@@ -1,8 +1,20 @@
-"""A centre and a gain for a stream's columns, which stay at 0 and 1 while they roughly suit it."""
+"""Let the package's own networks set the scale of their inputs and targets from the stream.
 
-from typing import NamedTuple
+A column's centre and gain stay at 0 and 1 while they roughly suit it.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import nn
+
+from bayesfly.common.batch import Batch, are_class_labels
+from bayesfly.likelihoods.base import Likelihood
+from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.ood.detector import OODDetector
 
 # The rows of the table. The sums are over the rows since the last check, in scaled units.
 _CENTRE, _GAIN, _COUNT, _SUM, _SQUARES, _CLIPPED_SUM, _CLIPPED_SQUARES, _CLIPS = range(8)
@@ -134,6 +146,110 @@ class RunningScale(NamedTuple):
             faint = (variance > square / 20) & (square < 0.001)
             uneven = (square > 25).any() or (mixed and faint.any())
         return bool(off_scale or aside or uneven or (mixed and 0 < spread < 0.2 * size))
+
+
+Scales = dict[str, RunningScale]  # of a network's "inputs" and "targets"
+
+
+class Scaler:
+    """Feeds a network's running scales, and puts them into its end layers.
+
+    A step that brings a check is learned under the scale that its own rows have led to.
+
+    Args:
+        ends: For "inputs" and "targets", the scales of the network that meets them, and its layer.
+        detector: It holds inputs as they are scaled.
+        closed_form: Whether the network's head learns so.
+    """
+
+    def __init__(
+        self, ends: dict[str, tuple[Scales, Any]], detector: OODDetector, closed_form: bool
+    ) -> None:
+        self._ends, self._detector, self._closed_form = ends, detector, closed_form
+        self._input_scales = ends["inputs"][0] if "inputs" in ends else {}
+        self._applied: tuple[object, np.ndarray | None] = None, None
+
+    @property
+    def applied(self) -> np.ndarray | None:
+        """The inputs' centre and gain, (2, width), unless they are left as they come."""
+        scale = self._input_scales.get("inputs")
+        if scale is None or not scale.applied:
+            return None
+        if scale.table is not self._applied[0]:
+            self._applied = scale.table, scale.affine.astype(np.float32)
+        return self._applied[1]
+
+    def scales(self) -> Scales:
+        """Those that it follows."""
+        return {name: own[name] for name, (own, _) in self._ends.items() if name in own}
+
+    def start(self, batch: Batch, likelihood: Likelihood) -> None:
+        """Before a model's first step: begin to follow, unless its weights rest on the scale."""
+        if not all(_is_fresh(layer) for _, layer in self._ends.values()):
+            return
+        targets = batch.y if likelihood._needs_standard_targets else None
+        for name, (own, layer) in self._ends.items():
+            rows = batch.x if name == "inputs" else targets
+            width = layer.in_features if name == "inputs" else layer.out_features
+            if isinstance(rows, np.ndarray) and rows.dtype.kind == "f" and rows[0].size == width:
+                own.setdefault(name, RunningScale.of(width))
+
+    def observe(self, batch: Batch, scales: Scales) -> None:
+        """Add rows to the present `scales`."""
+        labels = batch.y if are_class_labels(batch.y) else None
+        for name, scale in scales.items():
+            rows = batch.x if name == "inputs" else batch.y
+            if isinstance(rows, np.ndarray) and rows.size == len(rows) * scale.table.shape[1]:
+                self._ends[name][0][name] = scale.observed(rows, labels)
+
+    def check(self, step: Batch, scales: Scales, likelihood: Likelihood) -> None:
+        """`observe` the step that brings a check, and move each scale that is due to."""
+        self.observe(step, scales)
+        for name, scale in self.scales().items():
+            earlier, layer = scales[name], self._ends[name][1]
+            if earlier.rows_to_check <= len(step.y) and scale is not earlier:
+                moved = scale.checked(earlier.is_early, _heeds_length(layer), self._closed_form)
+                self.set(name, moved, likelihood)
+
+    def set(self, name: str, scale: RunningScale, likelihood: Likelihood) -> None:
+        own, layer = self._ends[name]
+        (old_centre, old_gain), (centre, gain) = own[name].affine, scale.affine
+        sketch = self._detector.sketch
+        own[name] = scale
+        if (centre == old_centre).all() and (gain == old_gain).all():
+            return
+        neutral = not scale.applied
+        if name == "targets":
+            gain = np.exp2(np.log2(gain).round())  # so that the noise changes units exactly
+            layer._set_scale(
+                "output_scale", None if neutral else torch.tensor(np.stack([centre, gain]))
+            )
+            likelihood._restart(gain)
+            return
+        if isinstance(layer, FlyExpansion):
+            layer.centre.copy_(torch.from_numpy(centre))
+            layer.gain.copy_(torch.from_numpy(gain))
+        else:
+            layer._set_scale("input_scale", None if neutral else torch.from_numpy(scale.affine))
+        if sketch is not None and not sketch.of_features and sketch.width == len(gain):
+            sketch.rescale(gain / old_gain, (old_centre - centre) * gain)
+
+
+def rows_to_check(scales: Scales) -> float:
+    """How many more rows bring the next check of any."""
+    return min([scale.rows_to_check for scale in scales.values()]) if scales else math.inf
+
+
+def _is_fresh(layer: nn.Module) -> bool:
+    """Whether neither `adapt` nor an optimizer has been at work."""
+    if isinstance(layer, FlyExpansion):
+        return not layer.centre.any() and bool((layer.gain == 1).all())
+    found = (m for m in layer.modules() if isinstance(m, GaussianParameter))
+    return all(g.mu.grad is None and g.sigma.min() == g.sigma.max() for g in found)
+
+
+def _heeds_length(layer: nn.Module) -> bool:
+    return not isinstance(layer, FlyExpansion) or layer.offsets is not None
 
 
 def _standardising(

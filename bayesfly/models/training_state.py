@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,8 +13,7 @@ from bayesfly.likelihoods import registry
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
 from bayesfly.models.scaling import RunningScale
-from bayesfly.ood.detector import Lesson, SketchQueue
-from bayesfly.ood.sketch import InputSketch
+from bayesfly.ood.detector import InputSketch, OODDetector
 
 _ATTRIBUTE = "_bayesfly_state"
 COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
@@ -25,14 +23,14 @@ SCALE_KEY = "_scale_of_"
 
 @dataclass(eq=False)
 class TrainingState:
-    """A model's training record.
+    """What a model keeps of its training, beside its weights.
 
     Attributes:
         steps: The clock that times forgetting and keys the noise.
         likelihood: The one under which it last learned.
         columns: The names of the features, if the model has learned from a table.
-        training: The rule, options, seed and replay with which it last learned, and their state.
-        sketch_queue: Holds `sketch`, and the rows that it has yet to take in.
+        learner: The `LearnerState` with which it last learned: the rule, options, seed and replay.
+        detector: What is familiar to it.
         scales: The running scales of its "inputs" and "targets", if it sets those by itself.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
         lock: The lock that every call on the model takes.
@@ -41,8 +39,8 @@ class TrainingState:
     steps: int = 0
     likelihood: Likelihood = field(default_factory=Categorical)
     columns: list[str] | None = None
-    training: Any = None
-    sketch_queue: SketchQueue = field(default_factory=SketchQueue)
+    learner: Any = None
+    detector: OODDetector = field(default_factory=OODDetector)
     scales: dict[str, RunningScale] = field(default_factory=dict)
     loads: int = 0
     lock: ModelLock = field(default_factory=ModelLock)
@@ -51,31 +49,12 @@ class TrainingState:
     def sketch(self) -> InputSketch | None:
         """What the model remembers of its inputs."""
         with self.lock:
-            return self.sketch_queue.current()
+            return self.detector.sketch
 
     @sketch.setter
     def sketch(self, sketch: InputSketch | None) -> None:
         with self.lock:
-            self.sketch_queue.replace(sketch)
-
-    def remember(
-        self,
-        x: np.ndarray,
-        labels: np.ndarray | None,
-        classes: int,
-        window: float,
-        probs: np.ndarray | None = None,
-        gain: np.ndarray | None = None,
-        of_features: bool = False,
-    ) -> None:
-        """`InputSketch.learn`. Rows of another kind than the earlier ones start a new sketch."""
-        self.teach(Lesson(x, labels, classes, window, probs, gain, of_features))
-
-    def teach(self, lesson: Lesson) -> None:
-        if len(lesson.x) == 1:  # it will wait, and a live source may fill the same buffers again
-            given = ((name, getattr(lesson, name)) for name in ("x", "labels", "probs", "targets"))
-            lesson = lesson._replace(**{name: a.copy() for name, a in given if a is not None})
-        self.sketch_queue.add(lesson)
+            self.detector.sketch = sketch
 
     def merge_sketch(self, other: "TrainingState") -> None:
         """Add another shard's, before its steps are added. A sketch of only a part is dropped."""

@@ -1,93 +1,301 @@
-"""Hold a live stream's rows back, so that a sketch can take many of them in one call."""
+"""The OOD detector: a sketch of the rows that a model has learned, which `ood_score` reads."""
 
-import itertools
+import math
 import weakref
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from bayesfly.ood.sketch import InputSketch
+from bayesfly.common import checks
+from bayesfly.common.batch import Shape, are_class_labels
+from bayesfly.common.moments import Moments
+from bayesfly.kernels.ood.layout import BEST, ERROR_PROB, MISS, ROWS, SEEN, UNKNOWN, VOID
+from bayesfly.likelihoods.conformal import ConformalScores
+from bayesfly.ood.clusters import Clusters, Pace
+from bayesfly.ood.ranks import Ranks
 
-_MOST_WAITING = 64
+_RANK = 16
+_WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
+_MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
+_MOST_PER_CLASS = 16  # regimes that are kept apart. A further one replaces the stalest.
+_MOST_WAITING = 64  # single rows
+_FEW_HELD_OUT = 100  # rows
+_LEAST_WINDOW = 256  # rows. A shorter memory would hold too few of them to rank against.
+# Wide rows are costly, and few to their width: a class has one cluster until its inputs change.
+_WIDE_PACE = Pace(class_rows=96, stream_rows=512, least=1 / 32, recency=2, shift=0.1)
+_NARROW_PACE = Pace(class_rows=64, stream_rows=2048, least=1 / 16, recency=2, shift=2, seeds=4)
+# A network's own features move as it learns, and only a sample of them arrives here.
+_FEATURE_PACE = Pace(class_rows=128, stream_rows=2048, least=1 / 4, recency=4, shift=0.25)
 
 
-class Lesson(NamedTuple):
-    """The arguments of `InputSketch.learn`, and whether the rows are a network's features."""
+class InputSketch:
+    """Low-rank Gaussians of the rows that a model has learned, and those rows' own measures.
 
-    x: np.ndarray
-    labels: np.ndarray | None
-    classes: int
+    Args:
+        width: Of a row.
+        labelled: Whether rows come with a class. If not, they are clustered as one class.
+        of_features: Whether the rows are a network's own features, and not its inputs.
+
+    Attributes:
+        conformal: How the model has fared on rows that it had not learned.
+        targets: The moments of any real targets.
+    """
+
+    conformal = ConformalScores()
+    targets: Moments | None = None
+
+    def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
+        self.kind = width, labelled, of_features
+        self._wide = width >= _WIDE
+        pace = _FEATURE_PACE if of_features else _WIDE_PACE if self._wide else _NARROW_PACE
+        pace = pace if self._wide else pace._replace(shift=_NARROW_PACE.shift)
+        pace = pace if labelled else pace._replace(seeds=8)
+        per_class = max(pace.seeds, 1)
+        self._pace = np.array(pace, np.float64)
+        self._clusters = Clusters(width, _RANK, per_class, shortlist=3 if self._wide else 8)
+        most = _MOST_NUMBERS // ((1 + _RANK) * width)
+        self._most_classes = max(1, min(_MOST_CLASSES, most // max(per_class, 3)))
+        self._ones = np.ones(width, np.float32)
+        self._ranks: Ranks | None = None
+
+    @property
+    def width(self) -> int:
+        return self.kind[0]
+
+    @property
+    def of_features(self) -> bool:
+        return self.kind[2]
+
+    def learn(
+        self,
+        x: np.ndarray,
+        labels: np.ndarray | None,
+        classes: int,
+        window: float,
+        probs: np.ndarray | None = None,
+        gain: np.ndarray | None = None,
+        targets: np.ndarray | None = None,
+        errors: np.ndarray | None = None,
+    ) -> None:
+        """Take in clean float32 rows, (n, width).
+
+        Args:
+            labels: Their classes as int64, which are fewer than ``classes``.
+            window: The memory window, in rows.
+            probs: What the model predicted for them before it learned them.
+            gain: A factor for each feature.
+            targets: Their real targets, (n, outputs).
+            errors: The model's errors on those before it learned them, in deviations.
+        """
+        self._clusters.make_room(min(classes, self._most_classes))
+        if labels is not None and probs is not None:
+            self.conformal = self.conformal.extended(probs[np.arange(len(labels)), labels])
+        if errors is not None:
+            self.conformal = self.conformal.extended(errors.ravel())
+        gain, window = self._gain(gain), max(window, _LEAST_WINDOW)
+        if targets is not None:
+            if self.targets is None or self.targets.sums.shape[1] != targets.shape[1]:
+                self.targets = Moments.of(targets.shape[1])
+            self.targets = self.targets.extended(targets, window)
+        clusters = self._clusters
+        room = _MOST_NUMBERS * clusters.per_class // clusters.vectors.size
+        clusters.learn(x, labels, probs, gain, window, self._pace, min(room, _MOST_PER_CLASS))
+        if clusters.stats[:, SEEN].max() > clusters.clock[ROWS] - len(x):  # a row was sampled
+            self._ranks = None
+
+    def measure(self, x: np.ndarray, gain: np.ndarray | None = None) -> np.ndarray:
+        """What `ranks` needs to know of these rows."""
+        return self._clusters.measure(x, self._gain(gain))
+
+    def ranks(self) -> Ranks:
+        """The stream's own measures as they are now, which later rows leave alone."""
+        if self._ranks is None:
+            self._ranks = Ranks(self._clusters, self._wide)
+        return self._ranks
+
+    def rank_against(self, measures: np.ndarray, labels: np.ndarray, probs: np.ndarray) -> None:
+        """Put held-out rows' measures in the place of the earlier ones of their classes.
+
+        A cluster's measures stand for its mass. So those of a class, in the present regime or in
+        the earlier ones, are dealt to its clusters there by mass, and all count about the same.
+        """
+        clusters, best, entries = self._clusters, measures[:, BEST].astype(int), measures.copy()
+        entries[:, ERROR_PROB] = 1 - probs.max(1)
+        entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
+        present, masses = self.ranks().present, clusters.masses
+        # Too few to rank against alone, so the first pass's distances stay, without its doubts.
+        keeps = len(measures) < _FEW_HELD_OUT and not self.kind[2]
+        groups = 2 * (np.arange(len(masses)) // clusters.per_class) + present
+        of_rows = 2 * (labels % len(clusters.drift)) + present[best]
+        for group in np.intersect1d(of_rows, groups[masses > 0]):
+            rows, homes = entries[of_rows == group], np.flatnonzero(groups == group)
+            ends = np.rint(len(rows) * masses[homes].cumsum() / masses[homes].sum()).astype(int)
+            for c, dealt in zip(homes, np.split(rows, ends[:-1]), strict=True):
+                earlier = clusters.history[c].copy()
+                earlier[:, ERROR_PROB] = UNKNOWN
+                own = np.concatenate([dealt, earlier if keeps else np.full_like(earlier, VOID)])
+                clusters.history[c] = own[: len(earlier)]
+        self._ranks = None
+
+    def rescale(self, factor: np.ndarray, shift: np.ndarray) -> None:
+        self._clusters.rescale(factor, shift)
+        self._ranks = None
+
+    def merge(self, other: Self) -> None:
+        self._clusters.merge(other._clusters)
+        # Each shard's errors are those of a model that knew less.
+        self.conformal, self.targets = ConformalScores(), self.targets or other.targets
+        self._ranks = None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        kind = np.array([*self.kind, self._clusters.per_class], np.float64)
+        found = {"kind": kind, **self._clusters.arrays()}
+        found |= {} if self.targets is None else {"targets": self.targets.sums}
+        return found | {"conformal": np.hstack(self.conformal, dtype=np.float64)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history"}:
+            raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
+        _, labelled, of_features, *per_class = arrays["kind"].tolist()
+        sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
+        if not per_class:  # stored when their number was fixed
+            per_class = [8 if not labelled else 1 if of_features else 3 if sketch._wide else 4]
+        sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class[0]))
+        sketch._clusters.restore(arrays)
+        *hits, seen, power, since = arrays.get("conformal", [0, 1, 0])
+        sketch.conformal = ConformalScores(np.array(hits, "f4"), int(seen), power, int(since))
+        if "targets" in arrays:
+            sketch.targets = Moments(np.array(arrays["targets"]).reshape(5, -1))
+        return sketch
+
+    def _gain(self, gain: np.ndarray | None) -> np.ndarray:
+        return self._ones if gain is None else gain
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copies, since joblib may have mapped the arrays read-only.
+        vars(self).update(
+            state, _ranks=None, _ones=np.array(state["_ones"]), _pace=np.array(state["_pace"])
+        )
+
+
+class Source(NamedTuple):
+    """Where the detector's rows come from.
+
+    Attributes:
+        outputs: The shape of the model's output for one row.
+        window: The memory window, in the rows that reach the detector.
+        gain: A factor for each feature.
+        of_features: Whether the rows are a network's own features, and not its inputs.
+    """
+
+    outputs: Shape
     window: float
-    probs: np.ndarray | None
     gain: np.ndarray | None
     of_features: bool
-    targets: np.ndarray | None = None
-    errors: np.ndarray | None = None
 
 
-class Visitor(Protocol):
-    def visit(self, sketch: InputSketch | None) -> None: ...
+class Reader(Protocol):
+    def read(self, sketch: InputSketch | None) -> None: ...
 
 
-class SketchQueue:
-    """No reader can tell that rows have waited, since a sketch is the same however they are cut."""
+class OODDetector:
+    """Holds a model's sketch. Callers hold the model's lock.
+
+    A live stream's single rows wait, so that the sketch can take many in one call. No reader can
+    tell, since a sketch is the same however its rows are cut.
+    """
 
     def __init__(self) -> None:
         self._sketch: InputSketch | None = None
-        self._waiting: list[Lesson] = []
-        self._visitors: list[tuple[int, weakref.ref[Visitor]]] = []
+        self._source: Source | None = None  # of all rows that wait
+        self._form: object = None
+        self._waiting: list[tuple[Any, ...]] = []
+        self._readers: list[tuple[int, weakref.ref[Reader]]] = []
 
-    def current(self) -> InputSketch | None:
-        """The sketch, after all that has been waiting."""
-        waiting, visitors, done = self._waiting, self._visitors, 0
-        self._waiting, self._visitors = [], []
-        for place, reference in visitors:
-            if (visitor := reference()) is not None:
-                self._learn(waiting[done:place])
-                visitor.visit(self._sketch)
-                done = place
-        self._learn(waiting[done:])
+    @property
+    def sketch(self) -> InputSketch | None:
+        """None before the first row."""
+        self.flush()
         return self._sketch
 
-    def replace(self, sketch: InputSketch | None) -> None:
-        self.current()
+    @sketch.setter
+    def sketch(self, sketch: InputSketch | None) -> None:
+        self.flush()
         self._sketch = sketch
 
-    def add(self, lesson: Lesson) -> None:
-        """Its arrays have to stay as they are until `current`, which a block gets at once."""
-        self._waiting.append(lesson)
-        if len(lesson.x) > 1 or len(self._waiting) == _MOST_WAITING:
-            self.current()
+    def learn(
+        self,
+        source: Source,
+        x: np.ndarray,
+        y: np.ndarray,
+        probs: np.ndarray | None,
+        errors: np.ndarray | None = None,
+    ) -> None:
+        """Take rows that the model has learned. Those past the length of ``x`` are left out.
 
-    def show(self, visitor: Visitor) -> None:
+        ``probs`` and ``errors`` are those of `InputSketch.learn`, or start with NaN if unknown.
+        If there is one row, ``x`` and they must not be written to again.
+        """
+        if len(y) > len(x):
+            y, probs, errors = (a if a is None else a[: len(x)] for a in (y, probs, errors))  # type: ignore[assignment]
+        if probs is not None and y.ndim > 1:
+            y = y.argmax(1)
+        probs = None if probs is None or math.isnan(probs[0, 0]) else probs
+        errors = None if errors is None or math.isnan(errors[0, 0]) else errors
+        form = (
+            source[:2],
+            id(source.gain),
+            source[3],
+            x.shape[1],
+            y.shape[1:],
+            y.dtype,
+            probs is None,
+            errors is None,
+        )
+        if form != self._form:
+            self.flush()
+            self._source, self._form = source, form
+        self._waiting.append((x, y.copy(), probs, errors))
+        if len(x) > 1 or len(self._waiting) == _MOST_WAITING:
+            self.flush()
+
+    def show(self, reader: Reader) -> None:
         """Show it the sketch as of this moment, unless it is dropped before that is worked out."""
-        self._visitors.append((len(self._waiting), weakref.ref(visitor)))
-        if len(self._visitors) > _MOST_WAITING:
-            self.current()
+        self._readers.append((len(self._waiting), weakref.ref(reader)))
+        if len(self._readers) > _MOST_WAITING:
+            self.flush()
 
-    def _learn(self, lessons: list[Lesson]) -> None:
-        for _, alike in itertools.groupby(lessons, _form):
-            first, *others = alike
-            columns = zip(*map(_arrays, [first, *others]), strict=True)
-            x, labels, probs, *real = (
-                np.concatenate(parts) if others and parts[0] is not None else parts[0]
-                for parts in columns
-            )
-            kind = x.shape[1], labels is not None, first.of_features
-            if self._sketch is None or self._sketch.kind != kind:  # other rows start a new one
-                self._sketch = InputSketch(*kind)
-            self._sketch.learn(x, labels, first.classes, first.window, probs, first.gain, *real)
+    def flush(self) -> None:
+        """Let the sketch take the rows that wait, and the readers see it in between."""
+        waiting, readers, done = self._waiting, self._readers, 0
+        self._waiting, self._readers = [], []
+        for place, reference in readers:
+            if (reader := reference()) is not None:
+                self._learn(waiting[done:place])
+                reader.read(self._sketch)
+                done = place
+        self._learn(waiting[done:])
+
+    def _learn(self, parts: list[tuple[Any, ...]]) -> None:
+        if not parts or self._source is None or not parts[0][0].shape[1]:
+            return
+        x, y, probs, errors = (
+            np.concatenate(column) if len(parts) > 1 and column[0] is not None else column[0]
+            for column in zip(*parts, strict=True)
+        )
+        outputs, window, gain, of_features = self._source
+        labels, classes, targets = None, 1, None
+        if are_class_labels(y):
+            labels, classes = y, outputs[0]
+        elif y.dtype.kind == "f":  # a target at each pixel or token counts by the row's mean
+            targets = y.reshape(len(y), -1)
+            targets = targets.mean(1, keepdims=True) if len(outputs) > 1 else targets
+        kind = x.shape[1], labels is not None, of_features
+        if self._sketch is None or self._sketch.kind != kind:  # other rows start a new one
+            self._sketch = InputSketch(*kind)
+        self._sketch.learn(x, labels, classes, window, probs, gain, targets, errors)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.current()
-        return vars(self)
-
-
-def _arrays(lesson: Lesson) -> tuple[Any, ...]:
-    return lesson.x, lesson.labels, lesson.probs, lesson.targets, lesson.errors
-
-
-def _form(lesson: Lesson) -> tuple[object, ...]:
-    x, labels, classes, window, probs, gain, of_features, targets, errors = lesson
-    given = labels is None, probs is None, targets is None or targets.shape[1], errors is None
-    return x.shape[1], given, classes, window, id(gain), of_features
+        return vars(OODDetector()) | {"_sketch": self.sketch}

@@ -15,8 +15,9 @@ from bayesfly.common import checks
 from bayesfly.common.batch import Batch
 from bayesfly.common.lock import ModelLock
 from bayesfly.inference.checkpoint import container, subclasses
-from bayesfly.inference.prepared.predict import SAMPLES
+from bayesfly.inference.prediction import SAMPLES
 from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.tables import feeding, stored
@@ -53,9 +54,6 @@ class FlyEstimator(BaseEstimator, ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         KINDS.setdefault(cls._stored_as, cls)
-
-    @abstractmethod
-    def partial_fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self: ...
 
     def _refit(self, learn: Callable[[Self], object]) -> Self:
         """Have a fresh estimator learn, and take over what it knows. A refusal loses nothing."""
@@ -104,17 +102,13 @@ class FlyEstimator(BaseEstimator, ABC):
     def compartment_weights_(self) -> dict[float, float]:
         """For each of the head's memory windows, how far it is trusted at present."""
         with self._lock:
-            head, window = self._fitted().pipeline.model.head, self.learner_.rule.window
-            shares: dict[float, float] = {}
-            for length, share in zip(head.windows(window), head.weights.tolist(), strict=True):
-                shares[length] = shares.get(length, 0) + share
-            return shares
+            return self._fitted().pipeline.head._window_weights(self.learner_.rule.window)
 
     @property
     def learner_(self) -> Learner:
         with self._lock:
             stream = self._fitted()
-            stream.catch_up()
+            stream.pipeline.share_target_scale()
             stream.pipeline.model._meaning = stream.pipeline.encoder.meaning(list(stream.numbers))
             return stream.pipeline.learner
 
@@ -144,11 +138,15 @@ class FlyEstimator(BaseEstimator, ABC):
             self.extra_ = extra
 
     @classmethod
-    def restore(cls, learner: Learner, own: dict[str, Any], tensors: dict[str, Any]) -> Self:
+    def _restore(
+        cls, model: Any, state: LearnerState, own: dict[str, Any], tensors: dict[str, Any]
+    ) -> Self:
         new = cls(**own["parameters"])
         parameters = new.get_params(deep=False)
-        new._stream = stored.restore(learner, own, tensors, parameters, cls._regression, new._lock)
-        new.extra_ = learner.extra
+        new._stream = stored.restore(
+            model, state, own, tensors, parameters, cls._regression, new._lock
+        )
+        new.extra_ = state.extra
         return new
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -169,7 +167,7 @@ class FlyEstimator(BaseEstimator, ABC):
         with self._lock:
             state = dict(super().__getstate__())
             if self._stream is not None:
-                self._stream.catch_up()
+                self._stream.pipeline.share_target_scale()
             return state | {"_stream": copy.deepcopy(self._stream)} if self._stream else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -207,7 +205,7 @@ class FlyEstimator(BaseEstimator, ABC):
         sample_weight: Any,
         whole: bool,
     ) -> None:
-        """Learn a call's rows, a block a turn. ``whole`` says that they are all, as in `fit`."""
+        """Learn a call's rows, a block at a time. ``whole`` says that they are all, as in `fit`."""
         if rows.length != (length := targets.length):
             raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
         weights = feeding.clean_weights(sample_weight, length)
@@ -242,18 +240,18 @@ class FlyEstimator(BaseEstimator, ABC):
                 more = next(feed, False)
         stream.warn_of_ambiguous_text()
 
-    def _learn_quickly(self, stream: Stream, x: Any, target: float, weight: Any) -> list[float]:
-        """Learn a dict the quick way, and return the answer from before; or else nothing."""
+    def _learn_one(self, stream: Stream, x: Any, target: float, weight: Any) -> float | None:
+        """Learn a plain dict, and say whether it was predicted. None if it needs a closer look."""
         if weight is None:
             weight = 1.0
         elif not isinstance(weight, float | int) or not WEIGHTS[0] <= weight <= WEIGHTS[1]:
-            return []
+            return None
         if not stream.checked:
             self._follow_parameters(stream)
-        if (one_row := stream.quickly(x, True)) is None:
-            return []
-        answer, stream.drifted = one_row.learn(target, weight)
-        return answer
+        pipeline, alarms = stream.pipeline, stream.pipeline.alarms
+        hit = pipeline.learn_one(x, target, weight)
+        stream.drifted = pipeline.alarms > alarms
+        return hit
 
     def _follow_parameters(self, stream: Stream) -> None:
         stream.checked = True
@@ -275,10 +273,10 @@ class FlyEstimator(BaseEstimator, ABC):
         )
 
     def _each_block(self, X: Any, function: Callable[[ParsedRows], np.ndarray]) -> np.ndarray:
-        """All in one turn, so that all answers come from the same state."""
+        """All under the lock, so that all answers come from the same state."""
         with self._lock:
             stream = self._fitted()
-            stream.catch_up()
+            stream.pipeline.share_target_scale()
             blocks, layout = (
                 stream.pipeline.encoder.blocks(X, type(self).__name__),
                 stream.columns.layout,
@@ -292,9 +290,7 @@ class FlyEstimator(BaseEstimator, ABC):
         """Probabilities in the order of the classes' numbers, or targets, (rows, outputs)."""
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
-        if (one_row := stream.quickly(x, False)) is not None:
-            return one_row.answer()
-        return self._means([as_dict(x)])[0].tolist()
+        return stream.pipeline.predict_one(x) or self._means([as_dict(x)])[0].tolist()
 
 
 def as_dict(x: Any) -> Mapping[Any, Any]:

@@ -59,7 +59,6 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         kenyon_cells: int | None = None,
         synaptic_degree: int | None = None,
         coding_level: float | None = None,
-        compartments: int = 1,
         weights: str | None = None,
         offset: bool | None = None,
         prior: float | None = None,
@@ -74,7 +73,6 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         self.kenyon_cells = kenyon_cells
         self.synaptic_degree = synaptic_degree
         self.coding_level = coding_level
-        self.compartments = compartments
         self.weights = weights
         self.offset = offset
         self.prior = prior
@@ -124,12 +122,15 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
         """Learn from one dict and its label."""
         with self._lock:
             stream = self._stream
-            number = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
-            if stream and number is not None and number < stream.pipeline.head.out_features:
-                probs = self._learn_quickly(stream, x, number, sample_weight)
-                if probs:
-                    stream.hits += probs.index(max(probs)) == number
-                    return
+            number: Any = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
+            known = stream and number is not None and number < stream.pipeline.head.out_features
+            if (
+                stream
+                and known
+                and (hit := self._learn_one(stream, x, number, sample_weight)) is not None
+            ):
+                stream.hits += hit
+                return
             self.partial_fit([as_dict(x)], np.fromiter([y], object), sample_weight=sample_weight)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 from bayesfly.tables import arranging
 from bayesfly.tables.columns.layout import Layout, ParsedRows, stack
 from bayesfly.tables.columns.reader import Input
@@ -50,7 +50,7 @@ def arranged(
     chosen, stands_for = arranging.without_copies(events, y)
     if len(chosen) < len(y):
         merged = np.bincount(stands_for, weights)[chosen] * len(chosen) / len(y)
-        if pipeline.model.head.layers():  # which takes no weights
+        if not pipeline.head._closed_form:  # which takes no weights
             merged = (merged > 0).astype(float)
         weights = np.zeros(len(y))
         weights[chosen] = merged
@@ -109,7 +109,6 @@ def _learn(
 ) -> None:
     """Grow the head just before each new class's first row, or batch of labels."""
     pipeline = stream.pipeline
-    stream.catch_up()
     if y.ndim > 1:
         pipeline.learn(layout, events, y, weights, together)
         return

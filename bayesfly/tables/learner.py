@@ -15,10 +15,11 @@ class TableLearner(Learner):
     """It predicts from raw tables too, through its estimator's encoder."""
 
     encoder: TableEncoder
+    _sets_scale = False
 
     def predict(self, x: Any, *arguments: Any, **options: Any) -> Prediction:
         """An array counts as standardised already, unless the table has categories."""
-        with self.trainer.lock:
+        with self._training.lock:
             standardised = isinstance(x, np.ndarray | Tensor) and not self.encoder.vocabulary
             if not standardised and not isinstance(x, Batch):
                 x = self.encoder.transform(x)

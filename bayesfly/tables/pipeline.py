@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.batch import BadRowError, Batch, Categories
 from bayesfly.common.lock import ModelLock
+from bayesfly.inference.prediction import SAMPLES
+from bayesfly.inference.training.trainer import OVERFLOW
 from bayesfly.kernels.tables import scale
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.fly import FlyModel
@@ -18,7 +20,7 @@ from bayesfly.tables.drift import DriftDetector
 from bayesfly.tables.encoding.encoder import TableEncoder
 from bayesfly.tables.encoding.vocabulary import UNKNOWN
 from bayesfly.tables.learner import TableLearner
-from bayesfly.tables.warm_up import Held, WarmUp
+from bayesfly.tables.warm_up import WarmUp
 
 _MOST_WARM_UP = 2**20
 _NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
@@ -54,7 +56,7 @@ class Pipeline:
     """Callers hold ``lock``.
 
     A head that follows drift scales its own targets, and sounds its own alarm. The others need
-    their inputs to keep their meaning, so a `WarmUp` fixes the scales, and a `Watch` listens.
+    their inputs to keep their meaning, so a `WarmUp` fixes the scales. They get a `DriftDetector`.
 
     Attributes:
         total_weight: The sum of the sample weights of all rows.
@@ -70,14 +72,14 @@ class Pipeline:
         self.encoder = TableEncoder(columns, most, head._follows_drift, outputs)
         self.adopt(learner, lock)
         self.warm_up = None if head._follows_drift else WarmUp()
-        self.watch = None if head._follows_drift else DriftDetector()
+        self.drift = None if head._follows_drift else DriftDetector()
 
     def adopt(self, learner: TableLearner, lock: ModelLock) -> None:
-        """The model takes the estimator's lock, and leaves the scale to it."""
+        """The model takes the estimator's lock."""
         self.learner, self.model, self.lock = learner, cast(FlyModel, learner.model), lock
         learner.encoder = self.encoder
-        self.head = self.model.head
-        training_state(self.model).lock, learner.trainer.scale.watching = lock, False
+        self.head, self.expansion = self.model.head, self.model.expansion
+        training_state(self.model).lock = lock
 
     @property
     def seen(self) -> int:
@@ -86,11 +88,11 @@ class Pipeline:
     @property
     def alarms(self) -> int:
         """How often the drift alarm has sounded."""
-        listener: Any = self.watch or self.model.head
-        return int(listener.alarms)
+        detector: Any = self.drift or self.model.head
+        return int(detector.alarms)
 
     def check_weights(self, weights: np.ndarray) -> None:
-        if self.model.head.layers() and (weights[weights > 0] != 1).any():
+        if not self.head._closed_form and (weights[weights > 0] != 1).any():
             raise ValueError("the mean-field head takes no sample_weight other than 0 and 1")
 
     def fits(self, outputs: int, inputs: int = MOST_COLUMNS, categories: int = _MOST_UNITS) -> bool:
@@ -126,13 +128,33 @@ class Pipeline:
             batch = self._encode(events.rows(slice(done, done + size)), whole=together)
             part = slice(done, done := done + len(batch.x))
             batch = batch._replace(y=y[part], weight=self._relative(weights[part]))
-            hits.append(self._take(batch, together))
+            self._grow(batch.x.shape[1])
+            hits.append(self._take(_unweighted(batch), together))
             if self.warm_up is not None:
-                self.warm_up.hold(events.numbers[part], batch)
+                self.warm_up.hold(batch._replace(x=events.numbers[part]))
                 if len(batch.x) == size:
-                    self._rescale(self.warm_up.rows(layout.numbers))
+                    self._rescale(self.warm_up.rows(layout))
             self.add_inputs()
         return np.concatenate(hits)
+
+    def learn_one(self, x: Any, y: float, weight: float) -> float | None:
+        """`learn` for a dict and a known class's number or one target. None if it needs `learn`."""
+        encoder = self.encoder
+        if self.warm_up is not None or not (weight == 1 or self.head._closed_form):
+            return None
+        if (batch := encoder.encode_one(x, True)) is None:
+            return None
+        self.total_weight += weight
+        if encoder.follows:
+            weight = weight * (encoder.rows + 1) / self.total_weight
+        if y < 0:
+            encoder.targets.floor[0] = -np.inf
+        target = np.array(((y,),) if self.config.regression else (y,))
+        weights = None if weight == 1 else np.array((weight,), float)
+        hit = self._take(Batch(batch.x, target, weights, batch.categories), False).item()
+        if encoder.scales_are_due:
+            self.add_inputs()
+        return hit
 
     def add_inputs(self) -> None:
         """Add the scales that are due, and give the model an input for each."""
@@ -151,7 +173,18 @@ class Pipeline:
 
     def predict(self, events: ParsedRows, samples: int, scored: bool) -> Prediction:
         batch, learner = self.encoder.encode(events), self.learner
-        return learner.trainer.predict(batch, samples, learner.seed, None, scored)
+        return learner._predict(batch, samples, learner.seed, None, scored)
+
+    def predict_one(self, x: Any) -> list[float] | None:
+        """A dict's probabilities, or its targets before their floor. None if it needs `predict`."""
+        if (batch := self.encoder.encode_one(x, False)) is None:
+            return None
+        if (means := self.head._predict_one(batch, self.expansion)) is not None:
+            return means
+        found = self.learner._predict(batch, SAMPLES, self.learner.seed, None, False)
+        if self.config.regression:
+            return self.encoder.targets.restored(found.mean.ravel()).tolist()
+        return found.probs[0].tolist()
 
     def ood_score(self, events: ParsedRows) -> np.ndarray:
         """A category that was never seen is as unfamiliar as new ones have been rare."""
@@ -187,49 +220,56 @@ class Pipeline:
         return weights * (self.seen + 1 + np.arange(len(weights))) / totals
 
     def _take(self, batch: Batch, together: bool) -> np.ndarray:
-        assert batch.y is not None
-        kept = np.ones(len(batch.x), bool)
-        if self.config.regression and not self.encoder.follows:
-            kept = self.encoder.targets.observe(batch.y, self.seen)
+        encoder, kept = self.encoder, None
+        if self.config.regression and not encoder.follows:
+            kept = encoder.targets.observe(batch.y, encoder.rows)
+            batch = self._standardised(batch)
         hits = self._teach(batch, kept, together)
-        if self.watch is not None:
-            self.watch.listen(batch._replace(y=self._targets(batch.y)))
-        self.encoder.rows += len(batch.x)
+        if self.drift is not None:
+            self.drift.update(batch)
+        encoder.rows += len(batch.x)
         return hits
 
-    def _teach(self, batch: Batch, kept: np.ndarray, together: bool) -> np.ndarray:
-        assert batch.y is not None and batch.weight is not None
-        self._grow(batch.x.shape[1])
-        weight = None if (batch.weight == 1).all() else batch.weight
-        batch, hits = batch._replace(y=self._targets(batch.y), weight=weight), np.zeros(len(kept))
-        if kept.any():
-            batch = batch if kept.all() else batch.rows(kept)
-            hits[kept] = self.learner.trainer.learn_batch(batch, together, clean=True)
-        return hits
+    def _teach(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
+        """Hand the learner the rows that are ``kept``, by default all. They are clean already."""
+        if kept is not None and not kept.all():
+            hits = np.zeros(len(kept))
+            if kept.any():
+                hits[kept] = self._teach(batch.rows(kept), None, together)
+            return hits
+        binding = self.learner._bind()
+        steps = self.learner._learn(
+            binding, binding.model.with_categories(batch), 1, together=together
+        )
+        if steps.done < len(batch.y):
+            raise BadRowError(steps.done, OVERFLOW).located(0)
+        return steps.scores[:, 1]
 
-    def _targets(self, y: np.ndarray) -> np.ndarray:
-        if not self.config.regression:
-            return y
-        found = self.encoder.targets.standardised(y)
-        return (
-            found.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
-            if self.model.head.layers()
-            else found
+    def _standardised(self, batch: Batch) -> Batch:
+        y = self.encoder.targets.standardised(batch.y)
+        return batch._replace(
+            y=y if self.head._closed_form else y.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
         )
 
     def _grow(self, numbers: int) -> None:
         self.model._make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
 
-    def _rescale(self, held: Held) -> None:
+    def _rescale(self, held: Batch) -> None:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""
-        encoder, kept = self.encoder, np.ones(len(held.y), bool)
+        encoder, kept = self.encoder, None
         learner = self.config.build(encoder.width, self.model.n_classes)
         learner.extra = self.learner.extra
         scale.refix(encoder.scales)
         if self.config.regression:
             kept = encoder.targets.fit(held.y)
+            held = self._standardised(held)
         self.adopt(learner, self.lock)
-        categories = Categories(held.cells, held.amounts, encoder.columns.layout.slots)
-        self._teach(Batch(encoder.numbers(held.x), held.y, held.weights, categories), kept, False)
+        self._grow(encoder.width)
+        self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:
             self.warm_up = None
+
+
+def _unweighted(batch: Batch) -> Batch:
+    """Without its weights if all are 1."""
+    return batch._replace(weight=None) if np.all(batch.weight == 1) else batch

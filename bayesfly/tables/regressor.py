@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.tables.base import FlyEstimator, as_dict
 from bayesfly.tables.columns import values
@@ -119,7 +119,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
                 plain
                 and stream
                 and stream.flat
-                and self._learn_quickly(stream, x, float(y), sample_weight)
+                and self._learn_one(stream, x, float(y), sample_weight) is not None
             ):
                 return
             self.partial_fit([as_dict(x)], [y], sample_weight=sample_weight)

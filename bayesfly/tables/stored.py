@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.lock import ModelLock
 from bayesfly.inference.checkpoint import architecture, snapshot
-from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.state import LearnerState
 from bayesfly.kernels import records
 from bayesfly.kernels.tables import scale
 from bayesfly.models.categories import CategoryInputs
@@ -17,7 +18,7 @@ from bayesfly.tables.encoding.vocabulary import Vocabulary
 from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.pipeline import Config, Pipeline
 from bayesfly.tables.stream import Parameters, Stream
-from bayesfly.tables.warm_up import Held, WarmUp
+from bayesfly.tables.warm_up import WarmUp
 
 Arrays = dict[str, np.ndarray]
 
@@ -26,9 +27,9 @@ def take(
     stream: Stream, extra: Any, kind: str, present: Parameters
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     pipeline = stream.pipeline
-    stream.catch_up()
-    pipeline.learner.trainer.engines()  # the rule's state follows a model that has grown
-    contents, tensors = snapshot.take(pipeline.learner.trainer.state, extra)
+    pipeline.share_target_scale()
+    pipeline.learner._bind()  # the rule's state follows a model that has grown
+    contents, tensors = snapshot.take(pipeline.model, pipeline.learner._state, extra)
     stream.change(present)
     parameters: dict[str, Any] = dict(stream.parameters)
     parameters["categorical"] = sorted(stream.columns.coded) or None
@@ -50,7 +51,8 @@ def take(
 
 
 def restore(
-    learner: Learner,
+    model: torch.nn.Module,
+    state: LearnerState,
     own: dict[str, Any],
     tensors: dict[str, torch.Tensor],
     parameters: Parameters,
@@ -61,7 +63,7 @@ def restore(
     arrays = {name.removeprefix("estimator/"): tensors[name].numpy() for name in mine}
     seed, seen, announced, hits = own["counters"]
     config, columns = Config.of(parameters, regression, seed), Columns.restore(own["input"])
-    pipeline = Pipeline(config, columns, TableLearner.from_state(learner.trainer.state), lock)
+    pipeline = Pipeline(config, columns, TableLearner._from_state(model, state), lock)
     pipeline.encoder.rows = seen
     _restore_arrays(pipeline, arrays)
     new = Stream(pipeline, parameters)
@@ -80,10 +82,12 @@ def _arrays_of(pipeline: Pipeline) -> Arrays:
         found |= {"number_inputs": inputs.numbers, "cell_inputs": inputs.units}
         found["loudness"] = np.array([inputs.loudness])
     if pipeline.warm_up is not None:
-        held = pipeline.warm_up.rows(encoder.columns.layout.numbers)
-        found |= {f"held_{name}": part for name, part in held._asdict().items()}
-    if (watch := pipeline.watch) is not None:
-        found |= {"buckets": watch.buckets, "alarm": records.as_numbers(watch.alarm)}
+        held = pipeline.warm_up.rows(encoder.columns.layout)
+        assert held.categories is not None and held.weight is not None
+        found |= {"held_x": held.x, "held_y": held.y, "held_weights": held.weight}
+        found |= {"held_cells": held.categories.units, "held_amounts": held.categories.amounts}
+    if (drift := pipeline.drift) is not None:
+        found |= {"buckets": drift.buckets, "alarm": records.as_numbers(drift.alarm)}
     return found
 
 
@@ -102,9 +106,12 @@ def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
         model.expansion._category_inputs = CategoryInputs(*parts)
     pipeline.warm_up = None
     if "held_x" in arrays:
-        pipeline.warm_up = WarmUp(Held(*(arrays[f"held_{name}"] for name in Held._fields)))
-    if (watch := pipeline.watch) is not None and "buckets" in arrays:
-        watch.buckets[:], records.as_numbers(watch.alarm)[:] = arrays["buckets"], arrays["alarm"]
+        held = Categories(arrays["held_cells"], arrays["held_amounts"], 0)
+        pipeline.warm_up = WarmUp(
+            Batch(arrays["held_x"], arrays["held_y"], arrays["held_weights"], held)
+        )
+    if (drift := pipeline.drift) is not None and "buckets" in arrays:
+        drift.buckets[:], records.as_numbers(drift.alarm)[:] = arrays["buckets"], arrays["alarm"]
 
     # The kernels index by these without a check.
     sources, sizes = encoder.scales["source"], encoder.scales["size"]

@@ -11,7 +11,6 @@ from bayesfly.common.lock import ModelLock
 from bayesfly.tables.columns import fields
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.tables import Blocks
-from bayesfly.tables.one_row import OneRow
 from bayesfly.tables.pipeline import Config, Pipeline
 
 _FIXED_AT_THE_START = ("random_state", "categorical", "delay")
@@ -38,7 +37,6 @@ class Stream:
         self.announced, self.hits = 1, 0.0
         self.flat, self.drifted = True, False
         self.checked = False
-        self._one_row: OneRow | None = None
         self._warned: set[str] = set()
 
     @property
@@ -78,22 +76,6 @@ class Stream:
             pipeline.config, self.parameters = config, self.parameters | possible
         return [name for name in changed if name not in possible]
 
-    def quickly(self, x: Any, learning: bool) -> OneRow | None:
-        """The dict laid out for the adaptive head's kernels, if it and the head allow that."""
-        one_row = self._one_row
-        if one_row is None or not one_row.is_current():
-            if not self.pipeline.encoder.follows:
-                return None
-            self.catch_up()
-            one_row = self._one_row = OneRow(self.pipeline)
-        return one_row if one_row.read(x, learning) else None
-
-    def catch_up(self) -> None:
-        """Do what has been put off, before the learner is used or the model grows."""
-        if self._one_row is not None:
-            self._one_row.catch_up()
-        self.pipeline.share_target_scale()
-
     def warn_of_ambiguous_text(self) -> None:
         layout = self.columns.layout
         new = {c.name for c in layout.columns if c.reading == fields.AMBIGUOUS} - self._warned
@@ -107,4 +89,4 @@ class Stream:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_one_row": None, "checked": False}
+        return vars(self) | {"checked": False}

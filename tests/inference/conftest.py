@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 import torch
 
-from bayesfly.inference.engines.autograd import AutogradEngine
+from bayesfly.inference import step_seed
+from bayesfly.inference.backends.autograd import AutogradBackend
 from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.memory import padded
 from bayesfly.kernels.network import maths
-from bayesfly.kernels.network.layout import padded
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +28,7 @@ def fused_noise():
 
 @pytest.fixture
 def shared_noise(monkeypatch, fused_noise):
-    """Make the autograd engine draw the fused engine's noise. Returns that noise, by layer."""
+    """Make the autograd backend draw the compiled one's noise. Returns that noise, by layer."""
 
     def by_layer(seed, step, batch, samples, widths):
         sizes = [batch * samples * padded(width) for width in widths]
@@ -36,12 +37,13 @@ def shared_noise(monkeypatch, fused_noise):
         return [part[..., :width] for part, width in zip(shaped, widths, strict=True)]
 
     def noise(self, mean):
-        widths = [layer.module.out_features for layer in self.binding.stack.layers]
-        if not getattr(self, "waiting", None):
+        widths = [layer.module.out_features for layer in self.binding.model.structure.stack.layers]
+        if not getattr(self, "waiting", None):  # the backend has just keyed torch on the step
+            step = torch.initial_seed() - step_seed(self.binding.seed, 0)
             self.waiting = by_layer(
-                self.seed, self.binding.record.steps, mean.shape[-2], self.samples, widths
+                self.binding.seed, step, mean.shape[-2], self.binding.samples, widths
             )
         return torch.from_numpy(self.waiting.pop(0))
 
-    monkeypatch.setattr(AutogradEngine, "_noise", noise)
+    monkeypatch.setattr(AutogradBackend, "_noise", noise)
     return by_layer

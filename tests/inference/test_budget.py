@@ -72,7 +72,7 @@ def test_bad_input_is_named_and_spends_nothing():
     with pytest.raises(ValueError, match="label 7") as caught:
         learner.fit((X, np.full(400, 7)))
     assert f"index {learner.position})" in str(caught.value)
-    assert learner.trainer.state.budget.asked == 0
+    assert learner._state.budget.asked == 0
     assert_same(learner.model, weights(mlp()))
     x = X.copy()
     x[33, 2] = np.nan

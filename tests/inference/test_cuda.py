@@ -7,7 +7,8 @@ from torch import nn
 
 import bayesfly
 from bayesfly import data, fit_stream, models
-from bayesfly.inference.engines.base import Block
+from bayesfly.common.batch import Batch
+from bayesfly.inference.backends.base import Steps
 from tests.helpers import HEADS, RULES, blobs, fly, mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -37,13 +38,13 @@ def test_codes_equal_the_cpus_ties_included():
 def test_synchronisations_do_not_grow_with_the_steps():
     learner = bayesfly.Learner(nn.Sequential(nn.BatchNorm1d(5), *mlp()).cuda(), N=10)
     learner.fit(blobs(8), batch_size=4)
-    engine, counts = learner.trainer.engines().for_batch(4), []
+    backend, counts = learner._backend(4), []
     torch.cuda.set_sync_debug_mode("warn")
     try:
         for rows in (8, 80):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                engine.run(Block(*blobs(rows), 4))
+                backend.learn(Batch(*blobs(rows)), Steps(4, np.empty((rows // 4, 2))))
             counts.append(len(caught))
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bayesfly import Learner, models
-from bayesfly.inference.engines import fisher
+from bayesfly.inference.backends import fisher
 
 
 def convolutional():

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from bayesfly import Learner, data, evaluation, fit_stream, models, predict
-from bayesfly.inference.engines.autograd import AutogradEngine
-from bayesfly.inference.engines.fused.engine import FusedEngine
-from bayesfly.inference.training.history import MAX_BINS, History
+from bayesfly.inference.backends.autograd import AutogradBackend
+from bayesfly.inference.backends.compiled import CompiledBackend
+from bayesfly.inference.training.result import MAX_BINS, History
 from tests.helpers import assert_same, blobs, differs, mlp, plain, weights
 
 
@@ -108,16 +108,16 @@ def test_ctrl_c_inside_a_block_leaves_a_resumable_learner(monkeypatch, engine, a
     whole, stopped = (Learner(mlp(), "si", lr=0.1, c=1.0, engine=engine) for _ in range(2))
     whole.fit(scenario)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    kind, blocks = FusedEngine if engine == "fused" else AutogradEngine, []
-    run = kind.run
+    kind, blocks = CompiledBackend if engine == "fused" else AutogradBackend, []
+    run = kind.learn
 
-    def interrupted(*arguments):
-        blocks.append(run(*arguments))
+    def interrupted(*arguments, **options):
+        blocks.append(run(*arguments, **options))
         if len(blocks) == after_blocks:
             signal.raise_signal(signal.SIGINT)
         return blocks[-1]
 
-    monkeypatch.setattr(kind, "run", interrupted)
+    monkeypatch.setattr(kind, "learn", interrupted)
     with pytest.raises(KeyboardInterrupt):
         stopped.fit(scenario)
     assert 0 < stopped.position == stopped.steps < 126

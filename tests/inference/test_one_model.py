@@ -15,12 +15,12 @@ from torch import nn
 import bayesfly
 from bayesfly import Learner, fit_stream, models, predict
 from bayesfly.inference import MESU, Rule
-from bayesfly.inference.engines.fused import encoder
 from bayesfly.inference.rules import sqrt, where
+from bayesfly.models import codes
 from tests.helpers import HEADS, assert_same, blobs, fly, mlp, plain
 
 X, Y = blobs(150)
-OPTIONS = [*({"head": head} for head in HEADS), {"compartments": 2}]
+OPTIONS = [{"head": head} for head in HEADS]
 each_head = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 
@@ -97,9 +97,8 @@ def test_a_model_that_was_changed_by_hand_is_saved_as_it_is(change, tmp_path):
     np.testing.assert_array_equal(predict(loaded, X).probs, predict(model, X).probs)
 
 
-@pytest.mark.parametrize("options", [{}, {"compartments": 2}], ids=str)
-def test_a_fly_model_made_deterministic_saves_and_loads(options, tmp_path):
-    model = models.to_deterministic(fit_stream(fly(**options), (X, Y)).learner.model)
+def test_a_fly_model_made_deterministic_saves_and_loads(tmp_path):
+    model = models.to_deterministic(fit_stream(fly(), (X, Y)).learner.model)
     fit_stream(model, (X, Y)).learner.save(tmp_path / "file")
     loaded = bayesfly.load(tmp_path / "file").model
     np.testing.assert_array_equal(predict(loaded, X).probs, predict(model, X).probs)
@@ -224,10 +223,10 @@ def test_a_bayesian_rule_gets_the_squared_gradients_of_its_means(batch, sampling
 
 @each_head
 def test_a_row_that_is_predicted_and_then_learned_is_encoded_once(options, monkeypatch):
-    learner, calls, encode = Learner(fly(**options)), [], encoder.Encoder.encode
+    learner, calls, encode = Learner(fly(**options)), [], codes.Encoder._on_matrix
     learner.fit((X[:20], Y[:20]))
     monkeypatch.setattr(
-        encoder.Encoder, "encode", lambda *a, **k: calls.append(1) or encode(*a, **k)
+        codes.Encoder, "_on_matrix", lambda *a, **k: calls.append(1) or encode(*a, **k)
     )
     learner.predict(X[20])
     learner.step(X[20], Y[20])
@@ -262,7 +261,7 @@ def test_training_on_the_rows_that_were_adapted_to_gives_no_warning():
 
 @pytest.mark.parametrize("rule", ["mesu", "si"])
 @pytest.mark.parametrize("make", [mlp, fly])
-def test_the_lane_for_single_rows_gives_the_results_of_the_general_path(make, rule):
+def test_single_rows_give_the_results_of_a_block(make, rule):
     x, y = blobs(500)
     whole, stepped, listed, live = (Learner(make(), rule, seed=0) for _ in range(4))
     loss = whole.fit((x, y)).loss
@@ -277,8 +276,7 @@ def test_the_lane_for_single_rows_gives_the_results_of_the_general_path(make, ru
     answers = [[p.probs[:, 0], p.novelty, p.ood_score] for p in found]
     np.testing.assert_array_equal(answers, expected)
     for learner in (stepped, live):
-        assert learner.trainer.lane() is not None
-        assert learner.trainer.state.task_samples == whole.trainer.state.task_samples
+        assert learner._state.task_samples == whole._state.task_samples
         assert_same(learner.model, whole.model)
         with pytest.raises(ValueError, match="NaN in feature 0"):
             learner.step(np.full(5, np.nan), 0)

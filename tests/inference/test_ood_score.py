@@ -229,8 +229,7 @@ def test_large_images_are_known_by_their_features_and_a_trunk_runs_once(converte
     )  # and the made-up rows
     assert np.mean(expected > 0.95) < 0.1 and alarms(model, -images[:50]) > 0.8
 
-    for module in ("module_route", "familiarity"):
-        monkeypatch.setattr(f"bayesfly.inference.prepared.{module}._VALUES_AT_ONCE", 50_000)
+    monkeypatch.setattr("bayesfly.inference.prepared.model._VALUES_AT_ONCE", 50_000)
     np.testing.assert_allclose(score(model, images[2000:]), expected, atol=0.01)
 
 

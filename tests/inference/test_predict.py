@@ -10,7 +10,6 @@ from tests.helpers import HEADS, assert_same, blobs, fly, mlp, weights
 MODELS = {
     "stack": mlp,
     "module": lambda: nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(0.1), *mlp()),
-    "compartments": lambda: fly(compartments=3),
     **{head: lambda head=head: fly(head) for head in HEADS},
 }
 

@@ -36,7 +36,7 @@ def network():
     return models.bayesianize(nn.Sequential(*layers))
 
 
-HEADS = {name: {"head": name} for name in registry.HEADS} | {"compartments": {"compartments": 2}}
+HEADS = {name: {"head": name} for name in registry.HEADS}
 MODELS = {name: lambda o=options: fly(classes=6, **o) for name, options in HEADS.items()}
 MODELS |= {"stack": lambda: mlp((5, 11, 6)), "network": network}
 

@@ -63,7 +63,6 @@ def memory(key):
 for build in (
     lambda n: models.FlyModel(5, 2, head="full", kenyon_cells=2 * n),
     lambda n: models.BayesianMLP([n, n, n, n, 2]),
-    lambda n: models.FlyModel(5, n, kenyon_cells=n, compartments=2),
     lambda n: models.FlyModel(5, n, kenyon_cells=2 * n),
 ):
     bayesfly.Learner(build(10)).save(sys.argv[1])

@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 from bayesfly import fit_stream, models, predict
-from bayesfly.inference.prepared.trunk import Trunk, extra_pass
+from bayesfly.inference.prepared.activation_cache import ActivationCache, extra_pass
 from tests.helpers import assert_same, blobs
 
 X, Y = blobs(12)
@@ -74,7 +74,7 @@ def test_skipping_changes_no_result(monkeypatch):
     for skipping in (True, False):
         twin = copy.deepcopy(model)
         if not skipping:
-            monkeypatch.setattr(Trunk, "_is_fixed", lambda self, module: False)
+            monkeypatch.setattr(ActivationCache, "_is_fixed", lambda self, module: False)
         fit_stream(twin, (X, Y), batch_size=4, samples=3, seed=0)
         pickle.dumps(twin)
         assert not any("_call_impl" in vars(module) for module in twin.modules())

@@ -39,7 +39,6 @@ def attention():
         mlp,
         attention,
         fly,
-        lambda: fly(compartments=2),
         lambda: fly("full"),
         lambda: nn.Sequential(nn.Tanh(), fly("full")),
     ],

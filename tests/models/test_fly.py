@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bayesfly import Learner, data, evaluation, fit_stream, models, predict
 from bayesfly.models.heads import full
-from tests.helpers import HEADS, RULES, assert_same, blobs, fly
+from tests.helpers import HEADS, assert_same, blobs, fly
 
 CONJUGATE = ["dirichlet", "full"]
 
@@ -165,7 +165,7 @@ def test_conjugate_heads_keep_old_classes_and_are_calibrated(head, cells, least,
     assert evaluation.ood_auroc(known.novelty, predict(model, fashion).novelty) > 0.8
 
 
-@pytest.mark.parametrize("options", [{"head": head} for head in HEADS] + [{"compartments": 2}])
+@pytest.mark.parametrize("options", [{"head": head} for head in HEADS])
 def test_classes_can_be_added(options):
     (x, y), model = blobs(200, classes=5), fly(classes=2, **options)
     learner = Learner(model)
@@ -196,35 +196,7 @@ def test_casting_a_model_leaves_the_sums_in_float64():
     assert_same(copy.deepcopy(model).float().head, model.head)
 
 
-def test_compartments_favour_the_window_that_suits_the_stream():
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((3000, 5))
-    steady = (x[:, 0] > 0) ^ (rng.random(3000) < 0.2)
-    flipping = (x[:, 0] > 0) ^ (np.arange(3000) // 150 % 2 == 1)
-    for y, best in ((steady, 0), (flipping, 1)):
-        model = fly(classes=2, compartments=2)
-        mixed = fit_stream(model, (x, y), seed=0).accuracy
-        assert model.head.weights[best] > 0.9
-        assert mixed > fit_stream(fly(classes=2), (x, y), seed=0).accuracy - 0.01
-    assert model.head.windows(3000) == pytest.approx([3000, 30])
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_compartments_learn_under_every_rule(rule):
-    (x, y), model = blobs(150), fly(compartments=2)
-    tasks = data.Scenario([(x[:75], y[:75]), (x[75:], y[75:])])
-    learner = fit_stream(model, tasks, rule, seed=0, **RULES[rule]).learner
-    assert np.mean(learner.predict(x).labels == y) > 0.9
-
-
-def test_a_frozen_compartment_is_refused():
-    model = fly(compartments=2)
-    model.head.readouts[1].requires_grad_(False)
-    with pytest.raises(ValueError, match="a compartment is frozen"):
-        fit_stream(model, blobs())
-
-
-@pytest.mark.parametrize("options", [*({"head": h} for h in HEADS), {"compartments": 2}], ids=str)
+@pytest.mark.parametrize("options", [{"head": h} for h in HEADS], ids=str)
 def test_an_expansion_that_does_not_fit_the_head_is_refused(options):
     (x, y), model = blobs(), fly(**options)
     learner, own = fit_stream(model, (x, y)).learner, model.expansion

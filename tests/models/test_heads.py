@@ -16,7 +16,7 @@ from examples.own_head import ClassGaussians
 from tests.helpers import assert_same, blobs, fly, weights
 
 TABLE = {name: {"head": name} for name in registry.HEADS}
-TABLE |= {"compartments": {"compartments": 2}, "own": {"head": ClassGaussians}}
+TABLE |= {"own": {"head": ClassGaussians}}
 every_head = pytest.mark.parametrize("options", TABLE.values(), ids=TABLE)
 X, Y = blobs(150)
 
@@ -112,7 +112,6 @@ def test_an_instance_or_a_class_goes_where_a_name_does():
         ({"head": ClassGaussians(70, 3), "prior": 2}, "built already"),
         ({"head": ClassGaussians, "balanced": True}, "ClassGaussians takes no balanced"),
         ({"balanced": True}, "balanced=True needs head='full' or head='dirichlet'"),
-        ({"head": "full", "compartments": 2}, "compartments need head='mean-field'"),
     ]:
         with pytest.raises(ValueError, match=message):
             models.FlyModel(5, 3, **options)

@@ -42,7 +42,7 @@ def test_a_rare_class_gets_about_its_rate_and_beats_the_constant(head, factor):
     assert expected_loss(probs, chance) < entropy(chance.mean())
 
 
-@pytest.mark.parametrize("options", [*({"head": h} for h in HEADS), {"compartments": 2}], ids=str)
+@pytest.mark.parametrize("options", [{"head": h} for h in HEADS], ids=str)
 @pytest.mark.parametrize("bias", [0.0, -4.0])
 def test_labels_that_are_pure_noise_get_their_frequencies(options, bias):
     (x, y, _), (new, _, chance) = logistic(2500, 0, bias), logistic(500, 0, bias, seed=1)
@@ -105,10 +105,9 @@ def test_a_few_rows_or_a_short_window_still_give_some_confidence(window):
     assert predict(model, x).probs[np.arange(len(y)), y].mean() > 0.6
 
 
-@pytest.mark.parametrize("compartments", [1, 2])
-def test_the_running_correction_keeps_labels_and_survives_cuts_and_files(compartments, tmp_path):
+def test_the_running_correction_keeps_labels_and_survives_cuts_and_files(tmp_path):
     x, y, _ = logistic(600, 0.5, -1)
-    whole, cut = (Learner(fly(classes=2, compartments=compartments), seed=0) for _ in range(2))
+    whole, cut = (Learner(fly(classes=2), seed=0) for _ in range(2))
     whole.fit((x, y))
     cut.fit((x[:350], y[:350]))
     cut.save(tmp_path / "file")

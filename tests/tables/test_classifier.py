@@ -17,7 +17,7 @@ from tests.helpers import HEADS, assert_same, blobs
 
 X, Y = blobs(90)
 FRAME = pd.DataFrame(X * [1e-6, 1e6, 0, 1, 1] + [0, 0, 7, 1.7e9, 0], columns=list("abcde"))
-SETTINGS = [{"head": head} for head in HEADS] + [{"head": "mean-field", "compartments": 3}]
+SETTINGS = [{"head": head} for head in HEADS]
 
 # They demand that shuffled, weighted rows give exactly the model of repeated rows.
 ORDER_FREE_CHECKS = [f"check_sample_weight_equivalence_on_{x}_data" for x in ("dense", "sparse")]
@@ -102,7 +102,7 @@ def test_a_parameter_changed_in_the_warm_up_is_built_at_the_next_rescale(head, c
 def test_online_accuracy_is_that_of_predicting_before_learning():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((400, 3)), rng.integers(4, size=400)
-    assert small(head="mean-field", compartments=2).fit(x, y).online_accuracy_ < 0.33
+    assert small(head="mean-field").fit(x, y).online_accuracy_ < 0.33
     assert small(head="dirichlet").fit(x[:30], np.arange(30)).online_accuracy_ == 0
 
 
@@ -158,7 +158,7 @@ def test_uncertainty_and_scores():
     assert (
         classifier.uncertainty(-3 * X).epistemic.mean() > classifier.uncertainty(X).epistemic.mean()
     )
-    weights = small(head="mean-field", compartments=3, N=3000).fit(X, Y).compartment_weights_
-    assert list(weights) == pytest.approx([3000, 300, 30]) and sum(
+    weights = small(head="adaptive", N=10_000).fit(X, Y).compartment_weights_
+    assert list(weights) == pytest.approx([10_000, 3000, 100]) and sum(
         weights.values()
     ) == pytest.approx(1)

@@ -19,11 +19,10 @@ from hypothesis import strategies as st
 from river import checks, evaluate, metrics, preprocessing
 
 import bayesfly
-from bayesfly.inference.training.glimpse import Glimpse
-from bayesfly.inference.training.lane import Lane
-from bayesfly.kernels.expansion import dense_code
-from bayesfly.models import FlyModel
-from bayesfly.ood.sketch import InputSketch
+from bayesfly.inference.backends.closed_form import ClosedFormBackend
+from bayesfly.models import FlyModel, codes
+from bayesfly.ood.detector import InputSketch
+from bayesfly.tables.pipeline import Pipeline
 from tests.helpers import assert_same
 from tests.tables.streams import HEADS, answers, classifier, four_blobs, regressor, shop
 
@@ -60,22 +59,25 @@ def test_cuts_dicts_copies_and_checkpoints_change_nothing(make, y, tmp_path):
     assert cut.n_samples_seen_ == cut.learner_.steps == len(y)
 
 
+@pytest.mark.parametrize("head", ["mean-field", "dirichlet", "full"])
 @pytest.mark.parametrize("in_turn", [False, True])
 @pytest.mark.parametrize("categories", [False, True])
-def test_a_mean_field_heads_single_events_match_a_block_and_take_the_short_way(
-    categories, in_turn, monkeypatch
+def test_single_events_match_a_block_and_are_read_as_single_rows(
+    head, categories, in_turn, monkeypatch
 ):
     frame, y = FRAME if categories else FRAME.select_dtypes("number"), MAKERS["mean-field"][1]
     order = np.argsort(y, kind="stable") if in_turn else np.arange(len(y))
     frame, y = frame.iloc[order], y[order]
-    whole, single = classifier("mean-field").partial_fit(frame, y), classifier("mean-field")
-    taken, learn = [], Lane.learn
-    monkeypatch.setattr(Lane, "learn", lambda *given: taken.append(learn(*given)) or taken[-1])
+    whole, single = classifier(head).partial_fit(frame, y), classifier(head)
+    taken, learn = [], Pipeline.learn_one
+    monkeypatch.setattr(
+        Pipeline, "learn_one", lambda *given: taken.append(learn(*given)) or taken[-1]
+    )
     for row, label in zip(frame.to_dict("records"), y.tolist(), strict=True):
         single.predict_one(row)
         single.learn_one(row, label)
-    assert sum(taken) > (0 if in_turn else len(y) / 2)
-    assert single.online_accuracy_ == whole.online_accuracy_
+    assert sum(hit is not None for hit in taken) > len(y) / 2
+    np.testing.assert_equal(single.online_accuracy_, whole.online_accuracy_)
     np.testing.assert_array_equal(single.predict_proba(frame), whole.predict_proba(frame))
     np.testing.assert_allclose(single.ood_score(frame), whole.ood_score(frame), atol=1e-6)
 
@@ -93,7 +95,7 @@ def test_a_plain_prediction_equals_the_scored_one_and_leaves_the_sketch_alone(ma
 
 @pytest.mark.parametrize("delay", [0, 5])
 @pytest.mark.parametrize("make", [classifier, regressor])
-def test_the_quick_way_for_numbers_gives_the_arrays_numbers(make, delay):
+def test_dicts_of_numbers_give_the_arrays_numbers(make, delay):
     weights = np.random.default_rng(0).choice([0, 0.5, 1, 3], 300)
     by_dict, by_array = (
         make(delay=delay),
@@ -116,13 +118,11 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     model.expansion._add_inputs(added, seed=0)
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
-    cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
-    parts = model.expansion.indices, model.expansion.strengths, model.expansion.offsets
-    wiring = [
-        np.array(d) if p is None else p.numpy() for p, d in zip(parts, (0, 1, 0), strict=True)
-    ]
-    matrix = dense_code.matrix_of(width + added, *wiring)
-    dense_code.encode(x, matrix, model.head.in_features, cells, values)
+    encoder = codes.encoder_for(model.expansion)
+    cells, values = map(
+        np.concatenate, zip(*(encoder.encode_one(row[None]) for row in x), strict=True)
+    )
+    assert encoder._dense is not None
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)
 
@@ -201,14 +201,14 @@ def test_threads_see_only_the_states_between_steps(head):
 
 def test_a_signal_handler_saves_a_state_that_resumes(tmp_path, monkeypatch):
     model = classifier(delay=0).fit(X[:10], Y[:10])
-    expected, note = classifier(delay=0).fit(X, Y).predict_proba(X[:5]), Glimpse.remember
+    expected, note = classifier(delay=0).fit(X, Y).predict_proba(X[:5]), ClosedFormBackend.learn
 
     def interrupted(*arguments):  # the head has learned a block, and the counters have not
+        note(*arguments)
         if not (tmp_path / "file").exists():
             signal.raise_signal(signal.SIGTERM)
-        note(*arguments)
 
-    monkeypatch.setattr(Glimpse, "remember", interrupted)
+    monkeypatch.setattr(ClosedFormBackend, "learn", interrupted)
     before = signal.signal(signal.SIGTERM, lambda *_: model.save(tmp_path / "file"))
     try:
         model.partial_fit(X[10:], Y[10:])

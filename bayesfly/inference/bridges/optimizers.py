@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.inference.engines.weights import Weights
-from bayesfly.inference.prepared import calling
+from bayesfly.inference.backends.binding import Weights, forgetting_period
 from bayesfly.inference.rules.adaptive import PlainStep
-from bayesfly.inference.rules.base import Rule, forgetting_period
+from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.registry import option_names
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.models.gaussian import GaussianParameter, owners
+from bayesfly.models.structure import placement
 
 # Options of torch's optimizers that a group may not carry, since they would do nothing here.
 _FOREIGN = ("weight_decay", "momentum", "maximize")
@@ -62,7 +62,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
         found = owners(param_group["params"])
         try:
             for gaussian in found.values():
-                calling.placement(gaussian)
+                placement(gaussian)
                 if any(t.requires_grad and id(t) not in found for t in gaussian.parameters()):
                     raise ValueError(
                         "a Gaussian parameter's mu and sigma must be in the same group"

@@ -14,7 +14,8 @@ from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.models import passes
 from bayesfly.models.copying import copy_of
-from bayesfly.models.gaussian import GaussianParameter, gaussians
+from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.structure import gaussians
 from bayesfly.models.training_state import training_state
 
 _Draws = dict[GaussianParameter, Tensor]
@@ -63,8 +64,8 @@ class PyroModel:
         if all(isinstance(leaf, Tensor) for leaf in tree_leaves(x)):
             return x
         prepared = prepare(self._network)
-        rows, _, columns = prepared.intake.rows(x, self._task)
-        clean = prepared.intake.clean_inputs(rows, columns)
+        rows = prepared.validator.inputs(x, self._task)
+        clean = prepared.validator.clean_inputs(rows.x, rows.columns)
         return calling.to_device(clean, prepared.caller.device, prepared.caller.dtype)
 
     def _outputs(self, x: calling.Tensors, draws: _Draws, particles: torch.Size) -> Tensor:

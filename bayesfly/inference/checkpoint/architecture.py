@@ -45,7 +45,7 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
 }
 _COME_AND_GO = ("mu_prior", *SCALES)  # tensors that take their shape from a `state_dict`
 _CONTAINERS = (nn.Sequential, BayesianMLP, FlyModel, MultiHead, nn.ModuleList, nn.ModuleDict)
-_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *registry.KINDS)}
+_BY_NAME = {kind.__name__: kind for kind in (*_LAYERS, *_CONTAINERS, *registry.HEADS.values())}
 
 
 def describe(model: nn.Module) -> Spec | None:
@@ -170,12 +170,6 @@ def claimed_elements(spec: Spec) -> int:
     )
 
 
-def _holds_gaussians(kind: type) -> bool:
-    """A Gaussian layer does, and so does a head that has layers for a rule to train."""
-    trained_head = issubclass(kind, Head) and kind.layers is not Head.layers
-    return trained_head or issubclass(kind, GaussianLayer)
-
-
 def build(spec: Spec, *, shapes_only: bool = False) -> nn.Module:
     """The network with arbitrary weights. It draws none of torch's random numbers.
 
@@ -190,7 +184,11 @@ def build(spec: Spec, *, shapes_only: bool = False) -> nn.Module:
     else:
         given = {k: tuple(v) if isinstance(v, list) else v for k, v in spec["arguments"].items()}
         takes = inspect.signature(kind).parameters
-        with torch.device("meta") if shapes_only and _holds_gaussians(kind) else nullcontext():
+        with (
+            torch.device("meta")
+            if shapes_only and issubclass(kind, GaussianLayer)
+            else nullcontext()
+        ):
             if "seed" in takes:
                 module = kind(**given, seed=0)
             else:

@@ -6,27 +6,28 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.common.batch import Batch
 from bayesfly.inference.checkpoint.container import CheckpointError
 from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.replay.rehearsal import Rehearsal
-from bayesfly.inference.training.state import LearnerState
 from bayesfly.models.training_state import StatefulModel, training_state
 
 SKETCH, _MEMORY, _DRAWN = "sketch/", "replay/memory/", "replay/drawn/"
 
 
-def take(state: LearnerState) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+def take(
+    model: nn.Module, rehearsal: Rehearsal | None
+) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
     """A description of the replay, and the tensors that the model's ``state_dict`` lacks."""
-    model, rehearsal = state.model, state.rehearsal
     tensors = {} if state_dict_has_sketch(model) else training_state(model).sketch_tensors(SKETCH)
     if rehearsal is None:
         return None, tensors
-    rehearsal.catch_up()
+    rehearsal.flush()
     tensors |= {_MEMORY + name: torch.tensor(a) for name, a in rehearsal.replay.memory.items()}
-    if rehearsal.x is not None and rehearsal.y is not None:
+    if rehearsal.drawn is not None:
         tensors |= {
-            f"{_DRAWN}x": torch.tensor(rehearsal.x),
-            f"{_DRAWN}y": torch.tensor(rehearsal.y),
+            f"{_DRAWN}x": torch.tensor(rehearsal.drawn.x),
+            f"{_DRAWN}y": torch.tensor(rehearsal.drawn.y),
         }
     return replays.describe(rehearsal.replay), tensors
 
@@ -54,4 +55,4 @@ def restore_rehearsal(
         for part in (_MEMORY, _DRAWN)
     )
     replay.memory, replay.seen = memory, checks.count("seen", stored["seen"], minimum=0)
-    return Rehearsal(replay, drawn.get("x"), drawn.get("y"))
+    return Rehearsal(replay, Batch(drawn["x"], drawn["y"]) if drawn else None)

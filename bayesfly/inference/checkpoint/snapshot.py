@@ -13,16 +13,15 @@ from torch import Tensor, nn
 from bayesfly.common import checks
 from bayesfly.inference.checkpoint import architecture, memories
 from bayesfly.inference.checkpoint.container import CheckpointError
-from bayesfly.inference.engines.weights import Slots
-from bayesfly.inference.prepared import calling
 from bayesfly.inference.replay import registry as replays
-from bayesfly.inference.rules.base import Rule
+from bayesfly.inference.rules.base import Rule, Slots
 from bayesfly.inference.rules.registry import RULES, option_names
 from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods import registry as likelihoods
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.multihead import MultiHead
+from bayesfly.models.structure import placement
 from bayesfly.models.training_state import TrainingState, pop_sketch, training_state
 
 Contents = dict[str, Any]
@@ -39,16 +38,16 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=convert))
 
 
-def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
+def take(model: nn.Module, state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
     """The tensors are the live ones, so the caller keeps the model's turn while it writes them."""
-    model, rule = state.model, state.rule
+    rule = state.rule
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}: a checkpoint holds only tensors")
     for name, slots in state.slots.items():
         tensors |= {f"rule/{slot}/{name}": tensor for slot, tensor in slots.items()}
-    replay, remembered = memories.take(state)
+    replay, remembered = memories.take(model, state.rehearsal)
     built_in = type(rule) in RULES.values()
     options = {name: getattr(rule, name) for name in option_names(rule)} if built_in else None
     is_the_models = state.likelihood is training_state(model).likelihood
@@ -56,7 +55,7 @@ def take(state: LearnerState, extra: Any) -> tuple[Contents, dict[str, Tensor]]:
         "kind": "learner",
         "architecture": architecture.describe(model),
         "configuration": architecture.configuration(model),
-        "float64": calling.placement(model)[1] == torch.float64,
+        "float64": placement(model)[1] == torch.float64,
         "frozen": [name for name, tensor in model.named_parameters() if not tensor.requires_grad],
         "evaluating": [name for name, module in model.named_modules() if not module.training],
         "records": {name: _describe(record) for name, record in _records(model).items()},
@@ -80,7 +79,7 @@ def restore(
     rule: Rule | None,
     likelihood: likelihoods.Choice = None,
     replay: replays.Choice = None,
-) -> LearnerState:
+) -> tuple[nn.Module, LearnerState]:
     """All that can be refused is refused first, so that a user's model is never half loaded."""
     weights = {k.removeprefix("model/"): v for k, v in tensors.items() if k.startswith("model/")}
     rule, settings = _rule(contents["rule"], rule), Settings(**contents["settings"])
@@ -119,8 +118,8 @@ def restore(
             slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
     task_samples: Counter[str] = Counter(contents["task_samples"])
     progress = task_samples, contents["position"], contents["tasks"]
-    return LearnerState(
-        model, rule, own, settings, slots, *progress, contents["extra"], budget, rehearsal
+    return model, LearnerState(
+        rule, own, settings, slots, *progress, contents["extra"], budget, rehearsal
     )
 
 

@@ -1,1 +1,1 @@
-"""A model as training and prediction both see it."""
+"""A model as training and prediction both see it: how it is called, and what input it takes."""

@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,45 +12,28 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map
 
-from bayesfly.common.inputs import Bundle, Inputs, TaskKey
+from bayesfly.common.batch import Bundle, Inputs, TaskKey
 from bayesfly.common.lock import ModelLock
 from bayesfly.models.modes import evaluating, in_eval_mode
 from bayesfly.models.multihead import MultiHead
+from bayesfly.models.structure import unwrapped
 
 # A tensor, or a dict or tuple of them.
 Tensors = Any
 
 # Users' modules may share layers, and all share torch's generator. So they run one at a time.
 _users_modules = ModelLock()
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside ``DistributedDataParallel``, ``DataParallel`` or ``torch.compile``."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    inner = model.module if isinstance(model, _WRAPPERS) else model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
-
-
-class Caller:
+class Caller(NamedTuple):
     """Runs a model on clean arrays. It does not keep the model alive, which keeps it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
-        self.device, self.dtype = placement(model)
-
-    @property
-    def model(self) -> nn.Module:
-        model = self._model()
-        assert model is not None
-        return model
-
-    def serves(self, model: nn.Module) -> bool:
-        return self._model() is model
+    model: Callable[[], Any]  # a weak reference
+    device: torch.device
+    dtype: torch.dtype
 
     def __call__(self, x: Inputs, task: TaskKey) -> Tensor:
-        return call(self.model, to_device(x, self.device, self.dtype), task)
+        return call(self.model(), to_device(x, self.device, self.dtype), task)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -59,26 +41,10 @@ class Caller:
         with (
             _users_modules,
             _users_modules.interruptible(),
-            evaluating(self.model),
+            evaluating(self.model()),
             torch.no_grad(),
         ):
             yield
-
-
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """The device and float type of a model. Half precision is refused."""
-    modules = list(model.modules())
-    tables = [module._parameters for module in modules] + [module._buffers for module in modules]
-    floats = [
-        t for table in tables for t in table.values() if t is not None and t.is_floating_point()
-    ]
-    for tensor in floats:
-        if tensor.dtype.itemsize < 4:
-            raise ValueError(
-                f"the model has {tensor.dtype} weights. Half precision rounds away the small steps "
-                "of online learning, and sigma^2 underflows in it: call model.float() first"
-            )
-    return (floats[0].device, floats[0].dtype) if floats else (torch.device("cpu"), torch.float32)
 
 
 def to_device(x: Inputs, device: torch.device, dtype: torch.dtype) -> Tensors:
@@ -134,7 +100,7 @@ def _unpacks(forward: Callable[..., Any], keys: tuple[str, ...] | int) -> bool:
 
 
 @contextmanager
-def training(model: nn.Module, batch: int) -> Iterator[None]:
+def training_mode(model: nn.Module, batch: int) -> Iterator[None]:
     """Keep the user's modes, but let BatchNorm use its running statistics where it has to.
 
     That is when it is frozen, and when the batch is one sample, which has no statistics.
@@ -206,7 +172,7 @@ def own_randomness(device: torch.device) -> Iterator[Callable[[int, int], None]]
 
 
 def step_seed(seed: int, step: int) -> int:
-    """What the autograd engine gives to ``torch.manual_seed`` before a step, counted from 0.
+    """What the autograd backend gives to ``torch.manual_seed`` before a step, counted from 0.
 
     With it, your own loop meets the same noise as a `Learner` that takes one sample a step.
     """

@@ -1,4 +1,4 @@
-"""Catch a general module's own features: what its frozen trunk gives, or its last layer reads."""
+"""Catch a general module's own features: what its frozen layers give, or its last layer reads."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from bayesfly.common.inputs import LARGEST_VALUE
+from bayesfly.common.batch import LARGEST_VALUE
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.linear import BayesianLinear
@@ -20,8 +20,8 @@ _LAYERS = (nn.Linear, _ConvNd, GaussianLayer)
 class FeatureTap:
     """The input of one linear or convolutional layer, which a pass calls with an input a row.
 
-    That is the first trained layer behind a frozen trunk, and otherwise the last trained one. A
-    trunk's features stand still, and keep much that later layers drop as useless for the labels.
+    That is the first trained layer behind a frozen backbone, and otherwise the last trained one. A
+    backbone's features stand still, and keep much that later layers drop as useless for the labels.
 
     Attributes:
         features: After `reading`, that input as (rows, width), averaged over any positions. None
@@ -40,7 +40,7 @@ class FeatureTap:
         layers = [module for module in self._model.modules() if isinstance(module, _LAYERS)]
         # A frozen layer may be skipped, where an earlier pass has left its result.
         trained = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
-        self._entrance = _behind_the_trunk(layers, trained)
+        self._entrance = _behind_the_backbone(layers, trained)
         with ExitStack() as hooks:
             for layer in trained or layers:
                 hooks.enter_context(layer.register_forward_pre_hook(self._note))
@@ -58,7 +58,7 @@ class FeatureTap:
             self._settled = layer is self._entrance and (x.ndim == 2 or not _is_linear(layer))
 
 
-def _behind_the_trunk(
+def _behind_the_backbone(
     layers: Sequence[nn.Module], trained: Sequence[nn.Module]
 ) -> nn.Module | None:
     """The first trained layer, if at least half of all layers come before it."""

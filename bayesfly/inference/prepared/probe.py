@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bayesfly.common.inputs import BadInputError, Bundle, Inputs, Shape
+from bayesfly.common.batch import BadInputError, Bundle, Inputs, Shape
 from bayesfly.inference.prepared.calling import own_randomness
 
 
@@ -24,7 +24,7 @@ class Probed(NamedTuple):
     outputs: Shape
 
 
-class Watch(TorchDispatchMode):
+class OperationTracer(TorchDispatchMode):
     """Notices whether the code under it draws random numbers, and whether it ends by squashing.
 
     Random numbers are taken from a borrowed generator, which is put back.
@@ -59,7 +59,7 @@ class Watch(TorchDispatchMode):
 
 
 def uncompiled() -> AbstractContextManager[object]:
-    """Have compiled blocks run as plain code, which a `Watch` can see into."""
+    """Have compiled blocks run as plain code, which a `OperationTracer` can see into."""
     compiler_is_loaded = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded else nullcontext()
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bayesfly.common.inputs import Inputs
-from bayesfly.inference.replay.base import Learned, are_class_labels
+from bayesfly.common.batch import Inputs, are_class_labels
+from bayesfly.inference.replay.base import Learned
 from bayesfly.inference.replay.gaussian import GaussianReplay
 from bayesfly.kernels.ood.layout import LIFETIME
 

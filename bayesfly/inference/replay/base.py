@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import Inputs
+from bayesfly.common.batch import Inputs
 from bayesfly.likelihoods.base import Likelihood
 
 MAX_ROWS = 1000
@@ -139,7 +139,3 @@ class Replay(ABC):
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.options().items())
         return f"{type(self).__name__}({listed})"
-
-
-def are_class_labels(y: np.ndarray) -> bool:
-    return y.ndim == 1 and y.dtype.kind == "i"

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import checks
+from bayesfly.common.batch import are_class_labels
 from bayesfly.common.numerics import LEAST_PROBABILITY
-from bayesfly.inference.replay.base import Learned, are_class_labels
+from bayesfly.inference.replay.base import Learned
 from bayesfly.inference.replay.reservoir import Reservoir
 from bayesfly.kernels.network.packed_targets import LABEL, LABEL_WEIGHT, LOGIT_WEIGHT, LOGITS
 from bayesfly.likelihoods.base import Likelihood

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.inference.replay.base import Learned, Replay, are_class_labels
+from bayesfly.common.batch import are_class_labels
+from bayesfly.inference.replay.base import Learned, Replay
 from bayesfly.kernels.ood import layout
 from bayesfly.ood.clusters import Clusters, Pace
 

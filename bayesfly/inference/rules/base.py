@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar
 
+from torch import Tensor
+
 from bayesfly.inference.rules.primitives import Elements
 
 Changes = dict[str, Elements]
+Slots = dict[str, dict[str, Tensor]]  # for each weight's name, the rule's state
 
 
 class Synapses(SimpleNamespace):
@@ -107,12 +110,3 @@ class Rule:
     def end_task(self, p: Synapses) -> Changes:
         """React to a task boundary."""
         return {}
-
-
-def forgetting_period(window: float) -> int:
-    """Steps between two applications of forgetting, or 0 for never.
-
-    One step's pull towards the prior is below float32's resolution in a long window. A thousandth
-    of the window is large enough to register and small enough to look continuous.
-    """
-    return 0 if window >= 2.0**62 else max(1, int(window) // 1024)

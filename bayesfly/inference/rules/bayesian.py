@@ -104,7 +104,7 @@ class BayesianRule(Rule):
         return adaptive.PlainStep(**options, **adaptive.plain_scales(gaussians, plain))
 
     def start(self, p: Synapses) -> Changes:
-        return {"sigma": self._bounded(p.sigma)}
+        return {"sigma": p.sigma.clamp(self.sigma_min, self.sigma_max)}
 
     def _adaptive_update(self, p: Synapses) -> Changes:
         step, moments = adaptive.step(self, p, p.grad_mu)

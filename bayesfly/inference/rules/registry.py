@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from bayesfly.common import checks
-from bayesfly.inference.prepared.structure import recognise
 from bayesfly.inference.rules.adam import Adam
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.bayesian import BayesianRule
@@ -22,7 +21,7 @@ from bayesfly.inference.rules.sgd import SGD
 from bayesfly.inference.rules.shrink_perturb import ShrinkPerturb
 from bayesfly.inference.rules.si import SI
 from bayesfly.models.fly import FlyModel
-from bayesfly.models.gaussian import gaussians
+from bayesfly.models.structure import gaussians, recognise
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule
@@ -58,7 +57,7 @@ def option_names(rule: Rule | type[Rule]) -> list[str]:
 
 def suitable(model: nn.Module) -> list[str]:
     """The names of the rules that can train this model, its own first."""
-    if recognise(model).learns_itself:
+    if recognise(model).closed_form:
         return [Exact.name]
     gaussian = any(g.mu.requires_grad or g.sigma.requires_grad for g in gaussians(model).values())
     return [n for n, rule in RULES.items() if rule is not Exact and (gaussian or not rule.bayesian)]

@@ -18,14 +18,14 @@ _AT_RANDOM = 0.1  # of the labels, since a model that is sure can still be wrong
 
 @dataclass
 class Budget:
-    """Asks for the labels of the rows whose doubt is among the highest of late.
+    """Asks for the labels of the rows whose value is among the highest of late.
 
     ::
 
         credit = share * seen - asked
-        wanted = the fraction of recent rows with more doubt < share * exp(credit / slack)
+        wanted = the fraction of recent rows with more value < share * exp(credit / slack)
 
-    The credit holds the rate at ``share`` however the doubt drifts, and nothing is asked below
+    The credit holds the rate at ``share`` however the values drift, and nothing is asked below
     ``-slack``. Ties, and a tenth of the choices, go by chance keyed on (seed, row).
     """
 
@@ -39,21 +39,21 @@ class Budget:
             raise ValueError(f"budget is a share of the labels, up to 1: got {self.share}")
         self.recent = np.array(self.recent, dtype=np.float64)
 
-    def choose(self, doubts: np.ndarray, seed: int) -> np.ndarray:
-        """Which of the next rows to ask about. Higher doubt is more worth a label."""
-        return np.array([self._wants(doubt, seed) for doubt in doubts.tolist()], dtype=bool)
+    def choose(self, values: np.ndarray, seed: int) -> np.ndarray:
+        """Which of the next rows to ask about. A higher value is more worth a label."""
+        return np.array([self._wants(value, seed) for value in values.tolist()], dtype=bool)
 
     def copy(self) -> Self:
         return copy.copy(self)  # `recent` is replaced, and never written to
 
-    def _wants(self, doubt: float, seed: int) -> bool:
+    def _wants(self, value: float, seed: int) -> bool:
         chance = random.Random(seed << 64 | self.seen).random
         credit = self.share * self.seen - self.asked
         rate = self.share * math.exp(min(credit / _SLACK, 50)) if credit > -_SLACK else 0
-        ahead, level = np.count_nonzero(self.recent > doubt), np.count_nonzero(self.recent == doubt)
+        ahead, level = np.count_nonzero(self.recent > value), np.count_nonzero(self.recent == value)
         rank = (ahead + chance() * (level + 1)) / (len(self.recent) + 1)
         wanted = rank < rate * (1 - _AT_RANDOM) or chance() < rate * _AT_RANDOM or self.share == 1
         kept = min(round(_RECENT_LABELS / self.share), _MOST_RECENT_ROWS)
-        self.recent = np.append(self.recent[1 - kept :], doubt)
+        self.recent = np.append(self.recent[1 - kept :], value)
         self.seen, self.asked = self.seen + 1, self.asked + int(wanted)
         return bool(wanted)

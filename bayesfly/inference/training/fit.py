@@ -66,7 +66,7 @@ def fit_stream(
         every: Steps between callbacks.
         on_bad: ``"raise"``, the default, keeps the steps before a bad batch and raises. ``"skip"``
             counts the batch and goes on. Either way that batch changes nothing.
-        budget: The share of the labels to learn from. The rows that the model doubts most are
+        budget: The share of the labels to learn from. The rows that the model is least sure of are
             chosen as they pass, and the others' labels are never read.
         replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
             the stream's, so that old classes are kept. False is none.

@@ -1,33 +1,38 @@
 """The learner: a model, its rule, and all that must last between calls."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self, cast
 
 import numpy as np
 from torch import nn
 
 from bayesfly.common import checks
-from bayesfly.common.batch import Batch
-from bayesfly.common.inputs import TaskKey
+from bayesfly.common.batch import BadRowError, Batch, TaskKey
+from bayesfly.inference.backends import fisher
 from bayesfly.inference.checkpoint import container, snapshot, subclasses
-from bayesfly.inference.engines.weights import Slots
-from bayesfly.inference.prepared import calling
-from bayesfly.inference.prepared.predict import MAX_SAMPLES, SAMPLES
-from bayesfly.inference.prepared.structure import Structure
+from bayesfly.inference.prediction import MAX_SAMPLES, SAMPLES
+from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay import registry as replays
+from bayesfly.inference.replay.automatic import AutomaticReplay
 from bayesfly.inference.replay.base import Replay
-from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.training.continuation import continued
+from bayesfly.inference.replay.rehearsal import Rehearsal
+from bayesfly.inference.rules import registry as rules
+from bayesfly.inference.rules.base import Rule, Slots
+from bayesfly.inference.training.budget import Budget
 from bayesfly.inference.training.result import FitResult
 from bayesfly.inference.training.run import Options, Run
-from bayesfly.inference.training.state import LearnerState
-from bayesfly.inference.training.trainer import Trainer
+from bayesfly.inference.training.state import LearnerState, Settings
+from bayesfly.inference.training.trainer import OVERFLOW, Trainer
 from bayesfly.likelihoods import registry as likelihoods
-from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.likelihoods.outputs import Outputs
+from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
+from bayesfly.models.structure import placement, unwrapped
 from bayesfly.models.training_state import training_state
 
 
-class Learner:
+class Learner(Trainer):
     """Trains a model in place, a stream or a step at a time.
 
     A run repeats bit for bit on the same engine, device and thread count, however the stream is
@@ -46,7 +51,7 @@ class Learner:
         seed: Keys the noise. By default it is drawn from torch's generator.
         engine: ``"auto"``, ``"fused"`` or ``"autograd"``.
         on_bad: The default of `fit`.
-        budget: The share of the labels to learn from. The rows that the model doubts most are
+        budget: The share of the labels to learn from. The rows that the model is least sure of are
             chosen as they pass, and the others' labels are never read.
         replay: ``"gaussian"``, ``"reservoir"``, ``"der++"``, or a `Replay`: rows to rehearse beside
             the stream's, so that old classes are kept. False is none.
@@ -76,28 +81,38 @@ class Learner:
         replay: replays.Choice = None,
         **rule_options: Any,
     ) -> None:
-        self._model, inner = model, calling.unwrapped(model)
-        calling.placement(inner)
-        record = training_state(inner)
-        with record.lock:
+        module = unwrapped(model)
+        placement(module)
+        training = training_state(module)
+        with training.lock:
             given: dict[str, Any] = {"batch_size": batch_size, "samples": samples, "seed": seed}
             given |= {"engine": engine, "on_bad": on_bad}
-            chosen = likelihoods.resolve(likelihood, noise, record.likelihood)
-            state = continued(inner, rule, rule_options, chosen, given, budget, replay)
-            self.trainer = Trainer(state)
-            _warn_of_idle_layers(self.trainer.engines().binding.prepared.structure, inner)
-            if not record.steps:  # a trained model keeps its own until this learner has taught it
-                record.likelihood = chosen
+            state = _continued(module, rule, rule_options, given, budget, replay)
+            if likelihood is not None or noise is not None:
+                state.likelihood = likelihoods.resolve(likelihood, noise, state.likelihood)
+            self._start(model, state)
+            closed_form = self._bind().model.structure.closed_form
+            if closed_form and any(p.requires_grad for p in module.parameters()):
+                checks.warn(
+                    "This head learns in closed form, so the layers before it stay as they are. "
+                    "Freeze them with .requires_grad_(False) to say that you mean it."
+                )
+            if not training.steps:  # a trained model keeps its own until this learner has taught it
+                training.likelihood = state.likelihood
 
     @classmethod
-    def from_state(cls, state: LearnerState, wrapped: nn.Module | None = None) -> Self:
+    def _from_state(cls, model: nn.Module, state: LearnerState) -> Self:
         learner = cls.__new__(cls)
-        learner._model = state.model if wrapped is None else wrapped
-        learner.trainer = Trainer(state)
-        with learner.trainer.lock:
-            learner.trainer.engines()
-            learner.trainer.record.training = state.training()
+        with training_state(unwrapped(model)).lock:
+            learner._start(model, state)
+            learner._training.learner = state
         return learner
+
+    def _start(self, model: nn.Module, state: LearnerState) -> None:
+        theirs = set(vars(self))  # a subclass may have set some already
+        self._model = model
+        Trainer.__init__(self, unwrapped(model), state)
+        self._own_attributes = {"_own_attributes", *vars(self)} - theirs
 
     @property
     def model(self) -> nn.Module:
@@ -107,59 +122,59 @@ class Learner:
     @property
     def rule(self) -> Rule:
         """The rule, with all its hyper-parameters."""
-        return self.trainer.state.rule
+        return self._state.rule
 
     @property
     def replay(self) -> Replay | None:
         """The replay, with what it remembers."""
-        if (rehearsal := self.trainer.state.rehearsal) is None:
+        if (rehearsal := self._state.rehearsal) is None:
             return None
-        with self.trainer.lock:
-            rehearsal.catch_up()
+        with self._training.lock:
+            rehearsal.flush()
         return rehearsal.replay
 
     @property
     def seed(self) -> int:
         """With the step's number, this decides all noise."""
-        return self.trainer.state.settings.seed
+        return self._state.settings.seed
 
     @property
     def steps(self) -> int:
         """Steps that the model has taken, under this learner or earlier ones."""
-        return self.trainer.record.steps
+        return self._training.steps
 
     @property
     def state(self) -> Slots:
         """The rule's state: for each weight's name, its slots."""
-        with self.trainer.lock:
-            return self.trainer.engines().binding.slots
+        with self._training.lock:
+            return self._bind().slots
 
     @property
     def position(self) -> int:
         """Samples of the latest stream that lie behind, for ``fit(stream, start=...)``."""
-        return self.trainer.state.position
+        return self._state.position
 
     @position.setter
     def position(self, value: int) -> None:
-        self.trainer.state.position = value
+        self._state.position = value
 
     @property
     def tasks(self) -> int:
         """Task boundaries passed."""
-        return self.trainer.state.tasks
+        return self._state.tasks
 
     @tasks.setter
     def tasks(self, value: int) -> None:
-        self.trainer.state.tasks = value
+        self._state.tasks = value
 
     @property
     def extra(self) -> Any:
         """The user's own data from a checkpoint."""
-        return self.trainer.state.extra
+        return self._state.extra
 
     @extra.setter
     def extra(self, value: Any) -> None:
-        self.trainer.state.extra = value
+        self._state.extra = value
 
     def fit(
         self,
@@ -180,13 +195,13 @@ class Learner:
 
         The other arguments are those of `fit_stream`.
         """
-        settings, result = self.trainer.state.settings, FitResult(self)
+        settings, result = self._state.settings, FitResult(self)
         size = settings.batch_size if batch_size is None else batch_size
         on_bad = settings.on_bad if on_bad is None else on_bad
         options = Options(
             start, size, epochs, batched, task, progress, evaluate, callback, every, on_bad
         )
-        Run(self.trainer, options, result).fit(stream)
+        Run(self, options, result).fit(stream)
         return result
 
     def step(
@@ -197,7 +212,29 @@ class Learner:
         That prediction comes from the training pass itself, and has one row a sample. Bad input
         raises and changes nothing.
         """
-        return self.trainer.step(x, y, batched, task)
+        with self._training.lock:
+            binding, likelihood = self._bind(), self._state.likelihood
+            model, before = binding.model, likelihood._snapshot()
+            batch, calibration = (
+                model.validator.pair(x, y, batched, task, likelihood),
+                model.calibration(),
+            )
+            try:
+                batch = model.validator.clean(batch, likelihood)
+                outputs = self._learn(binding, batch, len(batch.y), keep_outputs=True).outputs
+                scorer, self._scorer = self._scorer, None
+                if outputs is None or scorer is None:
+                    raise BadRowError(0, OVERFLOW)
+            except BadRowError as error:
+                raise error.located(0) from None
+            if model.encoder is not None:
+                outputs = cast(Outputs, model.encoder.finish(batch.x, outputs))
+        if calibration is not None or not binding.rule.bayesian:
+            outputs = outputs._replace(stochastic=binding.rule.bayesian, calibration=calibration)
+        scorer.outputs = outputs
+        return DeferredPrediction(
+            partial(before._summarise, outputs), outputs.interval_scale, scorer
+        )
 
     def learn(self, batch: Batch, together: bool = False) -> np.ndarray:
         """Learn from a `Batch`, with a step for each row.
@@ -205,7 +242,20 @@ class Learner:
         ``together`` tells the adaptive head that a table's labels came at once. Returns whether
         each row's class was predicted before it was learned, or NaN where that is not known.
         """
-        return self.trainer.learn_batch(batch, together)
+        with self._training.lock:
+            binding, likelihood = self._bind(), self._state.likelihood
+            validator, batch = binding.model.validator, binding.model.with_categories(batch)
+            try:
+                paired = validator.pair(batch.x, batch.y, True, batch.task, likelihood)
+                batch = validator.clean(
+                    paired._replace(weight=batch.weight, categories=batch.categories), likelihood
+                )
+                steps = self._learn(binding, batch, 1, together=together)
+                if steps.done < len(batch.y):
+                    raise BadRowError(steps.done, OVERFLOW)
+            except BadRowError as error:
+                raise error.located(0) from None
+        return steps.scores[:, 1]
 
     def wants_label(self, x: Any, *, task: TaskKey = None) -> bool | np.ndarray:
         """Whether to spend the ``budget`` on this row's label. For several rows, an array.
@@ -213,10 +263,10 @@ class Learner:
         Ask once for each row of a live stream, and give the labels that were wanted to `step`.
         That makes the choices of `fit`. Without a budget, every label is wanted.
         """
-        with self.trainer.lock:
-            doubts, budget = self.trainer.doubts(x, task), self.trainer.state.budget
+        with self._training.lock:
+            values, budget = self._label_values(x, task), self._state.budget
             wanted = (
-                np.ones(len(doubts), bool) if budget is None else budget.choose(doubts, self.seed)
+                np.ones(len(values), bool) if budget is None else budget.choose(values, self.seed)
             )
         return bool(wanted[0]) if len(wanted) == 1 else wanted
 
@@ -228,14 +278,26 @@ class Learner:
                 pass over them, in place of the one that it gathered on the way.
             task: The head that ``data`` belongs to, in a `MultiHead`.
         """
-        self.trainer.end_task(data, task)
+        with self._training.lock:
+            binding, squares, state = self._bind(), {}, self._state
+            if data is not None and state.rule.needs_fisher:
+                batches = map(binding.model.features, self._clean_batches(data, task))
+                with self._training.lock.interruptible():
+                    squares = fisher.second_pass(binding, batches, task)
+            for weights in binding.weights:
+                samples, given = state.task_samples[weights.clock], squares.get(weights.leaves[0])
+                if samples or given is not None:
+                    weights.end_task(samples=samples, grad_squared=given)
+            state.task_samples.clear()
+            state.tasks += 1
+            self._leave_on_model()
 
     def predict(
         self, x: Any, samples: int = SAMPLES, seed: int | None = None, *, task: TaskKey = None
     ) -> Prediction:
         """`bayesfly.predict` on the model, by default with the learner's seed."""
         samples = checks.count("samples", samples, maximum=MAX_SAMPLES)
-        return self.trainer.predict(
+        return self._predict(
             x, samples, checks.draw_seed(self.seed if seed is None else seed), task
         )
 
@@ -249,14 +311,14 @@ class Learner:
             extra: Any JSON data of your own, such as a place in the stream. It becomes the
                 learner's `extra`, which is what later saves store by default.
         """
-        if subclasses.describe(type(self)) and (own := vars(self).keys() - {"_model", "trainer"}):
+        if subclasses.describe(type(self)) and (own := vars(self).keys() - self._own_attributes):
             raise TypeError(
                 f"a checkpoint would lose the attributes {sorted(own)} of {type(self).__name__}: "
                 "keep them in its `extra`, or use pickle"
             )
-        with self.trainer.lock:
-            self.trainer.engines()  # the rule's state follows a model that has grown
-            contents, tensors = snapshot.take(self.trainer.state, extra)
+        with self._training.lock:
+            self._bind()  # the rule's state follows a model that has grown
+            contents, tensors = snapshot.take(self._module, self._state, extra)
             container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
             if extra is not None:
                 self.extra = extra
@@ -265,9 +327,41 @@ class Learner:
         return f"Learner({type(self._model).__name__}, {self.rule.name!r}, steps={self.steps})"
 
 
-def _warn_of_idle_layers(structure: Structure, model: nn.Module) -> None:
-    if structure.learns_itself and any(p.requires_grad for p in model.parameters()):
-        checks.warn(
-            "This head learns in closed form, so the layers before it stay as they are. "
-            "Freeze them with .requires_grad_(False) to say that you mean it."
-        )
+def _continued(
+    model: nn.Module,
+    rule: str | Rule | None,
+    options: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    budget: float | None,
+    replay: replays.Choice,
+) -> LearnerState:
+    """A new learner's state. What is None, in ``settings`` too, is the model's or the default."""
+    kept: LearnerState | None = training_state(model).learner
+    same_rule = kept is not None and rule in (None, kept.rule.name)
+    chosen = rules.resolve(kept.rule if kept and same_rule else rule, options, model)
+    given = {name: value for name, value in settings.items() if value is not None}
+    if kept is None:
+        base = Settings(None, None, checks.draw_seed(given.get("seed")), "auto", "raise", True)
+    else:
+        base = kept.settings
+    is_default = base.rule_is_default and rule is None
+    state = LearnerState(
+        chosen,
+        training_state(model).likelihood,
+        dataclasses.replace(base, **given, rule_is_default=is_default),
+    )
+    if kept is not None:
+        state.tasks, state.budget, state.rehearsal = kept.tasks, kept.budget, kept.rehearsal
+        if type(chosen) is type(kept.rule):
+            state.slots, state.task_samples = kept.slots, kept.task_samples.copy()
+    elif is_default and Rehearsal.suits(prepare(model)):
+        state.rehearsal = Rehearsal(AutomaticReplay())
+    if budget is not None and (state.budget is None or state.budget.share != budget):
+        state.budget = Budget(budget)
+
+    present = None if state.rehearsal is None else state.rehearsal.replay
+    if base.rule_is_default and not is_default and replay is None:
+        replay = False if isinstance(present, AutomaticReplay) else None
+    if replay is not None and (wanted := replays.resolve(replay, present)) is not present:
+        state.rehearsal = None if wanted is None else Rehearsal(wanted)
+    return state

@@ -9,20 +9,16 @@ import numpy as np
 from torch import nn
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import TaskKey
-from bayesfly.inference.engines.base import Block
-from bayesfly.inference.engines.laplace import Laplace
-from bayesfly.inference.prepared.familiarity import rows_in_one_pass
-from bayesfly.inference.prepared.intake import Rows
+from bayesfly.common.batch import Batch, TaskKey
+from bayesfly.inference import streams
+from bayesfly.inference.backends.laplace import Laplace
+from bayesfly.inference.prepared.model import rows_in_one_pass
 from bayesfly.inference.rules.base import Rule
-from bayesfly.inference.training import streams
-from bayesfly.inference.training.calibration import calibrate
-from bayesfly.inference.training.glimpse import remember
-from bayesfly.inference.training.held_out import HeldOut
+from bayesfly.inference.training.held_out import HeldOut, calibrate
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.result import FitResult
-from bayesfly.inference.training.trainer import Trainer
 from bayesfly.likelihoods import registry as likelihoods
+from bayesfly.ood.detector import Source
 
 _ROWS_AT_ONCE, _LEAST_PASSES = 128, 64
 
@@ -68,38 +64,39 @@ def fit_posterior(
     began, strength = time.perf_counter(), checks.real("strength", strength, low=0)
     options: dict[str, Any] = {"likelihood": likelihood, "noise": noise, "seed": seed}
     learner = Learner(model, rule, batch_size=batch_size, **options | rule_options)
-    trainer, result = learner.trainer, FitResult(learner, "autograd")
-    state = trainer.state
-    with trainer.lock:
-        binding, held = trainer.engines().binding, []
-        prepared, laplace = binding.prepared, Laplace(binding, state.likelihood, learner.seed)
-        for part, head in streams.parts(stream, task, state.model):
+    result, state, training = FitResult(learner, "autograd"), learner._state, learner._training
+    window = learner.rule.window * (batch_size or 1)
+    with training.lock:
+        binding, held = learner._bind(), []
+        prepared, laplace = binding.model, Laplace(binding, state.likelihood, learner.seed)
+        for part, head in streams.parts(stream, task, binding.module):
             held.append(HeldOut(1 / 5, total := streams.length(part)))
-            for rows in _batches(trainer, part, head, total):
-                x, y = prepared.features(rows.x), rows.y
-                prepared.check_learning(state.likelihood, rows)
-                state.likelihood._begin(y, rows.outputs)
-                probs = laplace.add(x, y, rows.task)
-                prepared.record.columns = prepared.record.columns or rows.columns
-                if (rest := np.flatnonzero(~held[-1].take(rows, state.likelihood))).size:
-                    block = Block(x[rest], y[rest], 1, probs=None if probs is None else probs[rest])
-                    read = prepared.reader.rows(block.x, rows.task)
-                    window = learner.rule.window * (batch_size or 1)
-                    remember(prepared, read, block, rows.outputs, window)
-                    if state.rehearsal is not None:
-                        state.rehearsal.remember_past(block, rows.outputs[0], window, learner.seed)
-                result.samples += len(y)
+            for rows in _batches(learner, part, head, total):
+                outputs, batch = prepared.validator.outputs(rows), prepared.features(rows)
+                prepared.check_learning(state.likelihood, batch.y, outputs)
+                state.likelihood._begin(batch.y, outputs)
+                probs = laplace.add(batch)
+                training.columns = training.columns or rows.columns
+                result.samples += len(rows.y)
+                if not (rest := np.flatnonzero(~held[-1].take(rows, lambda clean: clean))).size:
+                    continue
+                batch, probs = batch.rows(rest), None if probs is None else probs[rest]
+                source = Source(outputs, window, prepared.gain, prepared.sketches_features(batch.x))
+                if (seen := prepared.sketched(batch)) is not None:
+                    training.detector.learn(source, seen, batch.y, probs)
+                if state.rehearsal is not None:
+                    state.rehearsal.remember_past(batch, probs, outputs[0], window, learner.seed)
         laplace.narrow(strength)
-        trainer.leave_on_model()
+        learner._leave_on_model()
         if parts := [rows for own in held for rows in own.parts]:
             calibrate(prepared, state.likelihood, parts, learner.seed)
     result.seconds = time.perf_counter() - began
     return result
 
 
-def _batches(trainer: Trainer, stream: Any, task: TaskKey, total: int | None) -> Iterator[Rows]:
+def _batches(learner: Learner, stream: Any, task: TaskKey, total: int | None) -> Iterator[Batch]:
     """Enough of them for the Fisher's estimate, which has one draw a batch."""
     most = min(_ROWS_AT_ONCE, math.ceil((total or 32 * _LEAST_PASSES) / _LEAST_PASSES))
-    for rows in trainer.clean_blocks(stream, task):
+    for rows in learner._clean_batches(stream, task):
         size = min(most, rows_in_one_pass(rows.x))
-        yield from (rows.part(start, start + size) for start in range(0, len(rows.y), size))
+        yield from (rows.rows(slice(start, start + size)) for start in range(0, len(rows.y), size))

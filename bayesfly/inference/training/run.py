@@ -1,7 +1,9 @@
-"""One call of ``fit``: walk the stream and its tasks, and keep the books."""
+"""One call of ``fit``: walk the stream and its tasks, and gather the result."""
 
 import math
+import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,19 +12,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from tqdm import TqdmWarning
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
+from bayesfly.common.batch import BadInputError, BadRowError, Batch, TaskKey
 from bayesfly.data.scenario import Scenario
-from bayesfly.inference.engines.choice import Engines
-from bayesfly.inference.prepared import front
-from bayesfly.inference.prepared.intake import Rows
-from bayesfly.inference.training import streams
-from bayesfly.inference.training.calibration import calibrate
-from bayesfly.inference.training.held_out import HeldOut
-from bayesfly.inference.training.progress import progress_bar
+from bayesfly.inference import streams
+from bayesfly.inference.backends.binding import Binding
+from bayesfly.inference.prepared import frozen_encoder
+from bayesfly.inference.training.held_out import HeldOut, calibrate
 from bayesfly.inference.training.result import FitResult
-from bayesfly.inference.training.trainer import BLOCK_ROWS, OVERFLOW, Trainer
+from bayesfly.inference.training.trainer import BLOCK_ROWS, DRAWS, OVERFLOW, Trainer
 
 _BLOCK_SECONDS = 0.1  # signals, and other threads, wait for a block
 _TEST_ALL_UP_TO = 20
@@ -82,11 +82,11 @@ class Run:
         try:
             self._advance(0)
             if isinstance(stream := streams.as_scenario(stream), Scenario):
-                self._task_bar = progress_bar(options.progress, len(stream), "task")
+                self._task_bar = _progress_bar(options.progress, len(stream), "task")
                 self._fit_scenario(stream)
             else:
                 total = (streams.length(stream) or 0) * self._epochs()
-                self._sample_bar = progress_bar(options.progress, total or None, "sample")
+                self._sample_bar = _progress_bar(options.progress, total or None, "sample")
                 self._fit_part(stream, options.task)
                 self._call_back_at_end()
         finally:
@@ -110,18 +110,18 @@ class Run:
 
     def _advance(self, rows: int) -> None:
         self._position += rows
-        self._trainer.state.position = max(self._position, self._options.start)
+        self._trainer._state.position = max(self._position, self._options.start)
         if self._sample_bar is not None:
             self._sample_bar.update(rows)
 
     def _epochs(self) -> int:
         """One pass is exact for a head that learns in closed form. More would count rows twice."""
-        with self._trainer.lock:
-            exact = self._trainer.engines().binding.prepared.structure.learns_itself
+        with self._trainer._training.lock:
+            exact = self._trainer._bind().model.structure.closed_form
         return 1 if exact else self._options.epochs
 
     def _fit_part(self, stream: Any, task: TaskKey) -> None:
-        options, state, before = self._options, self._trainer.state, self._position
+        options, state, before = self._options, self._trainer._state, self._position
         streams.check(stream, options.epochs)
         epochs, held = self._epochs(), None
         if epochs > 1 and (state.likelihood._estimates_errors or state.settings.rule_is_default):
@@ -132,154 +132,145 @@ class Run:
             intact = held is not None and epoch and held.next_pass()
             due = self._position >= options.start and (last or state.likelihood._estimates_errors)
             if held is not None and intact and due:
-                with self._trainer.lock:
-                    prepared = self._trainer.engines().binding.prepared
-                    calibrate(prepared, state.likelihood, held.parts, state.settings.seed)
-            self._fit_pass(stream, task, None if last else held, epochs == 1)
+                with self._trainer._training.lock:
+                    model = self._trainer._bind().model
+                    calibrate(model, state.likelihood, held.parts, state.settings.seed)
+            self._fit_pass(stream, task, None if last else held)
         if self._position == before:
             raise BadInputError("the stream is empty. Was it an iterator that had been used up?")
 
-    def _fit_pass(self, stream: Any, task: TaskKey, held: HeldOut | None, only: bool) -> None:
-        options, state = self._options, self._trainer.state
-        pair = partial(self._trainer.pair, task=task)
-        shortcut = self._learn_in_lane if only and task is None and state.budget is None else None
-        for chunk in streams.chunks(stream, pair, options.batch_size, options.batched, shortcut):
-            if isinstance(chunk, streams.Fault):
+    def _fit_pass(self, stream: Any, task: TaskKey, held: HeldOut | None) -> None:
+        options, pair = self._options, partial(self._trainer._pair, task=task)
+        for found in streams.batches(stream, pair, options.batch_size, options.batched):
+            if isinstance(found, BadInputError):
                 if self._position < options.start:
                     self._advance(1)
                 else:
-                    self._refuse(chunk.error, 1)
+                    self._refuse(found, 1)
                 continue
-            for rows in [chunk.rows] if held is None else held.withheld(chunk, state.likelihood):
-                if behind := max(0, options.start - self._position):
-                    self._advance(min(behind, len(rows.y)))
-                    rows = rows.part(behind)
-                self._learn(rows, chunk.batch, rows.task)
+            for batch in [found[0]] if held is None else held.withheld(*found, self._clean):
+                if (behind := options.start - self._position) > 0:
+                    self._advance(min(behind, len(batch.y)))
+                    batch = batch.rows(slice(behind, None))
+                self._learn(batch, found[1])
 
-    def _learn_in_lane(self, x: Any, y: Any) -> bool:
-        trainer = self._trainer
-        if self._position < self._options.start:
-            return False
-        with trainer.lock:
-            lane = trainer.lane()
-            if lane is None or not lane.learn(x, y):
-                return False
-            self._advance(1)
-            self._book(lane.scores, 1, lane.engine_name)
-            steps = trainer.record.steps
-        self._call_back_if_due(steps)
-        return True
+    def _clean(self, batch: Batch) -> Batch:
+        with self._trainer._training.lock:
+            return self._trainer._bind().model.validator.clean(
+                batch, self._trainer._state.likelihood
+            )
 
-    def _learn(self, rows: Rows, size: int, task: TaskKey) -> None:
+    def _learn(self, batch: Batch, size: int) -> None:
         """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
-        trainer = self._trainer
-        while len(rows.y):
-            batch, origin = min(size, len(rows.y)), self._position
-            with trainer.lock:
-                engines = trainer.engines()
-                if engines.binding.prepared.intake is not rows.intake:  # the model has changed
-                    rows = trainer.pair(rows.x, rows.y, True, None, task)._replace(
-                        columns=rows.columns
-                    )
-                learn = self._learn_block if trainer.state.budget is None else self._learn_chosen
-                before = trainer.record.steps
-                done, fault = learn(engines, rows, batch, task)
-                steps = trainer.record.steps
-            if steps > before:
-                self._call_back_if_due(steps)
+        trainer, training = self._trainer, self._trainer._training
+        every, callback = self._options.every, self._options.callback
+        while rows := len(batch.y):
+            size, origin = min(size, rows), self._position
+            with training.lock:
+                learn = self._learn_block if trainer._state.budget is None else self._learn_chosen
+                before = training.steps
+                done, fault = learn(trainer._bind(), batch, size)
+                steps = training.steps
+            if every and callback and steps > before and steps % every == 0:
+                callback(self._result.learner)
             if fault:
-                self._refuse(fault.located(origin), batch)
+                self._refuse(fault.located(origin), size)
                 done += 1
-            if done * batch == len(rows.y):
+            if done * size == rows:
                 return
-            rows = rows.part(done * batch)
+            batch = batch.rows(slice(done * size, None))
 
     def _learn_block(
-        self, engines: Engines, rows: Rows, batch: int, task: TaskKey
+        self, binding: Binding, batch: Batch, size: int
     ) -> tuple[int, BadRowError | None]:
         """The number of steps taken, and the fault in the next one if that ended the block."""
-        trainer, prepared = self._trainer, engines.binding.prepared
-        available, paced = len(rows.y) // batch, engines.block_steps.get(batch, 1)
-        if (head := prepared.structure.head) is not None:
-            paced = max(paced, head._least_block_rows // batch)
-        if prepared.front is not None:
-            # Its rounding depends on which rows pass together, so that must not depend on timing.
-            together = front.steps_at_once(batch)
-            behind = trainer.record.steps % together
-            paced = together - behind if behind else max(1, paced // together) * together
-        steps = min(available, paced, _steps_to_multiple(trainer.record.steps, self._options.every))
-        began, before = time.perf_counter(), trainer.record.steps
-        scores, fault = np.zeros((0, 2)), None
+        trainer, training = self._trainer, self._trainer._training
+        available = len(batch.y) // size
+        paced = 1 if available == 1 else self._paced(binding, size)
+        count, done, fault = min(available, paced), 0, None
+        if every := self._options.every:
+            count = min(count, every - training.steps % every)
+        began, before = time.perf_counter(), training.steps
         try:
-            while steps:
+            while count:
                 try:
-                    block = rows if steps * batch == len(rows.y) else rows.part(0, steps * batch)
-                    clean = prepared.intake.clean(block, trainer.state.likelihood)
-                    scores = trainer.learn(engines, clean, batch, task, repeated=self._repeated)
+                    done = self._learn_rows(
+                        binding,
+                        batch if count * size == len(batch.y) else batch.rows(slice(count * size)),
+                        size,
+                    )
                     break
                 except BadRowError as error:
-                    fault, steps = error, error.row // batch
+                    fault, count = error, error.row // size
         finally:  # a user's module may raise after some steps of the block have been taken
-            self._advance((trainer.record.steps - before) * batch)
-        if done := len(scores):
-            self._book(scores, batch, engines.for_batch(batch).name)
-        if done < steps:
-            fault = BadRowError(done * batch, OVERFLOW)
-        if fault or steps == paced < available:
+            self._advance((training.steps - before) * size)
+        if done < count:
+            fault = BadRowError(done * size, OVERFLOW)
+        if fault or count == paced < available:
             growth = min(_BLOCK_SECONDS / max(time.perf_counter() - began, 1e-6), 4)
             wanted = done if fault else done * growth
-            if not fault and wanted * batch >= 8:  # the encoder's cost rises in steps of 32 rows
-                wanted = math.ceil(wanted * batch / 32) * 32 / batch
-            engines.block_steps[batch] = max(1, int(min(wanted, BLOCK_ROWS / batch)))
+            if not fault and wanted * size >= 8:  # the encoder's cost rises in steps of 32 rows
+                wanted = math.ceil(wanted * size / 32) * 32 / size
+            trainer._block_steps[size] = max(1, int(min(wanted, BLOCK_ROWS / size)))
         return done, fault
 
+    def _paced(self, binding: Binding, size: int) -> int:
+        """The steps of the next block, which is to take about a tenth of a second."""
+        paced, model = self._trainer._block_steps.get(size, 1), binding.model
+        if model.structure.head is not None:
+            paced = max(paced, model.structure.head._least_block_rows // size)
+        if model.encoder is not None:
+            # Its rounding depends on which rows pass together, so that must not depend on timing.
+            together = frozen_encoder.steps_at_once(size)
+            behind = model.training.steps % together
+            paced = together - behind if behind else max(1, paced // together) * together
+        return min(paced, BLOCK_ROWS)
+
     def _learn_chosen(
-        self, engines: Engines, rows: Rows, batch: int, task: TaskKey
+        self, binding: Binding, batch: Batch, size: int
     ) -> tuple[int, BadRowError | None]:
-        """Pass batches up to the first in which the budget wants labels, and learn from those.
+        """Pass steps up to the first in which the budget wants labels, and learn from those.
 
         Until then the model stays as it is, so the rows ahead can be judged together.
         """
-        state, intake = self._trainer.state, engines.binding.prepared.intake
+        state, validator = self._trainer._state, binding.model.validator
         assert state.budget is not None
-        ahead = min(len(rows.y) // batch, math.ceil(min(1 / state.budget.share, 256) / batch))
+        ahead = min(len(batch.y) // size, math.ceil(min(1 / state.budget.share, 256) / size))
         try:
-            x = intake.clean_inputs(rows.x[: ahead * batch], rows.columns)
+            x = validator.clean_inputs(batch.x[: ahead * size], batch.columns)
         except BadRowError as error:
-            if error.row < batch:
+            if error.row < size:
                 return 0, error
-            x = intake.clean_inputs(rows.x[: error.row // batch * batch], rows.columns)
-        doubts = self._trainer.doubts(x, task).reshape(-1, batch)
-        for index, doubt in enumerate(doubts):
+            x = validator.clean_inputs(batch.x[: error.row // size * size], batch.columns)
+        for index, values in enumerate(
+            self._trainer._label_values(x, batch.task).reshape(-1, size)
+        ):
             spent = state.budget.copy()
-            chosen = index * batch + np.flatnonzero(spent.choose(doubt, state.settings.seed))
-            if len(chosen):
-                try:
-                    self._learn_rows(engines, rows._replace(x=x[chosen], y=rows.y[chosen]), task)
-                except BadRowError as error:
-                    return index, BadRowError(int(chosen[error.row]), error.fault)
+            chosen = index * size + np.flatnonzero(spent.choose(values, state.settings.seed))
+            try:
+                if len(chosen) and not self._learn_rows(binding, batch.rows(chosen), len(chosen)):
+                    raise BadRowError(0, OVERFLOW)
+            except BadRowError as error:
+                return index, BadRowError(int(chosen[error.row]), error.fault)
             state.budget = spent
-            self._trainer.leave_on_model()
-            self._result.unlabelled += batch - len(chosen)
-            self._advance(batch)
+            self._trainer._leave_on_model()
+            self._result.unlabelled += size - len(chosen)
+            self._advance(size)
             if len(chosen):
                 break
         return index + 1, None
 
-    def _learn_rows(self, engines: Engines, rows: Rows, task: TaskKey) -> None:
-        clean = engines.binding.prepared.intake.clean(rows, self._trainer.state.likelihood)
-        scores = self._trainer.learn(engines, clean, len(rows.y), task, repeated=self._repeated)
-        if not len(scores):
-            raise BadRowError(0, OVERFLOW)
-        self._book(scores, len(rows.y), engines.for_batch(len(rows.y)).name)
-
-    def _book(self, scores: np.ndarray, batch: int, engine: str) -> None:
-        rows = len(scores) * batch
-        self._result.steps += len(scores)
-        self._result.samples += rows
-        self._result.history.add(scores, batch)
-        self._rows_by_engine[engine] += rows
-        self._task_hits += scores[0, 1] if len(scores) == 1 else scores[:, 1].sum()
+    def _learn_rows(self, binding: Binding, batch: Batch, size: int) -> int:
+        """Returns the number of steps taken, which join the result."""
+        trainer, result = self._trainer, self._result
+        batch = binding.model.validator.clean(batch, trainer._state.likelihood)
+        steps = trainer._learn(binding, batch, size, repeated=self._repeated)
+        if done := steps.done:
+            result.steps, result.samples = result.steps + done, result.samples + done * size
+            result.history.add(scores := steps.scores[:done], size)
+            self._rows_by_engine[trainer._backend(size).name] += done * size
+            self._task_hits += scores.item(0, 1) if done == 1 else scores[:, 1].sum()
+        return done
 
     def _refuse(self, error: BadInputError, rows: int) -> None:
         """Raise the error, or count it and move past its batch."""
@@ -288,11 +279,6 @@ class Run:
         self._last_fault = error
         self._result.skipped += 1
         self._advance(rows)
-
-    def _call_back_if_due(self, steps: int) -> None:
-        every, callback = self._options.every, self._options.callback
-        if every and callback and steps % every == 0:
-            callback(self._result.learner)
 
     def _call_back_at_end(self) -> None:
         if self._options.callback and not self._options.every:
@@ -308,7 +294,7 @@ class Run:
             result.task_ends.append(result.samples)
             result.online_accuracy.append(self._task_hits / learned if learned else math.nan)
             # A run that was stopped on a task's last sample still owes that boundary.
-            owed = self._position == start and trainer.state.task_samples
+            owed = self._position == start and trainer._state.task_samples
             if self._position > start or owed:
                 result.learner.end_task()
                 self._test(scenario, index)
@@ -317,7 +303,7 @@ class Run:
                 self._task_bar.update()
 
     def _head(self, scenario: Scenario, index: int) -> TaskKey:
-        return streams.head_of(scenario, index, self._options.task, self._trainer.state.model)
+        return streams.head_of(scenario, index, self._options.task, self._trainer._module)
 
     def _test(self, scenario: Scenario, after: int) -> None:
         count = self._options.evaluate
@@ -326,9 +312,32 @@ class Run:
         first = 0 if count is None or isinstance(count, str) else max(0, after + 1 - count)
         for index in range(first, after + 1):
             if (test := scenario[index].test) is not None:
-                score = self._trainer.test(test, self._head(scenario, index))
-                self._result._tested[after, index] = score
+                self._result._tested[after, index] = self._score(test, self._head(scenario, index))
+
+    def _score(self, data: Any, task: TaskKey) -> float:
+        """The likelihood's score on a test set: accuracy, or R^2 in regression."""
+        trainer, settings = self._trainer, self._trainer._state.settings
+        try:
+            batches, draws = trainer._clean_batches(data, task), settings.samples or DRAWS
+            tested = [(trainer._predict(batch, draws, settings.seed), batch.y) for batch in batches]
+        except BadInputError as error:
+            raise BadInputError(f"in a task's test set: {error}") from None
+        return trainer._state.likelihood._test_score(tested)
 
 
-def _steps_to_multiple(steps: int, period: int | None) -> int:
-    return BLOCK_ROWS if period is None else period - steps % period
+def _progress_bar(wanted: bool | None, total: int | None, unit: str) -> Any:
+    """A tqdm bar, or None. By default one appears after a second, if someone is watching."""
+    if wanted is False:
+        return None
+    with warnings.catch_warnings():  # that a notebook without widgets gets a bar of text
+        warnings.simplefilter("ignore", TqdmWarning)
+        from tqdm.auto import tqdm
+    # A notebook's stream is no terminal, and so would turn that bar off.
+    disable = False if wanted or "ipykernel" in sys.modules else None
+    options: dict[str, Any] = {
+        "delay": 0 if wanted else 1,
+        "leave": bool(wanted),
+        "unit_scale": unit == "sample",
+    }
+    bar = tqdm(total=total, unit=unit, dynamic_ncols=True, disable=disable, **options)
+    return None if bar.disable else bar

@@ -1,32 +1,30 @@
-"""Advance a learner's state: the one place where rows reach an engine."""
+"""The one place where rows reach a backend, and where all that follows from a step is noted."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+import dataclasses
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar
 
 import numpy as np
+from torch import nn
 
-from bayesfly.common.batch import Batch, Categories
-from bayesfly.common.inputs import BadInputError, BadRowError, TaskKey
-from bayesfly.common.lock import ModelLock
-from bayesfly.inference.engines import fisher
-from bayesfly.inference.engines.base import Block, Engine
-from bayesfly.inference.engines.binding import Binding
-from bayesfly.inference.engines.choice import Engines
-from bayesfly.inference.prepared.familiarity import StepScorer
-from bayesfly.inference.prepared.intake import Rows
+from bayesfly.common import checks
+from bayesfly.common.batch import BadInputError, BadRowError, Batch, Shape, TaskKey
+from bayesfly.inference import streams
+from bayesfly.inference.backends import BACKENDS
+from bayesfly.inference.backends.base import Backend, Steps
+from bayesfly.inference.backends.binding import Binding
+from bayesfly.inference.prediction import MAX_SAMPLES, Predictor
+from bayesfly.inference.prepared.activation_cache import extra_pass
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay.rehearsal import Rehearsal
-from bayesfly.inference.training import streams
-from bayesfly.inference.training.glimpse import Glimpse
-from bayesfly.inference.training.lane import Lane
-from bayesfly.inference.training.scale import ScaleWatch
-from bayesfly.inference.training.short_window import anchor_prior
-from bayesfly.inference.training.state import LearnerState
-from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
+from bayesfly.inference.training.scale_check import ScaleCheck
+from bayesfly.inference.training.state import LearnerState, Settings
+from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.models.scaling import Scales, rows_to_check
 from bayesfly.models.training_state import training_state
+from bayesfly.ood.detector import Source
+from bayesfly.ood.scoring import StepScorer
 
 BLOCK_ROWS = 4096
 DRAWS = 10
@@ -34,321 +32,320 @@ OVERFLOW = (
     "makes the model's output or gradient overflow. Its scale may be too large, or the learning "
     "rate so high that the weights have diverged"
 )
+# A module's features cost the OOD detector a forward pass. So it reads them at every fourth step,
+# and later more rarely.
+_EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
 
 
 class Trainer:
-    """A `LearnerState` with what is derived from it, which is rebuilt when the model changes.
+    """The private half of `Learner`: its state, and its binding to the model as that is now.
 
-    Attributes:
-        lock: The model's lock. `learn` and `engines` need it, and the other methods take it.
+    Callers of `_bind` and `_learn` hold ``_training.lock``. The other methods take it.
     """
 
-    def __init__(self, state: LearnerState) -> None:
-        self.state = state
-        self.record = training_state(state.model)
-        self.scale = ScaleWatch()
-        self._loads = self.record.loads
-        self._engines: Engines | None = None
-        self._lane: Lane | None = None
+    _sets_scale: ClassVar[bool] = True  # false if the rows come scaled
+
+    def __init__(self, module: nn.Module, state: LearnerState) -> None:
+        state.settings = _checked(state.settings)
+        self._module, self._state, self._training = module, state, training_state(module)
+        self._scale_check = ScaleCheck() if self._sets_scale else None
+        self._loads = self._training.loads
+        self._binding: Binding | None = None
+        self._backends: list[Backend] = []  # that can run the binding
+        self._chosen: dict[int, Backend] = {}  # by the size of a step
+        self._block_steps: dict[int, int] = {}  # by that size too: as many as a `Run` takes at once
         self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
+        self._bind()
 
-    @property
-    def lock(self) -> ModelLock:
-        return self.record.lock
-
-    def engines(self) -> Engines:
-        """Those for the model as it is now."""
-        engines, state = self._engines, self.state
-        if self._loads != self.record.loads:  # a state_dict has brought its own likelihood
-            self._loads, state.likelihood, engines = self.record.loads, self.record.likelihood, None
-        if engines is None or not engines.binding.prepared.is_current():
-            loss = state.likelihood
-            if state.rehearsal is not None:
-                loss = state.rehearsal.loss(prepare(state.model), loss)
-            binding = Binding(state.model, state.rule, loss, state.slots)
-            binding.prepared.check(state.likelihood)
-            settings = state.settings
-            # Outside linear layers and heads, each draw costs a whole pass.
-            draws = DRAWS if binding.prepared.structure.widths else 1
-            engines = Engines(binding, settings.engine, settings.samples or draws, settings.seed)
-            self._lane = None
-            self._engines, state.slots = engines, state.slots | binding.slots
-        return engines
-
-    def leave_on_model(self) -> None:
-        """Let the model's next prediction, and its next learner, go on from this one."""
-        self.record.likelihood, self.record.training = self.state.likelihood, self.state.training()
-
-    def lane(self) -> Lane | None:
-        """The short way for single rows, if it is open for the model as it is now."""
-        lane = self._lane
-        return lane if lane is not None and lane.engines is self.engines() else None
-
-    def pair(self, x: Any, y: Any, batched: bool | None, own: TaskKey, task: TaskKey) -> Rows:
-        """One row a sample, in the shapes that the model takes. ``own`` is the rows' own task."""
-        engines = self._engines
-        if (
-            engines is None
-            or self._loads != self.record.loads
-            or not engines.binding.prepared.is_current()
-        ):
-            with self.lock:
-                engines = self.engines()
-        prepared = engines.binding.prepared
-        task = task if own is None else prepared.task_of(task, own)
-        return prepared.intake.pair(x, y, batched, task, self.state.likelihood)
-
-    def learn(
-        self,
-        engines: Engines,
-        rows: Rows,
-        batch: int,
-        task: TaskKey = None,
-        *,
-        weights: np.ndarray | None = None,
-        keep_outputs: bool = False,
-        categories: Categories | None = None,
-        together: bool = False,
-        repeated: bool = False,
-    ) -> np.ndarray:
-        """Learn from clean rows. Returns the loss and hits of each step that succeeded."""
-        if not self.record.steps and anchor_prior(engines.binding, batch):
-            engines = self.engines()
-        binding, engine = engines.binding, engines.for_batch(batch)
-        prepared, likelihood = binding.prepared, self.state.likelihood
-        x, y = prepared.features(rows.x, batch), rows.y
-        prepared.check_learning(likelihood, rows)
-        rehearsal = self.state.rehearsal
-        if rehearsal is not None and not rehearsal.replay._accepts(x, y, rows.outputs[0]):
-            rehearsal = None
-        if self.scale.watching:
-            prepared.scaler.start(x, y, likelihood)
-            self.scale.look(binding, x, y)
-        probs = None
-        classifies = len(rows.outputs) == 1 and likelihood._class_numbers(y) is not None
-        if classifies and (categories is not None or not prepared.structure.learns_itself):
-            probs = np.empty((len(y), *rows.outputs), np.float32)
-            probs.fill(np.nan)  # which stays if the engine has none to give
-        block = Block(
-            x, y, batch, task, weights, probs, keep_outputs, categories, together, repeated
+    def _bind(self) -> Binding:
+        """Bind the rule anew if the model has been moved, grown, frozen or loaded over."""
+        binding, state, training = self._binding, self._state, self._training
+        if self._loads != training.loads:  # a state_dict has brought its own likelihood
+            self._loads, state.likelihood, binding = training.loads, training.likelihood, None
+        if binding is not None and binding.model.is_current():
+            return binding
+        self._binding, model, settings = None, prepare(self._module), state.settings
+        loss = state.likelihood
+        if state.rehearsal is not None:
+            loss = state.rehearsal.loss(model, loss)
+        # Outside linear layers and heads, each draw costs a whole pass.
+        samples = settings.samples or (DRAWS if model.structure.widths else 1)
+        binding = Binding(
+            model, state.rule, loss, state.slots, settings.engine, samples, settings.seed
         )
-        closed_form = prepared.structure.learns_itself
-        if (
-            likelihood._estimates_errors
-            and len(rows.outputs) == 1
-            and not (repeated or closed_form)
-        ):
-            block = block._replace(errors=np.full(y.shape, np.nan, np.float32))
-        likelihood._begin(y, rows.outputs)
-        found, rest = [], block
-        while True:
-            steps = self._steps_at_once(engine, rest, rehearsal)
-            whole = steps * batch >= len(rest.y)
-            part = rest if whole else _part(rest, 0, steps)
-            with prepared.scaler.following(part.x, part.y, batch, likelihood):
-                found.append(self._run(engine, part, rows, rehearsal))
-            if whole or len(found[-1]) < steps:
-                break
-            rest = _part(rest, steps, None)
-        if not self.scale.watching and Lane.suits(engines, self.state, block):
-            self._lane = Lane(engines, self.state, block)
-        return found[0] if len(found) == 1 else np.concatenate(found)
+        model.check(state.likelihood)
+        self._backends, self._chosen, self._block_steps = _backends_for(binding), {}, {}
+        self._binding, state.slots = binding, state.slots | binding.slots
+        return binding
 
-    def learn_batch(self, batch: Batch, together: bool, clean: bool = False) -> np.ndarray:
-        """A step for each row. Returns whether each was predicted, or NaN.
+    def _backend(self, size: int) -> Backend:
+        """The choice depends on sizes alone, never on timing, so that runs repeat."""
+        if (backend := self._chosen.get(size)) is None:
+            suited = (backend for backend in self._backends if backend.suits(size))
+            backend = self._chosen[size] = next(suited, self._backends[-1])
+        return backend
 
-        A ``clean`` batch is known to be sound, and to have the types that the model takes.
+    def _leave_on_model(self) -> None:
+        """Let the model's next prediction, and its next learner, go on from this one."""
+        self._training.likelihood, self._training.learner = self._state.likelihood, self._state
+
+    def _pair(self, x: Any, y: Any, batched: bool | None, own: TaskKey, task: TaskKey) -> Batch:
+        """One row a sample, in the shapes that the model takes. ``own`` is the rows' own task."""
+        binding = self._binding
+        if binding is None or self._loads != self._training.loads or not binding.model.is_current():
+            with self._training.lock:
+                binding = self._bind()
+        task = task if own is None else binding.model.task_of(task, own)
+        return binding.model.validator.pair(x, y, batched, task, self._state.likelihood)
+
+    def _learn(
+        self,
+        binding: Binding,
+        batch: Batch,
+        size: int,
+        *,
+        repeated: bool = False,
+        together: bool = False,
+        keep_outputs: bool = False,
+    ) -> Steps:
+        """Learn from clean rows in steps of ``size``, up to any that overflows.
+
+        Args:
+            binding: What `_bind` has just returned.
+            repeated: Whether the model has learned these rows before, so that they tell nothing of
+                its errors.
+
+        The other arguments are those of `Steps`.
         """
-        with self.lock:
-            engines, likelihood, task = self.engines(), self.state.likelihood, batch.task
-            prepared = engines.binding.prepared
-            x, categories = prepared.unpack(batch)
-            lane, y = self._lane, cast(np.ndarray, batch.y)
-            plain = clean and y.shape == (1,) and batch.weight is None and task is None
-            if plain and lane is not None and lane.learn(x, y[0]):
-                return lane.scores[:, 1].copy()
-            try:
-                if clean:
-                    rows = Rows(x, y, prepared.intake.shaped(x, task)[1])
-                else:
-                    rows = prepared.intake.pair(x, batch.y, True, task, likelihood)
-                    rows = prepared.intake.clean(rows, likelihood)
-                weights = _clean_weights(batch.weight, len(x), prepared.structure.learns_itself)
-                scores = self.learn(
-                    engines,
-                    rows,
-                    1,
-                    task,
-                    weights=weights,
-                    categories=categories,
-                    together=together,
-                )
-                if len(scores) < len(x):
-                    raise BadRowError(len(scores), OVERFLOW)
-            except BadRowError as error:
-                raise error.located(0) from None
-            return scores[:, 1]
+        training, likelihood, rehearsal = (
+            self._training,
+            self._state.likelihood,
+            self._state.rehearsal,
+        )
+        if not training.steps and binding.anchor_prior(size):
+            binding = self._bind()
+        model, y = binding.model, batch.y
+        outputs, batch = model.validator.outputs(batch), model.features(batch, size)
+        model.check_learning(likelihood, y, outputs)
+        if rehearsal is not None and not rehearsal.replay._accepts(batch.x, y, outputs[0]):
+            rehearsal = None
+        if self._scale_check is not None:
+            self._check_scale(self._scale_check, binding, batch)
 
-    def _steps_at_once(self, engine: Engine, block: Block, rehearsal: Rehearsal | None) -> int:
-        """Those before rehearsed rows run out, the scale is checked, or features are read again."""
-        prepared = engine.binding.prepared
-        reader, steps = prepared.reader, prepared.scaler.steps_at_once(len(block.y), block.batch)
-        if reader.needs_features(block.x):
-            period = reader.period(block.batch)
-            steps = min(steps, period - self.record.steps % period)
-        if rehearsal is not None:
-            steps = min(steps, rehearsal.steps_ahead(engine, block))
+        steps = Steps(size, np.empty((len(y) // size, 2)), None, None, together, keep_outputs)
+        closed_form = model.structure.closed_form
+        if not closed_form:
+            likelihood._begin(y, outputs)
+        if len(outputs) == 1 and (not closed_form or batch.categories is not None):
+            if likelihood._class_numbers(y) is not None:
+                steps.probs = _unknown(len(y), outputs[0])
+            elif likelihood._estimates_errors and not (repeated or closed_form):
+                steps.errors = _unknown(*y.shape)
+        if len(y) == size:
+            if rehearsal is not None:
+                rehearsal.steps_ahead(binding, batch, steps)
+            self._take(binding, batch, steps, outputs, rehearsal, repeated)
+            return steps
+        while steps.done < len(steps.scores):
+            rest, part = _part(batch, steps, len(steps.scores))
+            count = self._steps_at_once(binding, rest, part, rehearsal)
+            rest, part = _part(batch, steps, steps.done + count)
+            self._take(binding, rest, part, outputs, rehearsal, repeated)
+            steps.done += part.done
+            if part.done < count:
+                break
         return steps
 
-    def _run(
-        self, engine: Engine, block: Block, rows: Rows, rehearsal: Rehearsal | None
-    ) -> np.ndarray:
-        """One call of the engine, and all that is noted of its steps."""
-        binding, record = engine.binding, self.record
-        joined = block if rehearsal is None else rehearsal.joined(engine, block)
-        if not engine.is_ready(joined):
-            with self.lock.interruptible():
-                engine.prepare(joined)
-        glimpse = Glimpse(binding, block)
-        binding.mark_sampling()
-        before = record.steps
-        try:
-            holding = self.state.likelihood._holding_state() if block.repeated else nullcontext()
-            with glimpse.looking(), holding:
-                if rehearsal is None:
-                    return engine.run(block)
-                return rehearsal.run(engine, block, joined, self.state.likelihood)
-        finally:  # a user's module may raise after some steps of the block have been taken
-            if steps := record.steps - before:
-                learned, head = steps * block.batch, binding.prepared.structure.head
-                self.leave_on_model()
-                record.columns = record.columns or rows.columns
-                if (
-                    head is not None
-                    and head._observes
-                    and block.probs is not None
-                    and not block.repeated
-                ):
-                    classes = cast(np.ndarray, record.likelihood._class_numbers(block.y[:learned]))
-                    hard = np.flatnonzero(classes >= 0)
-                    head.observe(block.probs[hard], classes[hard])
-                for clock in binding.clocks(block.task):
-                    # Rehearsed rows count here, since the rules divide their sums by this.
-                    self.state.task_samples[binding.part_name(clock)] += steps * joined.batch
-                if block.keep_outputs:
-                    self._scorer = glimpse.scorer()
-                glimpse.remember(learned, rows.outputs)
+    def _check_scale(self, check: ScaleCheck, binding: Binding, batch: Batch) -> None:
+        """On the first rows. A model that does not set its own scale may get a warning."""
+        scaler, likelihood = binding.model.scaler, self._state.likelihood
+        if not self._training.steps and self._training.sketch is None:
+            scaler.start(batch, likelihood)
+        needed = {"inputs", "targets"} if likelihood._needs_standard_targets else {"inputs"}
+        if needed <= scaler.scales().keys() or not check.look(binding, batch):
+            self._scale_check = None
 
-    def step(self, x: Any, y: Any, batched: bool | None, task: TaskKey) -> Prediction:
-        """One step, and the prediction from its own forward pass."""
-        with self.lock:
-            lane = None if batched or task is not None else self.lane()
-            if lane is not None and (prediction := lane.step(x, y)) is not None:
-                return prediction
-            engines = self.engines()
-            prepared, likelihood = engines.binding.prepared, self.state.likelihood
-            intake, calibration = prepared.intake, prepared.calibration()
-            rows, before = intake.pair(x, y, batched, task, likelihood), likelihood._snapshot()
-            try:
-                rows, batch = intake.clean(rows, likelihood), len(rows.y)
-                if not len(self.learn(engines, rows, batch, task, keep_outputs=True)):
-                    raise BadRowError(0, OVERFLOW)
-            except BadRowError as error:
-                raise error.located(0) from None
-            assert self._engines is not None  # those that have just run
-            outputs, scorer, self._scorer = (
-                self._engines.for_batch(batch).outputs(),
-                self._scorer,
-                None,
-            )
-            assert scorer is not None
-            if self.state.rehearsal is not None:
-                outputs = outputs._replace(draws=outputs.draws[:, :batch])
-            if prepared.front is not None:
-                outputs = cast(Outputs, prepared.front.finish(rows.x, outputs))
-        if calibration is not None or not self.state.rule.bayesian:
-            outputs = outputs._replace(stochastic=self.state.rule.bayesian, calibration=calibration)
-        scorer.outputs = outputs
-        summarise = partial(before._summarise, outputs)
-        return DeferredPrediction(summarise, outputs.interval_scale, scorer)
+    def _steps_at_once(
+        self, binding: Binding, batch: Batch, steps: Steps, rehearsal: Rehearsal | None
+    ) -> int:
+        """Those before the scale is checked, features are read again, or rehearsed rows run out."""
+        size = steps.size
+        waiting = min(rows_to_check(binding.model.scaler.scales()) - 1, len(batch.y))
+        count = max(int(waiting) // size, 1)  # a step that brings a check goes alone
+        if binding.model.sketches_features(batch.x):
+            period = self._feature_period(size)
+            count = min(count, period - self._training.steps % period)
+        if rehearsal is not None:
+            count = min(count, rehearsal.steps_ahead(binding, batch, steps))
+        return count
 
-    def predict(
-        self, x: Any, samples: int, seed: int, task: TaskKey, scored: bool = True
-    ) -> Prediction:
-        with self.lock:
-            prepared = self.engines().binding.prepared
-            return prepared.predict_all(x, samples, seed, task, self.state.likelihood, scored)
+    def _feature_period(self, size: int) -> int:
+        early = self._training.steps // _LATE_PERIOD * _LATE_PERIOD * size < _EARLY_ROWS
+        return _EARLY_PERIOD if early else _LATE_PERIOD
 
-    def doubts(self, x: Any, task: TaskKey) -> np.ndarray:
-        """How much each row's label would be worth having."""
-        draws = DRAWS if self.engines().binding.prepared.structure.widths else 2
-        return self.state.likelihood._label_value(
-            self.predict(x, draws, self.state.settings.seed, task)
+    def _take(
+        self,
+        binding: Binding,
+        batch: Batch,
+        steps: Steps,
+        outputs: Shape,
+        rehearsal: Rehearsal | None,
+        repeated: bool,
+    ) -> None:
+        """One call of the backend, and then the books."""
+        model, likelihood, size = binding.model, self._state.likelihood, steps.size
+        backend = self._backend(size)
+        learn: Callable[[Batch, Steps], None] = (
+            backend.learn_one if len(batch.y) == 1 else backend.learn
         )
+        rows = size  # of a step. Rehearsed ones count too, since the rules divide their sums by it.
+        if rehearsal is not None and rehearsal.drawn is not None:
+            learn, rows = (
+                partial(rehearsal.learn, backend, likelihood),
+                size * (1 + rehearsal.replay._rehearsed),
+            )
+        if repeated:
+            learn = likelihood._holding_state()(learn)
 
-    def end_task(self, data: Any, task: TaskKey) -> None:
-        with self.lock:
-            binding, squares, state = self.engines().binding, {}, self.state
-            if data is not None and state.rule.needs_fisher:
-                features = binding.prepared.features
-                blocks = ((features(rows.x), rows.y) for rows in self.clean_blocks(data, task))
-                with self.lock.interruptible():
-                    squares = fisher.second_pass(binding, blocks, task)
-            for weights in binding.weights:
-                samples = state.task_samples[binding.part_name(weights.clock)]
-                given = squares.get(weights.leaves[0])
-                if samples or given is not None:
-                    weights.end_task(samples=samples, grad_squared=given)
-            state.task_samples.clear()
-            state.tasks += 1
-            self.leave_on_model()
-
-    def test(self, data: Any, task: TaskKey) -> float:
-        """The likelihood's score on a test set: accuracy, or R^2 in regression."""
-        samples, seed = self.state.settings.samples or DRAWS, self.state.settings.seed
+        scales, estimates = model.scaler.scales(), likelihood.state
+        if checks_scale := rows_to_check(scales) <= size:
+            model.scaler.check(batch, scales, likelihood)
+        # The detector sees all inputs, or the first step's features under the present weights.
+        of_features, sketched = model.sketches_features(batch.x), []
+        period = self._feature_period(size) if of_features else 1
+        due = self._training.steps % period == 0
+        if not of_features:
+            sketched.append(model.sketched(batch))
+        elif due or steps.keep_outputs:
+            first = batch.rows(slice(size))
+            learn = extra_pass(lambda: sketched.append(model.sketched(first)))(learn)
         try:
-            blocks = self.clean_blocks(data, task)
-            tested = [(self.predict(rows.x, samples, seed, rows.task), rows.y) for rows in blocks]
-        except BadInputError as error:
-            raise BadInputError(f"in a task's test set: {error}") from None
-        return self.state.likelihood._test_score(tested)
+            learn(batch, steps)
+        finally:  # a user's module may raise after some steps have been taken
+            if steps.done:
+                if steps.done < len(steps.scores):
+                    batch, steps = _part(batch, steps, steps.done, 0)
+                    steps.done = len(steps.scores)
+                seen = sketched[0] if sketched else None
+                self._book(binding, batch, steps, rows, None if checks_scale else scales, repeated)
+                if rehearsal is not None:
+                    rehearsal.remember(binding, batch, steps)
+                training = self._training
+                if steps.keep_outputs:
+                    kept = seen if seen is None or len(seen) == 1 else seen.copy()
+                    self._scorer = StepScorer(training.detector, training.lock, model.gain, kept)
+                # Of rows that come again it wants only the features, since those move.
+                if seen is not None and due and (of_features or not repeated):
+                    n = min(len(seen), len(batch.y))
+                    source = Source(
+                        outputs, binding.window * size / period, model.gain, of_features
+                    )
+                    training.detector.learn(
+                        source, seen[:n], batch.y, None if repeated else steps.probs, steps.errors
+                    )
+            elif checks_scale:
+                for name, scale in scales.items():
+                    model.scaler.set(name, scale, likelihood)
+                likelihood.state = estimates
 
-    def clean_blocks(self, stream: Any, task: TaskKey) -> Iterator[Rows]:
+    def _book(
+        self,
+        binding: Binding,
+        batch: Batch,
+        steps: Steps,
+        rows: int,
+        scales: Scales | None,
+        repeated: bool,
+    ) -> None:
+        """Advance the clocks, and show the learned rows to the scales and the head."""
+        state, training, structure = self._state, self._training, binding.model.structure
+        for name, clock in binding.clocks(batch.task).items():
+            clock.steps += steps.done
+            state.task_samples[name] += steps.done * rows
+        training.likelihood, training.learner = state.likelihood, state
+        training.columns = training.columns or batch.columns
+        if scales:
+            binding.model.scaler.observe(batch, scales)
+        if (
+            structure.head is not None
+            and steps.probs is not None
+            and not (structure.closed_form or repeated)
+        ):
+            probs, classes = steps.probs, state.likelihood._class_numbers(batch.y)
+            if batch.y.ndim > 1:  # soft labels tell nothing
+                probs, classes = probs[classes >= 0], classes[classes >= 0]
+            structure.head._observe(probs, classes)
+
+    def _predict(
+        self, x: Any, samples: int, seed: int, task: TaskKey = None, scored: bool = True
+    ) -> Prediction:
+        with self._training.lock:
+            predictor = Predictor(self._bind().model, self._state.likelihood, samples, seed, scored)
+            return predictor.predict(x, task)
+
+    def _label_values(self, x: Any, task: TaskKey) -> np.ndarray:
+        """How much each row's label would be worth having."""
+        with self._training.lock:
+            draws = DRAWS if self._bind().model.structure.widths else 2
+            prediction = self._predict(x, draws, self._state.settings.seed, task)
+            return self._state.likelihood._label_value(prediction)
+
+    def _clean_batches(self, stream: Any, task: TaskKey) -> Iterator[Batch]:
         """Data that is read but not learned from, in any form of stream."""
         streams.check(stream, 1)
-        with self.lock:
-            intake, origin = self.engines().binding.prepared.intake, 0
-        for chunk in streams.chunks(stream, partial(self.pair, task=task), 256, None):
-            if isinstance(chunk, streams.Fault):
-                raise chunk.error
-            for start in range(0, len(chunk.rows.y), BLOCK_ROWS):
+        with self._training.lock:
+            validator, origin = self._bind().model.validator, 0
+        for found in streams.batches(stream, partial(self._pair, task=task), 256, None):
+            if isinstance(found, BadInputError):
+                raise found
+            for start in range(0, len(found[0].y), BLOCK_ROWS):
                 try:
-                    yield intake.clean(
-                        chunk.rows.part(start, start + BLOCK_ROWS), self.state.likelihood
-                    )
+                    part = found[0].rows(slice(start, start + BLOCK_ROWS))
+                    yield validator.clean(part, self._state.likelihood)
                 except BadRowError as error:
                     raise error.located(origin + start) from None
-            origin += len(chunk.rows.y)
+            origin += len(found[0].y)
         if not origin:
             raise BadInputError("the data is empty. Was it an iterator that had been used up?")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engines": None, "_lane": None, "_scorer": None}
+        return vars(self) | {"_binding": None, "_backends": [], "_chosen": {}, "_scorer": None}
 
 
-def _clean_weights(weights: np.ndarray | None, rows: int, allowed: bool) -> np.ndarray | None:
-    if weights is None:
-        return None
-    if not allowed:
-        raise BadInputError("only a head that learns in closed form takes weights")
-    weights = np.asarray(weights, np.float64)
-    if weights.shape != (rows,) or not (np.isfinite(weights) & (weights >= 0)).all():
-        raise BadInputError(f"the weights must be {rows} finite numbers, none of them negative")
-    return weights
+def _checked(settings: Settings) -> Settings:
+    samples, size = settings.samples, settings.batch_size
+    checks.one_of("engine", settings.engine, dict.fromkeys(["auto", *(b.name for b in BACKENDS)]))
+    checks.one_of("on_bad", settings.on_bad, ("raise", "skip"))
+    return dataclasses.replace(
+        settings,
+        samples=None if samples is None else checks.count("samples", samples, maximum=MAX_SAMPLES),
+        batch_size=None if size is None else checks.count("batch_size", size),
+        seed=checks.draw_seed(settings.seed),
+    )
 
 
-def _part(block: Block, start: int, stop: int | None) -> Block:
-    """The steps from ``start`` to ``stop``."""
-    rows = slice(start * block.batch, None if stop is None else stop * block.batch)
-    parts = {name: getattr(block, name) for name in ("x", "y", "weights", "probs", "errors")}
-    return block._replace(**{name: part[rows] for name, part in parts.items() if part is not None})
+def _backends_for(binding: Binding) -> list[Backend]:
+    reasons = {kind: kind.why_unsupported(binding.model, binding) for kind in BACKENDS}
+    able = [kind(binding) for kind, reason in reasons.items() if reason is None]
+    if named := [backend for backend in able if binding.engine in ("auto", backend.name)]:
+        return named
+    reason = {kind.name: reason for kind, reason in reasons.items()}[binding.engine]
+    raise ValueError(
+        f"the {binding.engine} engine cannot run this model: {reason}. Use engine='autograd'"
+    )
+
+
+def _unknown(*shape: int) -> np.ndarray:
+    array = np.empty(shape, np.float32)
+    array.fill(np.nan)  # in half the time of np.full
+    return array
+
+
+def _part(batch: Batch, steps: Steps, stop: int, start: int | None = None) -> tuple[Batch, Steps]:
+    """The steps up to ``stop``, by default from the next. Their results land in the whole's."""
+    start = steps.done if start is None else start
+    rows = slice(start * steps.size, stop * steps.size)
+    probs, errors = (None if part is None else part[rows] for part in (steps.probs, steps.errors))
+    return batch.rows(rows), Steps(
+        steps.size, steps.scores[start:stop], probs, errors, steps.together
+    )

@@ -24,16 +24,16 @@ _store, fetch = packing.accessors(_example())
 
 
 @jit.entry
-def _pack(arrays: Arrays, parcel: np.ndarray) -> None:
-    _store(arrays, parcel)
+def _pack(arrays: Arrays, packed: np.ndarray) -> None:
+    _store(arrays, packed)
 
 
-class Job:
-    """``parcel`` stands for the arrays in a kernel's call, which fills ``answers``."""
+class KernelArguments:
+    """``packed`` stands for the arrays in a kernel's call, which fills ``answers``."""
 
     def __init__(
         self, sizes: storage.Sizes, state: State, held: Rows, rows: Rows, outputs: int
     ) -> None:
         self._arrays = _arrays(sizes, state, held, rows, outputs)
-        self.answers, self.parcel = self._arrays[-1], np.zeros(packing.WORDS, np.int64)
-        _pack(self._arrays, self.parcel)
+        self.answers, self.packed = self._arrays[-1], np.zeros(packing.WORDS, np.int64)
+        _pack(self._arrays, self.packed)

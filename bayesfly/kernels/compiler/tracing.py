@@ -5,15 +5,12 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from bayesfly.kernels.compiler import jit
 from bayesfly.kernels.compiler.simd import F64, Emitter, Pointer, Value
-
-_CACHE_LINE = 64
 
 
 class Array(Pointer):
@@ -87,11 +84,3 @@ def _tuple(code: Emitter, context: Any, kind: Any, packed: ir.Value) -> Any:
     if isinstance(kind, types.BaseNamedTuple):
         return SimpleNamespace(**dict(zip(kind.fields, members, strict=True)))  # type: ignore[attr-defined]
     return members
-
-
-def aligned_zeros(size: int, dtype: type = np.float32) -> np.ndarray:
-    """A buffer that starts on a cache line, so that no vector straddles two."""
-    length = size * np.dtype(dtype).itemsize
-    raw = np.zeros(length + _CACHE_LINE, np.uint8)
-    skipped = -raw.ctypes.data % _CACHE_LINE
-    return raw[skipped : skipped + length].view(dtype)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from bayesfly.kernels.compiler.simd import F32, I32, I64, WIDE, Emitter, Span, Value
-from bayesfly.kernels.compiler.tracing import Array, aligned_zeros, traced
+from bayesfly.kernels.compiler.tracing import Array, traced
 from bayesfly.kernels.expansion import winners
+from bayesfly.kernels.memory import aligned_zeros
 
 _VECTORS = 4  # of cells that are summed at once
 _WORKING_ROWS = 3

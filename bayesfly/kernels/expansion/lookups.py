@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesfly.kernels.compiler.simd import I16, I32, I64, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import aligned_zeros
 from bayesfly.kernels.expansion.lookup_tables import AVAILABLE, TABLES, TILE
+from bayesfly.kernels.memory import aligned_zeros
 
 _MOST_ENTRIES = 5  # for each synapse. Thinner wiring reads mostly zeros, and plain sums are faster
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly.kernels.compiler.tracing import aligned_zeros
 from bayesfly.kernels.expansion import lookups
 from bayesfly.kernels.expansion.lookup_tables import TABLES
 from bayesfly.kernels.expansion.lookups import Lookups
 from bayesfly.kernels.expansion.screening import BLOCK, GROUPS, STRIDE, TILE
 from bayesfly.kernels.expansion.winners import SPARE, WORD
+from bayesfly.kernels.memory import aligned_zeros
 
 _INT16_MAX = 2**15 - 1
 

@@ -8,34 +8,6 @@ from bayesfly.kernels.compiler.jit import kernel
 
 
 @kernel
-def mix_compartments(
-    probs: np.ndarray,
-    y: np.ndarray,
-    hits: np.ndarray,
-    sharpness: float,
-    discount: float,
-    scores: np.ndarray,
-    mixture: np.ndarray,
-) -> None:
-    """Score the mixture of ``probs`` (compartments, rows, classes) step by step, and count hits.
-
-    The mixed probabilities go to ``mixture``, (rows, classes), which starts at zero.
-    """
-    batch = len(y) // len(scores)
-    for step in range(len(scores)):
-        weights = np.exp(sharpness * (hits - hits.max()))
-        weights /= weights.sum()
-        for row in range(step * batch, (step + 1) * batch):
-            mixed = mixture[row]
-            for part in range(len(hits)):
-                for label in range(len(mixed)):
-                    mixed[label] += weights[part] * probs[part, row, label]
-                hits[part] = discount * hits[part] + (np.argmax(probs[part, row]) == y[row])
-            scores[step, 0] -= math.log(max(mixed[y[row]], 1e-30))
-            scores[step, 1] += np.argmax(mixed) == y[row]
-
-
-@kernel
 def score_corrections(
     probs: np.ndarray,
     y: np.ndarray,

@@ -15,7 +15,8 @@ import numpy as np
 from bayesfly.common.threads import share
 from bayesfly.kernels.compiler.jit import kernel
 from bayesfly.kernels.compiler.simd import F64, Emitter, Pointer, Span, Value
-from bayesfly.kernels.compiler.tracing import aligned_zeros, inner
+from bayesfly.kernels.compiler.tracing import inner
+from bayesfly.kernels.memory import aligned_zeros
 
 _LINE = 8  # float64 numbers in a cache line, and in the widest vector
 _PANEL = 48  # columns, which leave spare registers under AVX2, AVX-512 and NEON alike

@@ -2,10 +2,5 @@
 
 from typing import Any
 
-Rule = Any  # a `bayesfly.inference.Rule`, whose methods the kernels trace
+RuleForm = Any  # as `inference.backends.binding` defines it: a rule, its numbers and its slots
 MAX_SLOTS = 8  # tensors a rule may change, the weights included
-
-
-def slot_names(rule: Rule) -> tuple[str, ...]:
-    """Everything that the rule may change: the weights, then its own state."""
-    return (*(("mu", "sigma") if rule.bayesian else ("weight",)), *rule.slots)

@@ -4,8 +4,7 @@ In torch each operation of a formula crosses memory once, and the adaptive step 
 As in `updates`, the kernel holds none of the rule's maths: it traces the rule's own method.
 """
 
-import copy
-import hashlib
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,25 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesfly.kernels.compiler import native
 from bayesfly.kernels.compiler.simd import F32, F64, I64, Emitter, Value
-from bayesfly.kernels.network import Rule, slot_names
-from bayesfly.kernels.network.updates import options_of
-
-_compiled: dict[str, Any] = {}
+from bayesfly.kernels.network import RuleForm
+from bayesfly.kernels.network.updates import compile_for, symbolic
 
 
 class Sweep:
     """For a rule that reads only its slots, one gradient, the batch size and ``sigma_prior``."""
 
-    def __init__(self, rule: Rule) -> None:
-        options = options_of(rule)
-        self._numbers = np.array([0, 0, 0, *options.values()], np.float64)  # see `__call__`
-        fixed = {name: "number" if name in options else v for name, v in vars(rule).items()}
-        label = f"{type(rule).__name__}{fixed}"
-        if label not in _compiled:
-            _compiled[label] = _compile(rule, hashlib.sha256(label.encode()).hexdigest()[:12])
-        self._kernel = _compiled[label].ctypes
+    def __init__(self, form: RuleForm) -> None:
+        self._numbers = np.array([0, 0, 0, *form.numbers.values()], np.float64)  # see `__call__`
+        self._kernel = _compile(form).ctypes
 
     def __call__(
         self, slots: Sequence[Tensor], grad: Tensor, batch: int, factor: float, prior: float
@@ -46,20 +37,19 @@ class Sweep:
             torch.autograd.graph.increment_version(tensor)
 
 
-def _compile(rule: Rule, label: str) -> Any:
+@functools.cache
+def _compile(form: RuleForm) -> Any:
     def traced(code: Emitter, addresses: Value, numbers: Value, length: Value, *_: Value) -> None:
         table, values = code.pointer(addresses, I64), code.pointer(numbers, F64)
-        symbolic = copy.copy(rule)
-        for position, name in enumerate(options_of(rule), start=3):
-            object.__setattr__(symbolic, name, values[position])
+        rule = symbolic(form, values + 3).rule
         batch, factor, grad = values[0], values[1].to(F32), code.pointer(table[0])
-        slots = {name: code.pointer(table[at]) for at, name in enumerate(slot_names(rule), start=1)}
+        slots = {name: code.pointer(table[at]) for at, name in enumerate(form.slots, start=1)}
         for span in code.spans(length):
             seen = {name: slot[span] for name, slot in slots.items()}
             seen["grad_mu" if rule.bayesian else "grad"] = grad[span] * factor
-            for name, value in symbolic.update(
+            for name, value in rule.update(
                 SimpleNamespace(**seen, batch_size=batch, sigma_prior=values[2])
             ).items():
                 slots[name][span] = value
 
-    return native.task(traced, f"sweep_{label}", type(rule).__module__)
+    return compile_for(form, traced, "sweep")

@@ -9,13 +9,34 @@ it, nor on the number of threads, nor on the width of the CPU's vectors.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from bayesfly.common import threads
 from bayesfly.common.numerics import VARIANCE_FLOOR
 from bayesfly.kernels.compiler import native
 from bayesfly.kernels.compiler.simd import F32, I64, WIDE, Emitter, Pointer, Span, Value
 from bayesfly.kernels.compiler.tracing import Array, traced
+from bayesfly.kernels.memory import aligned_zeros
 
 COLUMNS = 2 * WIDE
 UNITS = 10 if WIDE == 16 else 5  # at once: each takes two of the 32 or 16 vector registers
+
+_WEIGHTS_A_MICROSECOND = 30_000  # for one column of a panel
+_SPARSE_WEIGHTS_A_MICROSECOND = 400
+
+
+class Memory(NamedTuple):
+    """One thread's panels. A spread is a variance at first, and then a deviation.
+
+    ``squares`` holds the weights' variances for the units at hand.
+    """
+
+    squares: np.ndarray
+    hidden: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray
+    row_mean: np.ndarray
+    row_spread: np.ndarray
 
 
 class Entry(NamedTuple):
@@ -182,3 +203,28 @@ def draw(
                     real = code.iota(WIDE) < rows * samples - at
                     target[Span(at, real, WIDE)] = memory.hidden[span]
     native.set_flushing(code, flushing)
+
+
+def predict(
+    layers: list[Entry], x: np.ndarray, cells: np.ndarray | None, samples: int
+) -> np.ndarray:
+    """Outputs (samples, rows, out_features), on torch's threads.
+
+    ``x`` holds clean rows if ``cells`` is None, and else the activities of those cells.
+    """
+    table, x = np.array(layers, np.int64), np.ascontiguousarray(x, np.float32)
+    out = np.empty((layers[-1].n_out, len(x), samples), np.float32)
+    moments = COLUMNS * max(layer.n_out for layer in layers)
+    hidden = max(moments, COLUMNS * x.shape[1] if cells is None else 0)
+
+    def run(rows: slice) -> None:
+        panels = aligned_zeros(hidden + 4 * moments)
+        squares = np.empty(hidden // COLUMNS * UNITS, np.float32)
+        memory = Memory(squares, panels[:hidden], *panels[hidden:].reshape(4, -1))
+        draw(table, memory, x, cells, rows.start, rows.stop, out)
+
+    pace = _WEIGHTS_A_MICROSECOND if cells is None else _SPARSE_WEIGHTS_A_MICROSECOND
+    first = x.shape[1] * layers[0].n_out / pace
+    later = sum(layer.n_in * layer.n_out for layer in layers[1:])
+    threads.share(run, len(x), first + samples * later / _WEIGHTS_A_MICROSECOND)
+    return out.T

@@ -1,72 +1,58 @@
 """The kernels that depend on the rule. They hold none of its maths: they trace its own methods."""
 
 import copy
-import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
 from bayesfly.kernels.compiler import native
-from bayesfly.kernels.compiler.simd import F32, F64, I64, LANES, WIDE, Emitter, Span, Value
-from bayesfly.kernels.network import Rule, layout, slot_names
+from bayesfly.kernels.compiler.simd import F32, F64, I64, LANES, WIDE, Emitter, Pointer, Span, Value
+from bayesfly.kernels.network import RuleForm, layout
 from bayesfly.kernels.network.dense import dot_tile
 from bayesfly.kernels.network.layout import Field, Layer
 
 # What a rule's task does to some units of a layer, given its third argument.
-Body = Callable[[Emitter, Layer, Rule, Value, "Units"], None]
+Body = Callable[[Emitter, Layer, RuleForm, Value, "Units"], None]
 Units = tuple[Value, Value]  # the first, and the one after the last
 
-_compiled: dict[tuple[Body, type, str], Any] = {}
+
+def symbolic(form: RuleForm, numbers: Pointer) -> RuleForm:
+    """A copy whose rule reads its numeric options from memory."""
+    twin = copy.copy(form)
+    twin.rule = copy.copy(form.rule)
+    for position, name in enumerate(form.numbers):
+        object.__setattr__(twin.rule, name, numbers[position])
+    return twin
 
 
-def options_of(rule: Rule) -> dict[str, float]:
-    """The options that kernels take at run time, so that a sweep compiles once: the numbers."""
-    values = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-    return {
-        name: float(value)
-        for name, value in values.items()
-        if isinstance(value, Real) and not isinstance(value, bool)
-    }
+def compile_for(form: RuleForm, traced: Callable[..., None], name: str) -> Any:
+    """A user's rule can change between runs without our noticing, so it is never kept on disk."""
+    kind, options = form.key
+    built_in = kind.__module__.startswith("bayesfly.")
+    label = hashlib.sha256(f"{kind.__name__ if built_in else id(kind)}{options}".encode())
+    return native.task(traced, f"{name}_{label.hexdigest()[:12]}", kind.__module__, cache=built_in)
 
 
-def job_for(rule: Rule, body: Body) -> Any:
-    """The job (layer, options, argument) of this rule: compiled now, or found in memory or on disk.
-
-    ``body`` is `update`, `update_and_project` or `forget`.
-    """
-    numbers = options_of(rule)
-    fixed = [
-        (field.name, "number" if field.name in numbers else getattr(rule, field.name))
-        for field in dataclasses.fields(rule)
-    ]
+@functools.cache
+def task_for(form: RuleForm, body: Body) -> Any:
+    """The function (layer, options, argument) of `update`, `update_and_project` or `forget`."""
 
     def traced(code: Emitter, layer: Value, options: Value, argument: Value, *units: Any) -> None:
-        symbolic, values = copy.copy(rule), code.pointer(options, F64)
-        for position, name in enumerate(numbers):
-            object.__setattr__(symbolic, name, values[position])
-        body(code, Layer(code, layer), symbolic, argument, units)
+        body(code, Layer(code, layer), symbolic(form, code.pointer(options, F64)), argument, units)
 
-    kind = type(rule)
-    key = (body, kind, repr(fixed))
-    if key not in _compiled:
-        # A user's rule can change between runs without our noticing, so it is never stored.
-        built_in = kind.__module__.startswith("bayesfly.")
-        label = hashlib.sha256(f"{kind.__name__ if built_in else id(kind)}{fixed}".encode())
-        name = f"{body.__name__}_{label.hexdigest()[:12]}"
-        _compiled.setdefault(key, native.task(traced, name, kind.__module__, cache=built_in))
-    return _compiled[key]
+    return compile_for(form, traced, body.__name__)
 
 
 class _Tensor:
     """A weight or a bias with its rule's slots, as seen from inside a kernel."""
 
-    def __init__(self, code: Emitter, layer: Layer, field: Field, rule: Rule) -> None:
-        self.code, self.rule = code, rule
-        names = slot_names(rule)
+    def __init__(self, code: Emitter, layer: Layer, field: Field, form: RuleForm) -> None:
+        self.code, self.rule = code, form.rule
+        names = form.slots
         self.slots = dict(zip(names, layer.slots(field, len(names)), strict=True))
-        if rule.bayesian:
+        if form.rule.bayesian:
             self.mu_prior = code.pointer(layer.row[field + layout.MU_PRIOR])
             self.mu_prior_varies = layer.row[field + layout.MU_PRIOR_VARIES] != 0
             self.sigma_prior = code.pointer(layer.row[field + layout.SIGMA_PRIOR])[0].to(F64)
@@ -100,12 +86,12 @@ class _Tensor:
         return p | changes
 
 
-def _list_units(code: Emitter, layer: Layer, rule: Rule, units: Units) -> Value:
+def _list_units(code: Emitter, layer: Layer, form: RuleForm, units: Units) -> Value:
     """List in UNITS first those that the rule has to visit, then the idle. Returns the border."""
     first, stop = units
     front, back = code.variable(first), code.variable(stop - 1)
     for unit in code.range(first, stop):
-        signal = code.variable(abs(layer.a(0)[unit]) + (0 if rule.skips_zero_gradient else 1))
+        signal = code.variable(abs(layer.a(0)[unit]) + (0 if form.rule.skips_zero_gradient else 1))
         for row in code.range(1, layer.rows):
             signal.value += abs(layer.a(row)[unit])
         busy = (signal.value != 0).select(1, 0)
@@ -120,9 +106,9 @@ def _has_the_bias(layer: Layer, units: Units) -> Value:
     return layer.has_bias & (units[0] == 0) & (units[1] > 0)
 
 
-def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: Units) -> None:
+def _update_bias(code: Emitter, layer: Layer, form: RuleForm, batch: Value, units: Units) -> None:
     with code.when(_has_the_bias(layer, units)):
-        bias = _Tensor(code, layer, Field.BIAS, rule)
+        bias = _Tensor(code, layer, Field.BIAS, form)
         for start in code.range(0, layer.n_out, LANES):
             span = Span(start, code.iota() < layer.n_out - start)
             first, second = code.variable(), code.variable()
@@ -132,10 +118,10 @@ def _update_bias(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: U
             bias.update(0, span, (first.value, second.value), batch)
 
 
-def update(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: Units) -> None:
+def update(code: Emitter, layer: Layer, form: RuleForm, batch: Value, units: Units) -> None:
     """Sum each weight's gradient over the rows in registers, and apply the rule at once."""
-    weight = _Tensor(code, layer, Field.WEIGHT, rule)
-    for tile in code.tiles(units[0], _list_units(code, layer, rule, units), 4):
+    weight = _Tensor(code, layer, Field.WEIGHT, form)
+    for tile in code.tiles(units[0], _list_units(code, layer, form, units), 4):
         busy = [layer.units[position] for position in tile]
         for span in code.spans(layer.n_in, WIDE):
             sums = [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in busy]
@@ -146,16 +132,16 @@ def update(code: Emitter, layer: Layer, rule: Rule, batch: Value, units: Units) 
                     second.add_product(x2, layer.b(row)[unit])
             for unit, (first, second) in zip(busy, sums, strict=True):
                 weight.update(unit * layer.n_in, span, (first.value, second.value), batch)
-    _update_bias(code, layer, rule, batch, units)
+    _update_bias(code, layer, form, batch, units)
 
 
-def update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value, units: Units) -> None:
+def update_and_project(code: Emitter, layer: Layer, form: RuleForm, _: Value, units: Units) -> None:
     """Learn from input row 0, and project row 1 through the new weights in the same sweep.
 
     At batch 1 the first layer's weights then cross the cache once a step instead of twice.
     """
-    weight, one = _Tensor(code, layer, Field.WEIGHT, rule), code.constant(1, I64)
-    border = _list_units(code, layer, rule, units)
+    weight, one = _Tensor(code, layer, Field.WEIGHT, form), code.constant(1, I64)
+    border = _list_units(code, layer, form, units)
     for position in code.range(units[0], border):
         unit = layer.units[position]
         a, b = layer.a(0)[unit], layer.b(0)[unit]
@@ -165,23 +151,23 @@ def update_and_project(code: Emitter, layer: Layer, rule: Rule, _: Value, units:
             with code.regrouping():
                 gradients = (layer.x(0)[at] * a, layer.x2(0)[at] * b)
             new = weight.update(unit * layer.n_in, span, gradients, one)
-            mean.add_product(span.keep(new[slot_names(rule)[0]], 0), layer.x(1)[at])
-            if rule.bayesian:
+            mean.add_product(span.keep(new[form.slots[0]], 0), layer.x(1)[at])
+            if form.rule.bayesian:
                 variance.add_product(span.keep(new["sigma"], 0) ** 2, layer.x2(1)[at])
         layer.mean(0)[unit], layer.variance(0)[unit] = mean.value.reduce(), variance.value.reduce()
     for tile in code.tiles(border, units[1], 4):
-        dot_tile(code, layer, [0], [layer.units[at] for at in tile], rule.bayesian, ahead=1)
-    _update_bias(code, layer, rule, one, units)
+        dot_tile(code, layer, [0], [layer.units[at] for at in tile], form.rule.bayesian, ahead=1)
+    _update_bias(code, layer, form, one, units)
 
 
-def forget(code: Emitter, layer: Layer, rule: Rule, steps: Value, units: Units) -> None:
+def forget(code: Emitter, layer: Layer, form: RuleForm, steps: Value, units: Units) -> None:
     """Apply that many steps' worth of forgetting, in float64."""
 
     def sweep(field: Field, start: Value | int, length: Value) -> None:
-        tensor = _Tensor(code, layer, field, rule)
+        tensor = _Tensor(code, layer, field, form)
         for span in code.spans(length):
             wide = {name: value.to(F64) for name, value in tensor.read(start, span).items()}
-            tensor.write(start, span, rule.forget(SimpleNamespace(**wide), steps.to(F64)))
+            tensor.write(start, span, form.rule.forget(SimpleNamespace(**wide), steps.to(F64)))
 
     first, stop = units
     sweep(Field.WEIGHT, first * layer.n_in, (stop - first) * layer.n_in)

@@ -14,7 +14,8 @@ import numpy as np
 
 from bayesfly.kernels.compiler import native
 from bayesfly.kernels.compiler.simd import I64, Emitter, Pointer, Value
-from bayesfly.kernels.compiler.tracing import aligned_zeros, traced
+from bayesfly.kernels.compiler.tracing import traced
+from bayesfly.kernels.memory import aligned_zeros
 
 T = TypeVar("T")
 

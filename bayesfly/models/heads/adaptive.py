@@ -1,5 +1,6 @@
 """The head for streams whose order matters."""
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from bayesfly.common import checks
-from bayesfly.common.batch import Categories
+from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.moments import Moments
+from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.kernels import records
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import (
@@ -30,8 +32,9 @@ from bayesfly.kernels.adaptive.state import (
 )
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief
-from bayesfly.models.expansion import SOURCE
+from bayesfly.models.expansion import SOURCE, FlyExpansion
 from bayesfly.models.heads.base import CodeBlock, Defaults, Head
+from bayesfly.models.heads.row_buffers import RowBuffers
 
 MOST_DELAY = 100_000
 MOST_WEIGHTS = 2**26  # units times outputs, of 44 bytes at most
@@ -60,7 +63,7 @@ class AdaptiveHead(Head):
     likelihoods = ("categorical", "gaussian")
     defaults = Defaults(1000, 0.06), Defaults(4000, 0.05)
     _reads_categories = _follows_drift = True
-    narrow_synapses = 4, "mixed"
+    _narrow_synapses = 4, "mixed"
 
     def __init__(
         self,
@@ -85,6 +88,8 @@ class AdaptiveHead(Head):
         _check_size(self.sizes)
         self._views: tuple[State, Rows] | None = None
         self._moved: list[object] = []
+        self._row_buffers: RowBuffers | None = None
+        self._begun: tuple[object, ...] | None = None  # what `_begin` last noted
         self._adopt(*storage.fresh(self.sizes))
 
     def options(self) -> dict[str, Any]:
@@ -119,15 +124,11 @@ class AdaptiveHead(Head):
         past = self.arrays()[0].past[0, : self.out_features]
         return Moments.given(past["weight"], past["centre"], past["variance"])
 
-    def windows(self, longest: float) -> list[float]:
-        return [min(window, longest) for window in WINDOWS]
-
-    @property
-    def weights(self) -> np.ndarray:
+    def _window_weights(self, window: float) -> dict[float, float]:
         """How far the last hundred rows or so favour each of the three windows."""
         losses = self.arrays()[0].stacks["readout_losses"][: self._stacks].mean(axis=0)
-        shares = np.exp(_EVIDENCE * (losses.min() - losses))
-        return shares / shares.sum()
+        shares, lengths = np.exp(_EVIDENCE * (losses.min() - losses)), np.minimum(WINDOWS, window)
+        return {n: float(shares[lengths == n].sum() / shares.sum()) for n in lengths.tolist()}
 
     def _check(self, likelihood: Likelihood) -> None:
         super()._check(likelihood)
@@ -160,7 +161,7 @@ class AdaptiveHead(Head):
         weights = np.ones(len(y)) if code.weights is None else code.weights
         targets = np.column_stack([weights, y]).astype(np.float64)
         rows, counted = self._rows(code, targets), targets[:, 0] > 0
-        self._begin(regression, window * batch, code)
+        self._begin(regression, window * batch, code.categories)
         scores = np.zeros((len(y), 2))
         together = code.together or batch > 1
         size = len(y) if code.together or batch == 1 else batch
@@ -173,17 +174,63 @@ class AdaptiveHead(Head):
             scores[chosen] = self._scores(answers, y[chosen])
         return scores.reshape(-1, batch, 2).sum(axis=1)
 
-    def _begin(self, regression: bool, window: float, code: CodeBlock) -> None:
+    def _learn_one(
+        self, batch: Batch, expansion: FlyExpansion, window: float, probs: np.ndarray | None
+    ) -> tuple[float, float] | None:
+        categories, y = batch.categories, batch.y
+        weight = 1.0 if batch.weight is None else batch.weight.item()
+        if categories is None or not weight or y.size > 1:
+            return None
+        if self._begun != (y.ndim > 1, window, categories.columns, categories.units.shape[1]):
+            self._begin(y.ndim > 1, window, categories)
+        if (buffers := self._buffers_for(batch, expansion)) is None:
+            return None
+        means = buffers.learn(target := y.item(), weight)
+        if y.ndim > 1:
+            variance = buffers.variance()
+            return (
+                (target - means[0]) ** 2 / variance + math.log(2 * math.pi * variance)
+            ) / 2, math.nan
+        if probs is not None:
+            probs[0] = means
+        return -math.log(max(means[target], LEAST_PROBABILITY)), means.index(max(means)) == target
+
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
+        buffers = self._buffers_for(batch, expansion)
+        return None if buffers is None else buffers.predict()
+
+    def _buffers_for(self, batch: Batch, expansion: FlyExpansion) -> RowBuffers | None:
+        """Those that hold this row of a table, unless it needs a closer look."""
+        if batch.categories is None:
+            return None
+        (state, held), buffers, slots = (
+            self.arrays(),
+            self._row_buffers,
+            batch.categories.units.shape[1],
+        )
+        if buffers is None or slots > buffers.slots:
+            buffers = RowBuffers(self.sizes, state, held, slots, self._stacks, self.kernel())
+            self._row_buffers = buffers
+        return (
+            buffers
+            if buffers.load(batch.x, batch.categories, expansion, self.out_features)
+            else None
+        )
+
+    def _begin(self, regression: bool, window: float, categories: Categories | None) -> None:
         """Note what is learned, the longest window in rows, and how many slots are columns'."""
-        if code.categories is not None:
-            self._make_room(slots=code.categories.units.shape[1])
+        if categories is not None:
+            self._make_room(slots=categories.units.shape[1])
         state = self.arrays()[0]
         counters = state.counters
         if not counters["rows"][0]:
             storage.start_stacks(state, regression)
+            self._row_buffers = None  # whose kernel may be the other one
         counters["regression"], counters["forgetting"] = regression, 1 / window
-        if code.categories is not None:
-            counters["groups"] = code.categories.columns
+        self._begun = None
+        if categories is not None:
+            counters["groups"] = categories.columns
+            self._begun = regression, window, categories.columns, categories.units.shape[1]
 
     def kernel(self) -> Callable[..., None]:
         from bayesfly.kernels.adaptive import classes, regression
@@ -192,12 +239,12 @@ class AdaptiveHead(Head):
 
     def _run(self, rows: Rows, modes: tuple[int, ...]) -> np.ndarray:
         """The answers (rows, ANSWERS, outputs), from before each row is learned if it is."""
-        from bayesfly.kernels.adaptive.arguments import Job
+        from bayesfly.kernels.adaptive.arguments import KernelArguments
 
-        job = Job(self.sizes, *self.arrays(), rows, self.out_features)
+        arguments = KernelArguments(self.sizes, *self.arrays(), rows, self.out_features)
         for mode in modes:
-            self.kernel()(job.parcel, self.out_features, mode, False)
-        return job.answers
+            self.kernel()(arguments.packed, self.out_features, mode, False)
+        return arguments.answers
 
     def _scores(self, answers: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each answer's loss and hit."""
@@ -242,7 +289,7 @@ class AdaptiveHead(Head):
             self.sizes = sizes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_views": None, "_moved": [], "_watchers": []}
+        return vars(self) | {"_views": None, "_moved": [], "_watchers": [], "_row_buffers": None}
 
     @property
     def _regression(self) -> bool:
@@ -275,7 +322,7 @@ class AdaptiveHead(Head):
 
         Torch moves a tensor that is shared with another process, and lets go of its array then.
         """
-        self._moved, self._watchers = [], []
+        self._moved, self._watchers, self._row_buffers, self._begun = [], [], None, None
         arrays = dict(zip(storage.BUFFERS, state, strict=True))
         arrays |= {f"held_{name}": part for name, part in held._asdict().items()}
         for name, array in arrays.items():
@@ -290,7 +337,7 @@ class AdaptiveHead(Head):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         storage.upgrade(state, prefix)
-        buffers = list(self.buffers())
+        buffers, self._row_buffers, self._begun = list(self.buffers()), None, None
         super()._load_from_state_dict(state, prefix, *args)
         self._moved += [
             old for old, new in zip(buffers, self.buffers(), strict=True) if old is not new

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.common.batch import Categories
+from bayesfly.common.batch import Batch, Categories
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
+from bayesfly.models.expansion import FlyExpansion
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Head(nn.Module):
     defaults: ClassVar[tuple[Defaults, Defaults]] = Defaults(2000, 0.1), Defaults(10_000, 0.05)
     _least_block_rows = 1  # more, for a head whose `learn` has a large cost for each call
     _optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
-    _observes = False  # whether it wants `observe` to be called
+    _closed_form = True  # whether it learns by `learn`. If not, it is a layer that a rule trains.
     _reads_categories = False  # whether a table's categories reach it beside the code
     _follows_drift = False  # whether it bears inputs and targets whose scale moves
 
@@ -126,7 +127,7 @@ class Head(nn.Module):
                 if self.likelihoods == ("categorical",)
                 else f"takes {self.likelihoods}"
             )
-            raise ValueError(f"this head only {only}: use head='mean-field' with one compartment")
+            raise ValueError(f"this head only {only}: use head='mean-field'")
 
     @classmethod
     def _stored_numbers(cls, kenyon_cells: int, n_classes: int, **options: Any) -> int:
@@ -144,30 +145,27 @@ class Head(nn.Module):
     def _make_room(self, **wanted: int) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define make_room")
 
-    def layers(self) -> list[nn.Module]:
-        # The linear layers that a rule trains, each on the whole code. None if it learns by itself.
-        return []
+    def _window_weights(self, window: float) -> dict[float, float]:
+        # The share of the prediction that each of its memories has, given the rule's window.
+        return {window: 1.0}
 
-    def windows(self, longest: float) -> list[float]:
-        # The window of each of its memories, given the rule's.
-        return [longest]
-
-    @property
-    def weights(self) -> np.ndarray:
-        # Each memory's present share of the prediction.
-        return np.ones(1)
-
-    def observe(self, probs: np.ndarray, y: np.ndarray) -> None:
-        # With one layer: take in the probabilities (rows, classes) from before each step.
-        return
-
-    def calibration(self) -> Calibration | None:
-        # With layers: the present correction of their probabilities, which later steps leave alone.
+    def _learn_one(
+        self, batch: Batch, expansion: FlyExpansion, window: float, probs: np.ndarray | None
+    ) -> tuple[float, float] | None:
+        # A quicker way for a single row, which returns its loss and hit. None leaves it to `learn`.
         return None
 
-    def mix(self, probs: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
-        # With several layers: score their probabilities (layers, rows, classes), and reweigh them.
-        raise NotImplementedError(f"{type(self).__name__} must define mix")
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
+        # The same for one row's probabilities or means. None leaves it to `belief`.
+        return None
+
+    def _observe(self, probs: np.ndarray, y: np.ndarray) -> None:
+        # Under a rule: take in the probabilities (rows, classes) from before each step.
+        return
+
+    def _calibration(self) -> Calibration | None:
+        # Under a rule: the present correction of those, which later steps leave alone.
+        return None
 
     def forward(self, code: Tensor) -> Tensor:
         # Mean outputs (n, classes) of dense codes (n, kenyon_cells). They carry no gradient.

@@ -1,20 +1,49 @@
-"""The mean-field Gaussian head."""
+"""The mean-field Gaussian head, with a running correction of its probabilities.
 
-from typing import Any
+Independent weights are too sure of noisy labels and of rare classes, and not sure enough among many
+classes. So the probabilities p are raised to a power, and mixed with the classes' frequencies::
 
+    corrected = (1 - share) * p^power / sum(p^power) + share * frequencies
+
+Every pair on a grid is scored on each prediction made before learning, over about the latest
+quarter of the stream. The grid holds no correction at all, and the frequencies alone.
+"""
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.likelihoods.outputs import Belief, Calibration
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.heads.base import Defaults, Head
-from bayesfly.models.heads.calibration import CalibratedHead
+from bayesfly.models.heads.base import CodeBlock, Defaults, Head
 from bayesfly.models.heads.growth import add_rows
+from bayesfly.models.heads.link import keep_labels, softmax
 from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import SCALES, BayesianLinear
 
+_POWERS = np.array([0.25, 0.375, 0.5, 0.75, 1.0, 1.5, 2.0])
+_SHARES = np.array([0, 0.003, 0.02, 0.08, 0.25, 0.5, 0.75, 1.0])
+_WARM_UP = 100  # rows whose losses say nothing about the trained head
+_MEMORY = 20_000.0  # rows, for the frequencies
+# In nats. Without it, a short run of hits or misses would move the probabilities.
+_HEAD_START = 3.0 * np.outer(_POWERS == 1, _SHARES == 0)
 
-class MBONHead(BayesianLinear, CalibratedHead):
+
+class _Arrays(NamedTuple):
+    counts: np.ndarray
+    losses: np.ndarray
+    addresses: tuple[int, int] | None  # of the buffers, or None if these are copies
+
+
+_views: weakref.WeakKeyDictionary[Head, _Arrays] = weakref.WeakKeyDictionary()
+
+
+class MBONHead(BayesianLinear, Head):
     """A Gaussian on each synapse from a Kenyon cell to an output neuron, for codes of length 1.
 
     It starts at its prior, so a cell that has never fired is as uncertain as it can be.
@@ -30,9 +59,12 @@ class MBONHead(BayesianLinear, CalibratedHead):
     torch.Size([5, 2000])
     """
 
+    label_counts: Tensor
+    correction_losses: Tensor
+
     likelihoods = None
-    _observes = True
-    _optional_state = (*CalibratedHead._optional_state, *SCALES)
+    _closed_form = False
+    _optional_state = ("label_counts", "correction_losses", *SCALES)
     defaults = Defaults(2000, 0.05, 3.0), Defaults(30_000, 0.01, 2.0)
 
     def __init__(self, kenyon_cells: int, n_classes: int, *, sigma: float = 2.0) -> None:
@@ -40,14 +72,21 @@ class MBONHead(BayesianLinear, CalibratedHead):
         spread, means = checks.positive("sigma", sigma), torch.zeros(n_classes, kenyon_cells)
         self.posterior = Posterior(GaussianParameter(means, spread, sigma_prior=spread), None)
         self.sampling = "local"
-        self._start_calibration()
+        with torch.inference_mode(False):
+            self.register_buffer("label_counts", torch.zeros(self.out_features))
+            self.register_buffer("correction_losses", torch.zeros(len(_POWERS), len(_SHARES)))
         self._room: dict[str, Tensor] = {}
 
     def options(self) -> dict[str, Any]:
         return {"sigma": float(self.posterior.weight.sigma_prior)}
 
-    def layers(self) -> list[nn.Module]:
-        return [self]
+    def belief(self, code: CodeBlock) -> Belief:
+        weight = self.posterior.weight
+        mu, sigma = (part.numpy(force=True)[:, code.cells] for part in (weight.mu, weight.sigma))
+        variance = np.square(sigma * code.values).sum(2).T * weight.stochastic
+        mean = self._unscaled(torch.from_numpy((mu * code.values).sum(2).T).to(weight.mu))
+        gain = 1 if (scale := self._scale("output_scale")) is None else scale[1].numpy(force=True)
+        return Belief(mean.numpy(force=True), np.sqrt(variance) / gain)
 
     @torch.no_grad()
     def add_classes(self, n: int) -> None:
@@ -60,7 +99,46 @@ class MBONHead(BayesianLinear, CalibratedHead):
             new, self._room[name] = add_rows(old, n, fill, self._room.get(name))
             setattr(weight, name, nn.Parameter(new, old.requires_grad))
         self.out_features = len(weight.mu)
-        self._widen_calibration()
+        self.label_counts = nn.functional.pad(self.label_counts, (0, n))
+
+    def _observe(self, probs: np.ndarray, y: np.ndarray) -> None:
+        from bayesfly.kernels.heads import corrections
+
+        counts, losses, addresses = self._on_host()
+        corrections.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
+        if addresses is None:
+            self.label_counts.copy_(torch.from_numpy(counts))
+            self.correction_losses.copy_(torch.from_numpy(losses))
+
+    def _calibration(self) -> Calibration | None:
+        counts, losses, _ = self._on_host()
+        return partial(_corrected, counts.copy(), losses.copy()) if losses[0, 0] else None
+
+    def _on_host(self) -> _Arrays:
+        """Views where that is possible. They are kept, since making them would slow a live step."""
+        buffers: Any = self._buffers
+        counts, losses = buffers["label_counts"], buffers["correction_losses"]
+        addresses, found = (counts.data_ptr(), losses.data_ptr()), _views.get(self)
+        if found is not None and found.addresses == addresses:
+            return found
+        if not all(buffer.is_cpu and buffer.itemsize >= 4 for buffer in (counts, losses)):
+            return _Arrays(counts.cpu().float().numpy(), losses.cpu().float().numpy(), None)
+        found = _views[self] = _Arrays(counts.numpy(), losses.numpy(), addresses)
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_room": {}}
+
+
+def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """Under the pairs' mean, each weighted by its likelihood."""
+    if probs.shape[1:] != counts.shape:  # later layers have changed what the outputs mean
+        return probs
+    evidence = _HEAD_START - losses
+    weights = np.exp(evidence - evidence.max())
+    weights /= weights.sum()
+    power, share = weights.sum(axis=1) @ _POWERS, weights.sum(axis=0) @ _SHARES
+    raised, frequencies = probs**power, counts.astype(np.float64) + 1 / len(counts)
+    mixed = (1 - share) * raised / raised.sum(axis=1, keepdims=True)
+    mixed += share * frequencies / frequencies.sum()
+    return softmax(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))

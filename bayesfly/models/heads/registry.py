@@ -7,7 +7,6 @@ from bayesfly.common import checks
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads.adaptive import AdaptiveHead
 from bayesfly.models.heads.base import Head
-from bayesfly.models.heads.compartments import CompartmentHead
 from bayesfly.models.heads.dirichlet import DirichletHead
 from bayesfly.models.heads.full import FullHead
 from bayesfly.models.heads.mean_field import MBONHead
@@ -18,7 +17,6 @@ HEADS: dict[str, type[Head]] = {
     "dirichlet": DirichletHead,
     "adaptive": AdaptiveHead,
 }
-KINDS = (*HEADS.values(), CompartmentHead)  # all that a checkpoint can build
 
 Choice = str | Head | type[Head]
 
@@ -36,7 +34,7 @@ def wiring_for(choice: Choice, wide: bool, cells: int | None) -> Wiring:
     kind = _kind(choice)
     defaults = kind.defaults[1 if wide else 0]
     cells = choice.in_features if isinstance(choice, Head) else cells or defaults.cells
-    synapses = (40, "signed") if wide else getattr(kind, "narrow_synapses", (6, "normal"))
+    synapses = (40, "signed") if wide else getattr(kind, "_narrow_synapses", (6, "normal"))
     return Wiring(cells, min(max(defaults.coding_level, 10 / cells), 1), *synapses)
 
 
@@ -58,7 +56,6 @@ def resolve(
         given.setdefault("prior", prior)
     if kind is MBONHead:
         given["sigma"] = given.pop("prior")
-        kind = CompartmentHead if "compartments" in given else kind
     for name in given:
         if not _takes(kind, name):
             raise ValueError(_needs(name, kind))
@@ -90,12 +87,12 @@ def _takes(kind: type[Head], option: str) -> bool:
 
 
 def _needs(option: str, kind: type[Head]) -> str:
-    if option == "compartments":
-        return "compartments need head='mean-field'"
     others = " or ".join(
         f"head={name!r}"
         for name, other in HEADS.items()
         if _takes(other, "sigma" if other is MBONHead and option == "prior" else option)
     )
     given = "balanced=True" if option == "balanced" else f"{option}="
-    return f"{given} needs {others}" if kind in KINDS else f"{kind.__name__} takes no {given}"
+    return (
+        f"{given} needs {others}" if kind in HEADS.values() else f"{kind.__name__} takes no {given}"
+    )

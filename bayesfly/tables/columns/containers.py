@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 
 _CATEGORICAL = (nw.Categorical, nw.Enum)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 from bayesfly.tables.columns import calendar, values
 from bayesfly.tables.columns.fields import CATEGORY, Column, Field
 from bayesfly.tables.columns.text import NUMBER, TIME

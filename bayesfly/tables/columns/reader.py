@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesfly.common import checks
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 from bayesfly.tables.columns import containers, dicts, tables
 from bayesfly.tables.columns.containers import Table
 from bayesfly.tables.columns.fields import Column

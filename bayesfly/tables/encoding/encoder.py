@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.kernels.compiler import jit
 from bayesfly.kernels.tables import scale
 from bayesfly.models.meaning import Meaning
 from bayesfly.tables.columns.layout import Layout, ParsedRows, stack
 from bayesfly.tables.columns.reader import Columns, Input
+from bayesfly.tables.columns.single_row import SingleRowReader
 from bayesfly.tables.columns.text import TIME
 from bayesfly.tables.encoding.targets import TargetScale
-from bayesfly.tables.encoding.vocabulary import Vocabulary
+from bayesfly.tables.encoding.vocabulary import UNKNOWN, Vocabulary
 
 
 class TableEncoder:
@@ -31,6 +33,8 @@ class TableEncoder:
         self.scales = np.zeros(0, scale.SCALE)
         self.vocabulary = Vocabulary(most_categories)
         self.targets = TargetScale(outputs)
+        self.scales_are_due = False  # after `encode_one`
+        self._single: _SingleRow | None = None
 
     @property
     def width(self) -> int:
@@ -62,6 +66,40 @@ class TableEncoder:
         done, _ = scale.standardise(self.scales, numbers, True, self.follows, x)
         return Batch(x[:done], categories=self._categories(events.rows(slice(done)), True))
 
+    def encode_one(self, x: Any, learning: bool) -> Batch | None:
+        """`learn` or `encode` for a dict, into arrays that the next call writes over.
+
+        None if it is faulty, or would make anything grow. Ctrl-C may leave it at any point.
+        """
+        single = self._single
+        if (
+            single is None
+            or single.layout is not self.columns.layout
+            or single.scales is not self.scales
+        ):
+            single = self._single = _SingleRow(self.columns.layout, self.scales, self.width)
+        if not single.reader.read(x, learning):
+            return None
+        keys = units = single.reader.keys
+        if keys:
+            vocabulary = self.vocabulary
+            units = vocabulary.listed(keys, False)
+            if learning and units.count(UNKNOWN) > keys.count(0):
+                if vocabulary.room_with(keys) > vocabulary.room:
+                    return None
+                units = vocabulary.listed(keys, True)
+        listed, batch = single.latest
+        if batch is None or (keys, units) != listed:
+            amounts = np.array([[key != 0 for key in keys]], np.float32)
+            categories = Categories(np.array([units], np.int32), amounts, single.layout.slots)
+            batch = Batch(single.x, categories=categories)
+            single.latest = (keys, units), batch
+        outcome = single.standardise(
+            self.scales, single.reader.numbers, learning, self.follows, single.x
+        )
+        self.scales_are_due = outcome[1] == scale.WANTS_MORE
+        return batch
+
     def add_scales(self, room: bool) -> None:
         """Those that new ranges and sentinels are due."""
         self.scales = scale.with_added(self.scales, room)
@@ -86,3 +124,18 @@ class TableEncoder:
     def _categories(self, events: ParsedRows, learning: bool) -> Categories:
         units = self.vocabulary.cells(events.keys, learning)
         return Categories(units, events.amounts, self.columns.layout.slots)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_single": None}
+
+
+class _SingleRow:
+    """The arrays of `encode_one`, which last until the columns or the scales grow."""
+
+    def __init__(self, layout: Layout, scales: np.ndarray, width: int) -> None:
+        self.layout, self.scales, self.reader = layout, scales, SingleRowReader(layout)
+        self.x = np.zeros((1, width), np.float32)
+        self.latest: tuple[object, Batch | None] = None, None  # keys and units, and their batch
+        self.standardise = jit.specialised(
+            scale.standardise, scales, self.reader.numbers, True, True, self.x
+        )

@@ -55,7 +55,7 @@ def test_engines_agree_behind_an_expansion(shared_noise, rule, batch):
         )
 
 
-@pytest.mark.parametrize("options", [{"head": head} for head in HEADS[1:]] + [{"compartments": 3}])
+@pytest.mark.parametrize("options", [{"head": head} for head in HEADS[1:]])
 def test_engines_agree_on_every_head(shared_noise, options):
     on_both(lambda: fly(**options), blobs(20), N=100, tolerance=1e-3)
 
@@ -132,7 +132,7 @@ def test_a_sweep_compiles_once_and_leaves_the_process_as_it_was():
     from bayesfly.kernels.network import updates
 
     fit_stream(mlp(), blobs(3))
-    compiled, threads = len(updates._compiled), torch.get_num_threads()
+    compiled, threads = updates.task_for.cache_info().misses, torch.get_num_threads()
     fit_stream(mlp(), blobs(3), N=17, lr_mu=0.5, sigma_max=3)
-    assert (len(updates._compiled), torch.get_num_threads()) == (compiled, threads)
+    assert (updates.task_for.cache_info().misses, torch.get_num_threads()) == (compiled, threads)
     assert np.float32(1e-30) * np.float32(1e-10) > 0  # denormals are back

@@ -4,8 +4,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesfly.inference.prepared.codes import encode, fused_search
-from bayesfly.models import FlyExpansion
+from bayesfly.models import FlyExpansion, codes
+from bayesfly.models.codes import compiled_search
+from bayesfly.models.expansion import Code
+
+
+def encode(layer, x, fused=True):
+    return Code(*codes.encode(layer, x, fused))
 
 
 def dense_oracle(layer, x):
@@ -93,7 +98,7 @@ def test_the_encoder_follows_a_loaded_wiring():
 def test_an_expansion_inside_a_model_gives_the_same_code_and_gradient(scale):
     layer = FlyExpansion(9, 300, 3, 0.1, weights="signed", subtract_kth=True, unit_length=True)
     x = (scale * torch.randn(9, 20)).T.requires_grad_()
-    with fused_search():
+    with compiled_search():
         fused = layer(x)
     plain = layer(x)
     assert torch.equal(fused, plain)

@@ -13,8 +13,8 @@ from torch import nn
 
 import bayesfly
 from bayesfly import models
-from bayesfly.inference.engines.fused.encoder import encoder_for
 from bayesfly.kernels.network import by_cell, worker_pool
+from bayesfly.models.codes import encoder_for
 from tests.helpers import assert_same, blobs, fly, python
 
 ANSWERS = """

@@ -75,12 +75,8 @@ def test_a_checkpoint_or_a_pickle_resumes_exactly(replay, stop, tmp_path):
         np.testing.assert_equal(learner.replay.memory, each.replay.memory)
 
 
-@pytest.mark.parametrize("build", [mlp, lambda: fly(compartments=2)])
+@pytest.mark.parametrize("build", [mlp, fly])
 def test_scores_cover_the_real_rows_alone(replay, build):
-    if replay == "der++" and build is not mlp:
-        with pytest.raises(ValueError, match="one compartment"):
-            bayesfly.Learner(build(), replay=replay)
-        return
     x, y = in_turn(60)
     result = bayesfly.fit_stream(build(), (x, y), replay=replay, seed=0, batch_size=3)
     stepped = bayesfly.Learner(build(), replay=replay, seed=0)
