@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesfly.common.inputs import BadInputError
+from bayesfly.common.batch import BadInputError
 from bayesfly.tables.columns import text
 from bayesfly.tables.columns.text import CLOCK, CODE, DURATION, LARGEST, MISSING, NUMBER, TIME, WORD
 
