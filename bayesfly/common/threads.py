@@ -14,17 +14,17 @@ import torch
 
 T = TypeVar("T")
 
-_LEAST_MICROSECONDS = 500  # less work than this does not repay starting a thread
+LEAST_SHARED_MICROSECONDS = 1000  # less than half of this does not repay starting a thread
 _shared = contextvars.ContextVar("shared", default=False)
 
 
 def threads_for(microseconds: float) -> int:
     """How many threads to give work of about this duration. Shared work is not shared again."""
-    if microseconds < 2 * _LEAST_MICROSECONDS or _shared.get():
+    if microseconds < LEAST_SHARED_MICROSECONDS or _shared.get():
         return 1
     if not threading.main_thread().is_alive():  # from then on, executors refuse new work
         return 1
-    return min(torch.get_num_threads(), int(microseconds / _LEAST_MICROSECONDS))
+    return min(torch.get_num_threads(), int(2 * microseconds / LEAST_SHARED_MICROSECONDS))
 
 
 def share(work: Callable[[slice], T], rows: int, microseconds: float, multiple: int = 1) -> list[T]:

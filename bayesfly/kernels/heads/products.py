@@ -1,39 +1,12 @@
-"""The full head's loops over active cells. Importing this module loads numba."""
+"""Products of codes with the full head's solution. Importing this module loads numba."""
 
 import numpy as np
 
 from bayesfly.common.threads import share
 from bayesfly.kernels.compiler.jit import kernel
-from bayesfly.kernels.heads.gram import by_cell
+from bayesfly.kernels.heads.sums import by_cell
 
 _STRIP = 64  # columns of a matrix that stay in cache while many codes pass
-
-
-@kernel
-def add_to_classes(
-    sums: np.ndarray,
-    totals: np.ndarray,
-    cells: np.ndarray,
-    values: np.ndarray,
-    y: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    for sample in range(len(y)):
-        totals[y[sample]] += weights[sample]
-        for i in range(cells.shape[1]):
-            sums[cells[sample, i], y[sample]] += weights[sample] * values[sample, i]
-
-
-@kernel
-def add_to_targets(
-    sums: np.ndarray, cells: np.ndarray, values: np.ndarray, y: np.ndarray, weights: np.ndarray
-) -> None:
-    """Add each weighted z y^T, in the stream's order."""
-    for sample in range(len(y)):
-        for i in range(cells.shape[1]):
-            row, factor = sums[cells[sample, i]], weights[sample] * values[sample, i]
-            for column in range(y.shape[1]):
-                row[column] += factor * y[sample, column]
 
 
 def times_matrix(cells: np.ndarray, values: np.ndarray, matrix: np.ndarray) -> np.ndarray:

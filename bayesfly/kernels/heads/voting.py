@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from bayesfly.kernels.compiler.jit import kernel
-from bayesfly.kernels.heads.products import add_to_classes, class_scales
+from bayesfly.kernels.heads.products import class_scales
+from bayesfly.kernels.heads.sums import add_to_classes
 
 _RECENCY = 10
 _FLATTEST = 0.1  # the least power

@@ -1,5 +1,6 @@
 """What the heads with a closed-form posterior share."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from bayesfly.common import checks
 from bayesfly.models.heads.base import CodeBlock, Head
-from bayesfly.models.heads.growth import add_columns
 
 # Weights stay below exp of this, far from float64's limit even after they are squared.
 _LARGEST_AGE = 100.0
@@ -60,18 +60,19 @@ class ConjugateHead(Head):
     def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
         scores, age = [], self.age.numpy()
         increment = min(1 / window, _LARGEST_AGE / 2)
-        while len(y):
-            if age + increment > _LARGEST_AGE:
+        while True:
+            if float(age) + increment > _LARGEST_AGE:
                 self._rebase()
             # Summed one step after another, so that the cut into blocks cannot matter.
-            ages = np.cumsum(np.append(age, np.full(len(y) // batch, increment)))[1:]
-            ages = ages[ages <= _LARGEST_AGE]
-            rows, units = len(ages) * batch, np.repeat([math.exp(a) for a in ages], batch)
-            found = self._absorb(code[:rows], y[:rows], units, batch)
+            sums = itertools.accumulate([increment] * (len(y) // batch), initial=float(age))
+            ages = list(itertools.takewhile(lambda age: age <= _LARGEST_AGE, sums))[1:]
+            rows, units = len(ages) * batch, np.array(list(map(math.exp, ages))).repeat(batch)
+            found = self._absorb(code if rows == len(y) else code[:rows], y[:rows], units, batch)
             scores.append(np.full((len(ages), 2), np.nan) if found is None else found)
             age[...] = ages[-1]
+            if rows == len(y):
+                return np.concatenate(scores)
             code, y = code[rows:], y[rows:]
-        return np.concatenate(scores)
 
     def merge(self, other: Self) -> None:
         self.add_classes(max(0, other.out_features - self.out_features))
@@ -83,7 +84,7 @@ class ConjugateHead(Head):
     def add_classes(self, n: int) -> None:
         if checks.count("n", n, minimum=0):
             for name in self._per_class:
-                setattr(self, name, add_columns(getattr(self, name), n))
+                setattr(self, name, _add_columns(getattr(self, name), n))
             self.out_features += n
             self._changed()
 
@@ -127,6 +128,27 @@ class ConjugateHead(Head):
 def stored_weights(code: CodeBlock, units: np.ndarray) -> np.ndarray:
     """What each row adds to the sums: a fresh sample's stored weight, times the row's own."""
     return units if code.weights is None else units * code.weights
+
+
+def with_room(table: Tensor) -> Tensor:
+    """A matrix from `_add_columns` together with its spare columns, which are zero."""
+    if table.is_contiguous():
+        return table
+    return table.as_strided((len(table), table.stride(0)), table.stride())
+
+
+def _add_columns(table: Tensor, n: int) -> Tensor:
+    """``table`` with ``n`` more zeros on its last axis. A matrix becomes a view of a wider one.
+
+    One that has to move gets a quarter more room than it needs, as Python's lists do. Adding the
+    classes one by one then costs no more than a few copies of the final table.
+    """
+    if table.ndim != 2:
+        return torch.nn.functional.pad(table, (0, n))
+    room, columns = with_room(table), table.shape[1] + n
+    if room.shape[1] < columns:
+        room = torch.nn.functional.pad(table, (0, n + columns // 4))
+    return room[:, :columns]
 
 
 class ClassCountingHead(ConjugateHead):

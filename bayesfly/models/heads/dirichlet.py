@@ -3,13 +3,12 @@
 import math
 
 import numpy as np
+import scipy
 from torch import Tensor
 
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.heads.base import CodeBlock, Defaults
-from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights
-from bayesfly.models.heads.growth import with_room
-from bayesfly.models.heads.link import softmax
+from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights, with_room
 
 _POWERS = 2.0 ** np.arange(0, 7.5, 0.5)
 
@@ -52,7 +51,7 @@ class DirichletHead(ClassCountingHead):
         deviation = np.sqrt(np.log1p(variance / mean**2))
         # The power was chosen for the mean vote, so draws would flatten the probabilities twice.
         logits = power * np.log(mean)
-        return Belief(logits, power * deviation, inverse, softmax(logits))
+        return Belief(logits, power * deviation, inverse, scipy.special.softmax(logits, 1))
 
     def _absorb(self, code: CodeBlock, y: np.ndarray, units: np.ndarray, batch: int) -> np.ndarray:
         from bayesfly.kernels.heads import voting

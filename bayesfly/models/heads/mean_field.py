@@ -21,8 +21,7 @@ from bayesfly.common import checks
 from bayesfly.likelihoods.outputs import Belief, Calibration
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.heads.base import CodeBlock, Defaults, Head
-from bayesfly.models.heads.growth import add_rows
-from bayesfly.models.heads.link import keep_labels, softmax
+from bayesfly.models.heads.labels import keep_labels
 from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import SCALES, BayesianLinear
 
@@ -96,7 +95,7 @@ class MBONHead(BayesianLinear, Head):
         weight = self.posterior.weight
         for name, fill in (("mu", 0.0), ("sigma", float(weight.sigma_prior))):
             old = getattr(weight, name)
-            new, self._room[name] = add_rows(old, n, fill, self._room.get(name))
+            new, self._room[name] = _add_rows(old, n, fill, self._room.get(name))
             setattr(weight, name, nn.Parameter(new, old.requires_grad))
         self.out_features = len(weight.mu)
         self.label_counts = nn.functional.pad(self.label_counts, (0, n))
@@ -141,4 +140,16 @@ def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.
     raised, frequencies = probs**power, counts.astype(np.float64) + 1 / len(counts)
     mixed = (1 - share) * raised / raised.sum(axis=1, keepdims=True)
     mixed += share * frequencies / frequencies.sum()
-    return softmax(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
+    kept = np.exp(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
+    return kept / kept.sum(axis=1, keepdims=True)
+
+
+def _add_rows(table: Tensor, n: int, fill: float, room: Tensor | None) -> tuple[Tensor, Tensor]:
+    """``table`` with ``n`` more rows of ``fill``, and the room to pass in at the next call."""
+    rows = len(table) + n
+    if room is None or room.data_ptr() != table.data_ptr() or len(room) < rows:
+        room = table.new_empty((rows + rows // 4, *table.shape[1:]))
+        room[: len(table)] = table
+        room[len(table) :] = fill
+    room[len(table) : rows] = fill
+    return room[:rows], room

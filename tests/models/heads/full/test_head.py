@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesfly import Learner, fit_stream, models, predict
-from bayesfly.kernels.heads import gram
-from bayesfly.models.heads import factoring
-from bayesfly.models.heads.solution import Solution
+from bayesfly.kernels.heads import sums
+from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.solution import Solution
 from tests.helpers import HEADS, assert_same, blobs, fly
 
 FIELDS = ("labels", "probs", "novelty", "epistemic")
@@ -44,13 +44,13 @@ def test_both_routes_give_the_same_sums_for_any_cut_and_thread_count(rows, width
     rng = np.random.default_rng(rows)
     code, weights = random_codes(rng, rows, width, max(1, int(share * width))), rng.random(rows)
     scattered, panelled = np.zeros((2, width * (width + 1) // 2))
-    gram.by_scattering(scattered, width, code.cells, code.values, weights, 0)
+    sums.by_scattering(scattered, width, code.cells, code.values, weights, 0)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         for part, route in zip(
             np.array_split(np.arange(rows), min(rows, 3)),
-            (gram.by_panels, gram.by_scattering, gram.by_panels),
+            (sums.by_panels, sums.by_scattering, sums.by_panels),
             strict=False,
         ):
             route(panelled, width, code.cells[part], code.values[part], weights[part], 1e6)
@@ -144,11 +144,11 @@ def test_unread_predictions_hold_on_to_one_old_matrix_at_most(inversions):
 
 def test_refinement_converges_or_gives_up(inversions):
     rng = np.random.default_rng(0)
-    z, sums = rng.standard_normal((150, 200)), rng.standard_normal((200, 3))
+    z, right = rng.standard_normal((150, 200)), rng.standard_normal((200, 3))
     matrix = 1e40 * (z.T @ z + np.eye(200))
-    found = factoring.refined_solve(np.tril(matrix), 1e40 * sums)
-    np.testing.assert_allclose(found, np.linalg.solve(matrix, 1e40 * sums), atol=1e-6)
-    assert factoring.refined_solve(z.T @ z + 1e-7 * np.eye(200), sums) is None
+    found = factoring.refined_solve(np.tril(matrix), 1e40 * right)
+    np.testing.assert_allclose(found, np.linalg.solve(matrix, 1e40 * right), atol=1e-6)
+    assert factoring.refined_solve(z.T @ z + 1e-7 * np.eye(200), right) is None
 
 
 @pytest.mark.parametrize(("head", "real"), [("full", False), ("full", True), ("dirichlet", False)])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bayesfly.common.lock import ModelLock
-from bayesfly.models.heads import factoring
+from bayesfly.models.heads.full import factoring
 
 T = TypeVar("T")
 
@@ -27,9 +27,9 @@ class Solution:
     pause. So the latest terms are held in a ring, and each step subtracts all of them from one
     stripe of rows::
 
-        covariance = matrix - owed @ terms
+        covariance = matrix - pending @ terms
 
-    ``owed`` is the transpose of ``terms``, with zeros where a row has had its term subtracted.
+    ``pending`` is the transpose of ``terms``, with zeros where a row has had its term subtracted.
 
     Attributes:
         sums: The sum of z y^T, (cells, columns).
@@ -46,13 +46,11 @@ class Solution:
         self._singular = False
         self._matrix = matrix
         self._trace = len(sums) / penalty
-        self._terms, self._owed = np.zeros((_HELD, len(sums))), np.zeros((len(sums), _HELD))
-        self._next_term, self._in_debt = 0, False
+        self._terms, self._pending = np.zeros((_HELD, len(sums))), np.zeros((len(sums), _HELD))
+        self._next_term, self._has_pending = 0, False
         self._latest: tuple[bytes, np.ndarray] | None = None  # one code, and its gain
-        self._waiting: weakref.WeakSet[Later[object]] = weakref.WeakSet()
-        self.lock = (
-            ModelLock()
-        )  # it also holds signals back, so that no inversion is left half done
+        self._waiting: weakref.WeakSet[Deferred[object]] = weakref.WeakSet()
+        self.lock = ModelLock()  # it holds signals back, so that no inversion is left half done
 
     @classmethod
     def of_prior(cls, cells: int, columns: int, penalty: float) -> Self:
@@ -93,9 +91,9 @@ class Solution:
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1]
         gains = products.times_matrix(cells, values, self._matrix)
-        if self._in_debt:
-            owed = products.times_matrix(cells, values, self._owed)
-            _subtract_product(gains, owed, self._terms)
+        if self._has_pending:
+            pending = products.times_matrix(cells, values, self._pending)
+            _subtract_product(gains, pending, self._terms)
         if key is not None:
             self._latest = key, gains
         return gains
@@ -104,12 +102,12 @@ class Solution:
         """z^T covariance z for each code."""
         from bayesfly.kernels.heads import products
 
-        if self._in_debt and len(cells) <= _FEW_ROWS:
+        if self._has_pending and len(cells) <= _FEW_ROWS:
             return along(self.gains(cells, values), cells, values)
         self._invert()
-        if self._in_debt:
-            self._pay(slice(None))
-            self._in_debt = False
+        if self._has_pending:
+            self._flush(slice(None))
+            self._has_pending = False
         return products.quadratic_forms(self._matrix, cells, values)
 
     def add(self, cells: np.ndarray, values: np.ndarray, target: np.ndarray, weight: float) -> None:
@@ -125,10 +123,10 @@ class Solution:
 
         slot, stripe = self._next_term, -(-len(self.sums) // _HELD)
         term = gain[0] / np.sqrt(variance)
-        self._terms[slot], self._owed[:, slot] = term, term
+        self._terms[slot], self._pending[:, slot] = term, term
         self._trace -= float(np.square(term).sum())
-        self._next_term, self._in_debt, self._latest = (slot + 1) % _HELD, True, None
-        self._pay(slice(slot * stripe, (slot + 1) * stripe))
+        self._next_term, self._has_pending, self._latest = (slot + 1) % _HELD, True, None
+        self._flush(slice(slot * stripe, (slot + 1) * stripe))
 
     def add_columns(self, n: int) -> None:
         """Append targets that have been zero so far."""
@@ -138,15 +136,15 @@ class Solution:
 
     def later(self, read: Callable[["Solution"], T]) -> Callable[[], T]:
         """``read(self)``, put off until it is called for or this solution is about to change."""
-        promise = Later(self, read)
-        self._waiting.add(promise)  # type: ignore[arg-type]
-        return promise
+        deferred = Deferred(self, read)
+        self._waiting.add(deferred)  # type: ignore[arg-type]
+        return deferred
 
     def settle(self) -> None:
         """Work out all that has been put off and is still wanted."""
         if self._waiting:
-            for promise in list(self._waiting):
-                promise()
+            for deferred in list(self._waiting):
+                deferred()
             self._waiting.clear()
 
     def _invert(self) -> None:
@@ -160,12 +158,12 @@ class Solution:
         if self._singular:
             raise ValueError(factoring.SINGULAR)
 
-    def _pay(self, rows: slice) -> None:
-        _subtract_product(self._matrix[rows], self._owed[rows], self._terms)
-        self._owed[rows] = 0
+    def _flush(self, rows: slice) -> None:
+        _subtract_product(self._matrix[rows], self._pending[rows], self._terms)
+        self._pending[rows] = 0
 
 
-class Later(Generic[T]):
+class Deferred(Generic[T]):
     """What a solution would have answered at one moment. Any thread may ask for it."""
 
     def __init__(self, solution: Solution, read: Callable[[Solution], T]) -> None:

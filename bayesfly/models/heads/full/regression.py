@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesfly.likelihoods.outputs import Belief
-from bayesfly.models.heads import factoring
 from bayesfly.models.heads.base import CodeBlock
-from bayesfly.models.heads.drawn import DrawnReadout
-from bayesfly.models.heads.link import Evidence
-from bayesfly.models.heads.solution import Solution, along
+from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.drawn import DrawnReadout
+from bayesfly.models.heads.full.link import Evidence
+from bayesfly.models.heads.full.solution import Solution, along
 
 
 class _Fit(NamedTuple):
@@ -120,8 +120,8 @@ class Targets(NamedTuple):
         guess = np.where(variance > 0, variance, size**2 / (1 + samples))
 
         spare = samples and samples * (1 - self.seen.leverage(fitted + 1, penalty))
-        trust = 1 / (1 + spare) ** 2  # gone long before the guess could hide a small noise
-        noise = (residuals + trust * guess) / (spare + trust)
+        guess_rows = 1 / (1 + spare) ** 2  # gone long before it could hide a small noise
+        noise = (residuals + guess_rows * guess) / (spare + guess_rows)
         if self.given_noise is not None:
             noise = np.full_like(noise, self.given_noise**2)
         return noise, (squared_weights + guess) / (fitted + 1)

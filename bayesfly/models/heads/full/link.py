@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly.models.heads.solution import Solution
+from bayesfly.models.heads.full.solution import Solution
+from bayesfly.models.heads.labels import keep_labels
 
 _WEAK_SLOPE, _RARE_SAMPLES = 0.6, 200
-_MARGIN = 1e-3  # a lead in logits that float32 can still tell
 
 
 class Evidence(NamedTuple):
@@ -61,19 +61,6 @@ class Link(NamedTuple):
         return keep_labels(logits, labels)
 
 
-def keep_labels(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Where another class has overtaken a row's label, lift the label just above it, in place."""
-    rows = np.flatnonzero(logits.astype(np.float32).argmax(axis=1) != labels)
-    logits[rows, labels[rows]] = logits[rows].max(axis=1) + _MARGIN
-    return logits
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """In float64, over the last axis."""
-    probs = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
-    return probs / probs.sum(axis=-1, keepdims=True)
-
-
 def fit_link(solution: Solution, totals: np.ndarray, scales: np.ndarray, seen: Evidence) -> Link:
     """The link for classes with these stored totals, each to be weighted by its scale.
 
@@ -121,8 +108,8 @@ def _cross_validated(solution: Solution, totals: np.ndarray, seen: Evidence) -> 
     # The only sample of a class cannot be predicted from the others, so a few samples say little.
     # One imaginary sample a class stands for scores that are unbiased and half right.
     classes = np.count_nonzero(totals)
-    doubt = classes / (classes + seen.total / seen.unit)
-    return slope + doubt * (1 - slope), explained + doubt * (0.5 - explained)
+    prior_share = classes / (classes + seen.total / seen.unit)
+    return slope + prior_share * (1 - slope), explained + prior_share * (0.5 - explained)
 
 
 def _log_softplus(x: np.ndarray, softness: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.models.heads import factoring
-from bayesfly.models.heads.solution import Solution
+from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.solution import Solution
 
 
 class Solver:

@@ -44,7 +44,7 @@ def on_threads(count, work):
 def test_wide_layers_learn_the_same_on_three_threads(rule, batch, monkeypatch):
     sizes, run = [], worker_pool.run
     monkeypatch.setattr(
-        worker_pool, "run", lambda lead, size: sizes.append(size) or run(lead, size)
+        worker_pool, "run", lambda main, size: sizes.append(size) or run(main, size)
     )
     options = {"N": 3000} if rule == "mesu" else {}
 

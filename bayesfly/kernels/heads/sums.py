@@ -1,7 +1,8 @@
-"""The full head's sum of z z^T, a lower triangle that is packed by rows.
+"""Add codes z to the sums of the conjugate heads: z y^T, and for the full head z z^T.
 
-Each entry receives its terms one at a time, in the stream's order and with the same rounding, by
-either of two routes. So the sums do not depend on the size of a block or on the number of threads.
+The latter is a lower triangle that is packed by rows. Each entry receives its terms one at a time,
+in the stream's order and with the same rounding, by either of two routes. So the sums do not depend
+on the size of a block or on the number of threads.
 
 Scattering visits only the pairs of active cells, one at a time. Panels multiply each active cell
 with a dense strip of the code, zeros included, on whole vectors. That is several times faster for
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesfly.common.threads import share
+from bayesfly.common.threads import LEAST_SHARED_MICROSECONDS, share
 from bayesfly.kernels.compiler.jit import kernel
 from bayesfly.kernels.compiler.simd import F64, Emitter, Pointer, Span, Value
 from bayesfly.kernels.compiler.tracing import inner
@@ -33,6 +34,33 @@ class _Lists(NamedTuple):
     starts: np.ndarray  # (chunks, cells + 2): where each cell's list begins in the two below
     offsets: np.ndarray  # where the sample's strip lies among its chunk's
     factors: np.ndarray  # the cell's activity
+
+
+@kernel
+def add_to_classes(
+    sums: np.ndarray,
+    totals: np.ndarray,
+    cells: np.ndarray,
+    values: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    for sample in range(len(y)):
+        totals[y[sample]] += weights[sample]
+        for i in range(cells.shape[1]):
+            sums[cells[sample, i], y[sample]] += weights[sample] * values[sample, i]
+
+
+@kernel
+def add_to_targets(
+    sums: np.ndarray, cells: np.ndarray, values: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> None:
+    """Add each weighted z y^T, in the stream's order."""
+    for sample in range(len(y)):
+        for i in range(cells.shape[1]):
+            row, factor = sums[cells[sample, i]], weights[sample] * values[sample, i]
+            for column in range(y.shape[1]):
+                row[column] += factor * y[sample, column]
 
 
 def add_outer_products(
@@ -58,6 +86,9 @@ def by_scattering(
     microseconds: float,
 ) -> None:
     starts, places = by_cell(cells, width)
+    if microseconds < LEAST_SHARED_MICROSECONDS:
+        _scatter(gram, 0, width, starts, places, cells, values, weights)
+        return
 
     def work(part: slice) -> None:
         for first, last in _folded(part, width):

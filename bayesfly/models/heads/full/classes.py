@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
 from bayesfly.likelihoods.outputs import Belief
-from bayesfly.models.heads import factoring
 from bayesfly.models.heads.base import CodeBlock
-from bayesfly.models.heads.drawn import DrawnReadout
-from bayesfly.models.heads.link import Evidence, Link, fit_link, softmax
-from bayesfly.models.heads.solution import Solution
+from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.drawn import DrawnReadout
+from bayesfly.models.heads.full.link import Evidence, Link, fit_link
+from bayesfly.models.heads.full.solution import Solution
 
 # A softmax is the chance of the largest score under Gumbel noise of this deviation. So one
 # deviation of the regression's noise is worth this much in a logit.
@@ -56,7 +57,7 @@ class Classes(NamedTuple):
         # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
         found = logits, _GUMBEL * np.sqrt(spread)[:, None], novelty
         logits, deviation, novelty = (part.astype(np.float32) for part in found)
-        return Belief(logits, deviation, novelty, softmax(logits))
+        return Belief(logits, deviation, novelty, scipy.special.softmax(logits.astype(float), 1))
 
     def draw(self, solution: Solution, root: np.ndarray, rng: np.random.Generator) -> DrawnReadout:
         """Logits with the mean and the deviation of `belief`, correlated as the posterior says."""

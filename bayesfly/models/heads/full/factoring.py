@@ -5,6 +5,7 @@ upper triangle of a Fortran array, on which LAPACK works in place.
 """
 
 import numpy as np
+import scipy
 
 SINGULAR = "the full head's precision is singular: build it with a larger prior"
 
@@ -17,47 +18,37 @@ _STRIPE = 256
 
 def precision(gram: np.ndarray, cells: int, penalty: float) -> np.ndarray:
     """``gram + penalty I``, from a lower triangle that is packed by rows."""
-    from scipy.linalg import lapack
-
-    matrix = lapack.dtpttr(cells, gram, uplo="U")[0].T
+    matrix = scipy.linalg.lapack.dtpttr(cells, gram, uplo="U")[0].T
     matrix.ravel()[:: cells + 1] += penalty
     return matrix
 
 
 def factor(matrix: np.ndarray) -> bool:
     """Replace ``matrix`` by L, with L L^T = matrix. False if it is not positive definite."""
-    from scipy.linalg import lapack
-
-    routine = lapack.get_lapack_funcs("potrf", (matrix,))
+    routine = scipy.linalg.lapack.get_lapack_funcs("potrf", (matrix,))
     return not routine(matrix.T, overwrite_a=True, clean=False)[1]
 
 
 def invert(matrix: np.ndarray, sums: np.ndarray, mean: np.ndarray) -> bool:
     """Replace ``matrix`` by its whole inverse, and write the inverse times ``sums`` to ``mean``."""
-    from scipy.linalg import lapack
-
     from bayesfly.kernels.heads import products
 
     if not factor(matrix):
         return False
     mean[:] = solve(matrix, sums)
-    lapack.dpotri(matrix.T, overwrite_c=True)
+    scipy.linalg.lapack.dpotri(matrix.T, overwrite_c=True)
     products.mirror(matrix)
     return True
 
 
 def correlate(root: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """L^-T noise. For standard normal columns, their covariance becomes the inverse of L L^T."""
-    from scipy.linalg import lapack
-
-    return lapack.dtrtrs(root.T, noise)[0]
+    return scipy.linalg.lapack.dtrtrs(root.T, noise)[0]
 
 
 def solve(root: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The inverse of L L^T, times ``columns``."""
-    from scipy.linalg import lapack
-
-    return lapack.dpotrs(root.T, columns)[0]
+    return scipy.linalg.lapack.dpotrs(root.T, columns)[0]
 
 
 def refined_solve(matrix: np.ndarray, sums: np.ndarray) -> np.ndarray | None:
@@ -66,8 +57,6 @@ def refined_solve(matrix: np.ndarray, sums: np.ndarray) -> np.ndarray | None:
     That takes a quarter of the time of `invert`. It gives None where it would not pay, or where the
     matrix is too near to singular for float32.
     """
-    from scipy.linalg import blas, lapack
-
     cells, columns = sums.shape
     if cells not in _REFINED_CELLS or columns > cells / 20:
         return None
@@ -80,11 +69,11 @@ def refined_solve(matrix: np.ndarray, sums: np.ndarray) -> np.ndarray | None:
         return None
     mean, residual, before = np.zeros(sums.shape, order="F"), sums, None
     for _ in range(_REFINEMENTS):
-        correction = lapack.spotrs(rough.T, (scale * residual).astype(np.float32))[0]
+        correction = scipy.linalg.lapack.spotrs(rough.T, (scale * residual).astype(np.float32))[0]
         mean += correction
         # Corrections shrink in a steady ratio, which foretells the error that remains.
         size = float(np.abs(correction).max())
         if before is not None and size * size <= _TOLERANCE * before * np.abs(mean).max():
             return np.ascontiguousarray(mean)
-        residual, before = sums - blas.dsymm(1.0, matrix.T, mean), size
+        residual, before = sums - scipy.linalg.blas.dsymm(1.0, matrix.T, mean), size
     return None

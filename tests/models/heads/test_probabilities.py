@@ -8,8 +8,8 @@ import torch
 
 import bayesfly
 from bayesfly import Learner, evaluation, fit_stream, models, predict
-from bayesfly.models.heads import link
-from bayesfly.models.heads.solution import Solution
+from bayesfly.models.heads.full import link
+from bayesfly.models.heads.full.solution import Solution
 from tests.helpers import HEADS, assert_same, blobs, fly
 
 

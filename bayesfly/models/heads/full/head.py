@@ -11,13 +11,12 @@ from bayesfly.common import checks
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, DeferredBelief
 from bayesfly.models.heads.base import CodeBlock, Defaults
-from bayesfly.models.heads.classes import Classes
-from bayesfly.models.heads.conjugate import ClassCountingHead
-from bayesfly.models.heads.growth import with_room
-from bayesfly.models.heads.link import Evidence
-from bayesfly.models.heads.regression import Targets
-from bayesfly.models.heads.solution import Solution
-from bayesfly.models.heads.solver import Solver
+from bayesfly.models.heads.conjugate import ClassCountingHead, with_room
+from bayesfly.models.heads.full.classes import Classes
+from bayesfly.models.heads.full.link import Evidence
+from bayesfly.models.heads.full.regression import Targets
+from bayesfly.models.heads.full.solution import Solution
+from bayesfly.models.heads.full.solver import Solver
 
 MAX_CELLS = 25_000
 BYTES_PER_CELL_SQUARED = 12  # half a float64 matrix of sums, and a whole one for the solution
@@ -110,31 +109,32 @@ class FullHead(ClassCountingHead):
         return scores
 
     def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
-        from bayesfly.kernels.heads import gram, products
+        from bayesfly.kernels.heads import sums as kernels
 
-        counted = slice(None) if weights.all() else weights > 0
-        cells, values, y, weights = (a[counted] for a in (code.cells, code.values, y, weights))
+        cells, values = code.cells, code.values
+        if not weights.all():
+            cells, values, y, weights = (part[weights > 0] for part in (cells, values, y, weights))
         if not len(y):
             return
         sums = with_room(self.sums).numpy()
         if y.ndim == 1:
-            products.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
+            kernels.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
         elif not self._regresses:  # soft labels
-            products.add_to_targets(sums, cells, values, y, weights)
+            kernels.add_to_targets(sums, cells, values, y, weights)
             _accumulate(self.totals, weights[:, None] * y)
         else:
             if not self.samples.item():
                 self.origin.numpy()[:] = y[0]
             y, ones = y - self.origin.numpy(), np.ones((len(y), 1))
-            products.add_to_targets(sums, cells, values, y, weights)
-            products.add_to_targets(
+            kernels.add_to_targets(sums, cells, values, y, weights)
+            kernels.add_to_targets(
                 self.code_sum.numpy().reshape(-1, 1), cells, values, ones, weights
             )
             _accumulate(self.samples, weights)
             _accumulate(self.target_sums, weights[:, None] * y)
             _accumulate(self.target_squares, weights[:, None] * y**2)
             y = np.hstack([y, ones])
-        gram.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
+        kernels.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
         self._solver.note(cells, values, y, weights)
 
     def add_classes(self, n: int) -> None:
