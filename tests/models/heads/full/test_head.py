@@ -163,8 +163,9 @@ def test_a_weight_counts_like_repeating_the_row(head, real, seed):
     for rows in (slice(10), slice(10, None)):
         weighted.head.learn(block(weighted, x[rows], counts[rows] * 1.0), y[rows], 1, np.inf)
         found = learner.predict(x)
-    expected = fit_stream(repeated, (x.repeat(counts, 0), y.repeat(counts, 0)), **options)
-    expected = expected.learner.predict(x)
+    other = Learner(repeated, **options)  # fed at its head too, so that neither judges rows far
+    repeated.head.learn(block(repeated, x.repeat(counts, 0)), y.repeat(counts, 0), 1, np.inf)
+    expected = other.predict(x)
     names = ("mean", "total") if real else ("probs",) if head == "full" else ("labels",)
     for name in ("novelty", *names):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-5, 1e-6)
