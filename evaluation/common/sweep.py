@@ -1,8 +1,6 @@
 """Run an experiment's jobs in parallel, store each result as it comes, and resume after a kill."""
 
 import argparse
-import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,23 +47,27 @@ def run(
 ) -> list[dict[str, Any]]:
     """``job(**setting)`` for each setting, merged with that setting. Stored results are reused."""
     folder = args.out / name
-    folder.mkdir(parents=True, exist_ok=True)
-    keys = [json.dumps([job.__name__, setting], sort_keys=True).encode() for setting in settings]
-    paths = [folder / f"{hashlib.sha256(key).hexdigest()[:16]}.json" for key in keys]
-    due = [index for index, path in enumerate(paths) if args.fresh or not path.exists()]
-    print(f"{name}: {len(due)} to run, {len(paths) - len(due)} stored in {folder}", flush=True)
+    store = joblib.Memory(folder, verbose=0).cache(_result, ignore=["found"])
+    stored = [store.check_call_in_cache(job.__name__, setting) for setting in settings]
+    due = [index for index in range(len(settings)) if args.fresh or not stored[index]]
+    print(f"{name}: {len(due)} to run, {len(settings) - len(due)} stored in {folder}", flush=True)
     calls = [joblib.delayed(_one_thread)(index, job, settings[index]) for index in due]
     with _backend(args):
         for index, result in joblib.Parallel(batch_size=1, return_as="generator_unordered")(calls):
-            partial = paths[index].with_suffix(".partial")
-            partial.write_text(json.dumps(settings[index] | result))
-            partial.replace(paths[index])
+            store.call(job.__name__, settings[index], found=result)
             print(f"  finished {settings[index]}", flush=True)
-    return [json.loads(path.read_text()) for path in paths]
+    return [store(job.__name__, setting) for setting in settings]
 
 
 def select(results: list[dict[str, Any]], **wanted: Any) -> list[dict[str, Any]]:
     return [r for r in results if all(r[key] == value for key, value in wanted.items())]
+
+
+def _result(job: str, setting: Settings, found: dict[str, Any] | None = None) -> dict[str, Any]:
+    """This is cached, and not the job, since a cluster's workers need not share our disk."""
+    if found is None:
+        raise SystemExit(f"the stored result of {job} at {setting} is damaged: run with --fresh")
+    return setting | found
 
 
 def _one_thread(index: int, job: Callable[..., Any], setting: Settings) -> tuple[int, Any]:
