@@ -16,17 +16,17 @@ import torch
 import bayesfly
 from bayesfly import data, models
 from evaluation.common import report, sweep
+from inference.speed.scaling import forget_peak, peak_megabytes
 
 
 def peak_of_tasks(tasks: int, samples: int, tiny: bool) -> float:
     """The process's peak resident memory in MB. Linux only."""
-    import resource
-
+    forget_peak()  # a tiny run shares its process
     scenario = data.permuted(data.load("mnist", sample=tiny), tasks, 0, samples_per_task=samples)
     bayesfly.fit_stream(
         models.BayesianMLP([784, 50, 10]), scenario, N=300000, evaluate=1, progress=False
     )
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak_megabytes()
 
 
 def generator(steps: int, parts: int = 5) -> list[tuple[float, float]]:

@@ -60,15 +60,15 @@ def measure(kind: str, sizes: Sizes, threads: int) -> tuple[float, float, float]
     bayesfly.fit_stream(small, (x[:40], y[:40]), progress=False)
     bayesfly.predict(small, x[:40])
 
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, model = _peak_megabytes(), _model(kind, sizes)
+    forget_peak()
+    before, model = peak_megabytes(), _model(kind, sizes)
     bayesfly.fit_stream(model, (x[:1], y[:1]), progress=False)
     began = time.perf_counter()
     bayesfly.fit_stream(model, (x, y), progress=False)
     learned = time.perf_counter()
     bayesfly.predict(model, x)
     ended = time.perf_counter()
-    return 1e3 * (learned - began), 1e3 * (ended - learned), _peak_megabytes() - before
+    return 1e3 * (learned - began), 1e3 * (ended - learned), peak_megabytes() - before
 
 
 def _model(kind: str, sizes: Sizes) -> nn.Module:
@@ -79,7 +79,12 @@ def _model(kind: str, sizes: Sizes) -> nn.Module:
     )
 
 
-def _peak_megabytes() -> float:
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_megabytes() -> float:
+    """The most resident memory since `forget_peak`."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 

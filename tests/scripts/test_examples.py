@@ -1,4 +1,6 @@
 import re
+import runpy
+import sys
 
 import pytest
 from torch import nn
@@ -21,11 +23,19 @@ SCRIPTS = {
     "variational_continual_learning.py --epochs 2": [("accuracy", 2, 0.7, 1)],
     "sharded_fit.py": [("accuracy", 1, 0.9, 1), ("from one pass", 1, 0, 1e-5)],
 }
+STARTS_WORKERS = {"sharded_fit.py"}  # the others run here, which spares each the import of torch
 
 
 @pytest.mark.parametrize("command", SCRIPTS)
-def test_scripts_learn(command):
-    printed = python(*f"examples/{command}".split())
+def test_scripts_learn(command, monkeypatch, capsys):
+    script, *flags = command.split()
+    path = str(ROOT / "examples" / script)
+    if script in STARTS_WORKERS:
+        printed = python(path, *flags)
+    else:
+        monkeypatch.setattr(sys, "argv", [path, *flags])
+        runpy.run_path(path, run_name="__main__")
+        printed = capsys.readouterr().out
     for label, count, least, most in SCRIPTS[command]:
         figures = [float(text) for text in re.findall(rf"{label} (\d[\d.e+-]*)", printed)]
         assert len(figures) == count and least <= min(figures) <= max(figures) <= most, printed
@@ -54,3 +64,8 @@ def test_the_backbone_example_matches_classes_by_name(tmp_path):
     train, test = paint(tmp_path / "train", list("abc"), 4), paint(tmp_path / "test", list("bc"), 2)
     backbone = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     assert folders.learn_and_test(train, test, to_tensor, backbone) == 1
+
+
+def test_thompson_sampling_learns_which_arm_pays():
+    found = runpy.run_path(str(ROOT / "examples/thompson_sampling.py"))
+    assert found["last"] < 0.05 < 0.15 < found["first"]

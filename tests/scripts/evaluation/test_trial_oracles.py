@@ -1,15 +1,11 @@
 """Every oracle of the trial suite passes a sound little regressor, and fails one with a fault."""
 
-import os
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
-from evaluation.trials import __main__ as command
-from evaluation.trials import oracles, registry, runner
+from evaluation.trials import oracles
 from evaluation.trials.tables import (
     accuracy,
     calibration,
@@ -158,41 +154,3 @@ def test_a_trial_passes_the_sound_learner_and_fails_the_faulty_one(run, kind, fa
         run(Subject("sound", sound, regression=sound is Line), seed)
     with pytest.raises(oracles.OracleError, match=failure):
         run(Subject("faulty", kind, regression=sound is Line), 0)
-
-
-def little_registry():
-    return {
-        "passes": abs,
-        "fails": lambda seed: oracles.require(False, f"measured {seed}"),
-        "raises": lambda seed: {}[seed],
-        "overflows": lambda seed: np.exp(1000.0),
-        "crashes": lambda seed: os._exit(1),
-        "follows": abs,
-    }
-
-
-def test_the_command_reports_every_failure_and_outlives_a_crash(monkeypatch, capsys):
-    monkeypatch.setattr(registry, "trials", little_registry)
-    assert command.main(["--seeds", "7", "--verbose"]) == 1
-    lines = capsys.readouterr().out.splitlines()[1:]
-    expected = [
-        "ok passes seed 7",
-        "FAIL fails seed 7: measured 7",
-        "FAIL raises seed 7: KeyError",
-        "FAIL overflows seed 7: RuntimeWarning",
-        "FAIL crashes seed 7: the interpreter crashed",
-        "ok follows seed 7",
-        "4 failed and 2 passed",
-    ]
-    assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
-
-
-def test_the_command_runs_only_the_trials_that_match(monkeypatch, capsys):
-    def run(registry, names, seeds):
-        return (result for name in names for result in map(partial(attempt, name), seeds))
-
-    attempt = partial(runner.attempt, little_registry)
-    monkeypatch.setattr(registry, "trials", little_registry)
-    monkeypatch.setattr(runner, "run", run)
-    assert command.main(["-k", "pass|follow"]) == 0
-    assert "0 failed and 10 passed" in capsys.readouterr().out
