@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesfly.common import checks
-from bayesfly.data.domains import Domain, domain_incremental
-from bayesfly.data.scenario import Scenario, as_dataset
+from bayesfly.data.scenario import Scenario, Split, Task, as_dataset
 
 _ROWS_AT_ONCE = 128
 
@@ -39,13 +38,16 @@ def permuted(
     >>> x.shape
     (4000, 1, 28, 28)
     """
-    data, seed = as_dataset(dataset), checks.draw_seed(seed)
-    permute = partial(_permute, features=math.prod(data.train[0].shape[1:]))
-    domains = [
-        Domain(f"permutation {index + 1}", inputs=partial(permute, key=(seed, index)))
-        for index in range(checks.count("tasks", tasks))
-    ]
-    return domain_incremental(data, domains, seed, samples_per_task, shuffle)
+    train, test = as_dataset(dataset)
+    features, seed = math.prod(train[0].shape[1:]), checks.draw_seed(seed)
+    count = sample_count(train, samples_per_task)
+    built = []
+    for index in range(checks.count("tasks", tasks)):
+        transform = partial(_permute, features=features, key=(seed, index))
+        training = partial(transformed_split, train, transform, (seed, index, 1), count, shuffle)
+        testing = partial(transformed_split, test, transform, None, len(test[1]), False)
+        built.append(Task(training, testing, name=f"permutation {index + 1}", transform=transform))
+    return Scenario(built)
 
 
 def label_permuted(
@@ -60,13 +62,28 @@ def label_permuted(
 
     The arguments are those of `permuted`.
     """
-    data, seed = as_dataset(dataset), checks.draw_seed(seed)
-    relabel = partial(_relabel, classes=np.union1d(data.train[1], data.test[1]))
-    domains = [
-        Domain(f"labelling {index + 1}", labels=partial(relabel, key=(seed, index)))
-        for index in range(checks.count("tasks", tasks))
-    ]
-    return domain_incremental(data, domains, seed, samples_per_task, shuffle)
+    train, test = as_dataset(dataset)
+    classes, seed = np.union1d(train[1], test[1]), checks.draw_seed(seed)
+    count = sample_count(train, samples_per_task)
+    built = []
+    for index in range(checks.count("tasks", tasks)):
+        renamed = np.random.default_rng((seed, index)).permutation(classes)
+        relabel = partial(_relabelled_split, classes, renamed)
+        training = partial(relabel, train, (seed, index, 1), count, shuffle)
+        testing = partial(relabel, test, None, len(test[1]), False)
+        built.append(Task(training, testing, name=f"labelling {index + 1}"))
+    return Scenario(built)
+
+
+def sample_count(train: Split, wanted: int | None) -> int:
+    count = len(train[1]) if wanted is None else checks.count("samples_per_task", wanted)
+    if count > len(train[1]):
+        raise ValueError(f"samples_per_task={count} exceeds the {len(train[1])} training samples")
+    return count
+
+
+def _rows(total: int, key: Any, count: int, shuffle: bool) -> np.ndarray:
+    return np.random.default_rng(key).permutation(total)[:count] if shuffle else np.arange(count)
 
 
 def _permute(x: Any, rows: np.ndarray | None = None, *, features: int, key: Any) -> np.ndarray:
@@ -82,5 +99,13 @@ def _permute(x: Any, rows: np.ndarray | None = None, *, features: int, key: Any)
     return out.reshape(len(rows), *x.shape[1:])
 
 
-def _relabel(y: np.ndarray, rows: np.ndarray, *, classes: np.ndarray, key: Any) -> np.ndarray:
-    return np.random.default_rng(key).permutation(classes)[np.searchsorted(classes, y[rows])]
+def transformed_split(split: Split, transform: Any, key: Any, count: int, shuffle: bool) -> Split:
+    rows = _rows(len(split[1]), key, count, shuffle)
+    return transform(split[0], rows), split[1][rows]
+
+
+def _relabelled_split(
+    classes: np.ndarray, renamed: np.ndarray, split: Split, key: Any, count: int, shuffle: bool
+) -> Split:
+    rows = _rows(len(split[1]), key, count, shuffle)
+    return split[0][rows], renamed[np.searchsorted(classes, split[1][rows])]

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from bayesfly.common import checks
-from bayesfly.data.domains import Domain, domain_incremental
-from bayesfly.data.scenario import Scenario, as_dataset
+from bayesfly.data.permutations import sample_count, transformed_split
+from bayesfly.data.scenario import Scenario, Task, as_dataset
 
 _IMAGES_AT_ONCE = 1024
 _CHANNELS = (1, 3, 4)
@@ -40,14 +40,20 @@ def rotated(
     >>> [task.name for task in rotated(load("mnist", sample=True), tasks=3)]
     ['0 degrees', '60 degrees', '120 degrees']
     """
-    data, seed = as_dataset(dataset), checks.draw_seed(seed)
-    _as_channels_first(data.train[0][:1])
+    train, test = as_dataset(dataset)
+    count, seed = sample_count(train, samples_per_task), checks.draw_seed(seed)
+    _as_channels_first(train[0][:1])
     if isinstance(tasks, Sequence | np.ndarray):
         angles = [checks.real("each angle", angle) for angle in tasks]
     else:
         angles = [180 * index / tasks for index in range(checks.count("tasks", tasks))]
-    domains = [Domain(f"{angle:.4g} degrees", partial(_rotate, degrees=angle)) for angle in angles]
-    return domain_incremental(data, domains, seed, samples_per_task, shuffle)
+    built = []
+    for index, angle in enumerate(angles):
+        transform = partial(_rotate, degrees=angle)
+        training = partial(transformed_split, train, transform, (seed, index, 1), count, shuffle)
+        testing = partial(transformed_split, test, transform, None, len(test[1]), False)
+        built.append(Task(training, testing, name=f"{angle:.4g} degrees", transform=transform))
+    return Scenario(built)
 
 
 def _rotate(x: Any, rows: np.ndarray | None = None, *, degrees: float) -> np.ndarray:

@@ -12,10 +12,12 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 class Dataset(NamedTuple):
-    """A training and a test split, each a tuple (x, y) of arrays."""
+    """Two splits, each a tuple (x, y) of arrays."""
 
     train: Split
+    """The split to learn from."""
     test: Split
+    """The split to score on."""
 
     def __repr__(self) -> str:
         return f"Dataset(train: {np.shape(self.train[0])}, test: {np.shape(self.test[0])})"
