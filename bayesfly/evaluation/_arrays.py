@@ -8,13 +8,21 @@ import numpy as np
 from bayesfly.common import checks
 
 
+def is_chunks(values: Any, ndim: int) -> bool:
+    return isinstance(values, list | tuple) and bool(values) and np.ndim(values[0]) >= ndim
+
+
+def whole(values: Any, in_chunks: bool) -> np.ndarray:
+    if in_chunks:
+        return np.concatenate([checks.as_array(chunk) for chunk in values])
+    return np.atleast_1d(checks.as_array(values))
+
+
 def joined(values: Any, name: str, ndim: int = 1) -> np.ndarray:
     """Float64 scores (n,) or rows (n, width), free of NaN and not empty."""
     values = list(values) if isinstance(values, Iterator) else values
-    if isinstance(values, list | tuple) and values and np.ndim(values[0]) >= ndim:
-        values = np.concatenate([checks.as_array(chunk) for chunk in values])
     try:
-        array = checks.as_array(values).astype(np.float64)
+        array = whole(values, is_chunks(values, ndim)).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
     if ndim == 1 and array.shape[1:] == (1,):

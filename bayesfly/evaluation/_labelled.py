@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.common import checks
 from bayesfly.common.numerics import IGNORED
-from bayesfly.evaluation._arrays import joined
+from bayesfly.evaluation._arrays import is_chunks, joined, whole
 
 
 def probs_and_targets(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -16,12 +15,11 @@ def probs_and_targets(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     A decision is a row, a labelled pixel or token, or one yes or no of a multi-label row.
     """
     probs, labels = (list(v) if isinstance(v, Iterator) else v for v in (probs, labels))
-    if _is_chunks(probs) and len({np.shape(chunk)[1:] for chunk in probs}) > 1:  # lengths vary
+    if is_chunks(probs, 2) and len({np.shape(chunk)[1:] for chunk in probs}) > 1:  # lengths vary
         parts = [probs_and_targets(*pair) for pair in zip(probs, labels, strict=True)]
         return np.concatenate([p for p, _ in parts]), np.concatenate([t for _, t in parts])
-    p = _whole(probs, _is_chunks(probs))
-    in_chunks = isinstance(labels, list | tuple) and len(labels) and np.ndim(labels[0])
-    y = _whole(labels, bool(in_chunks and sum(map(len, labels)) == len(p)))
+    p = whole(probs, is_chunks(probs, 2))
+    y = whole(labels, is_chunks(labels, 1) and sum(map(len, labels)) == len(p))
     if len(p) != len(y):
         raise ValueError(f"probs and labels differ in length: {len(p)} and {len(y)}")
     y = joined(y, "labels", max(y.ndim, 1))
@@ -66,13 +64,3 @@ def _decisions(p: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
                 return p, np.column_stack([1 - y, y])  # the chance of the second class
             return moved[y != IGNORED], y[y != IGNORED]
     raise ValueError(f"probs {p.shape} need a label for each row or position, got {y.shape}")
-
-
-def _is_chunks(values: Any) -> bool:
-    return isinstance(values, list | tuple) and bool(values) and np.ndim(values[0]) >= 2
-
-
-def _whole(values: Any, in_chunks: bool) -> np.ndarray:
-    if in_chunks:
-        return np.concatenate([checks.as_array(chunk) for chunk in values])
-    return np.atleast_1d(checks.as_array(values))

@@ -44,12 +44,12 @@ class Abstainer:
 
     def rejects(self, novelty: Any) -> np.ndarray:
         """Which of these scores lie above the threshold, which stays as it is."""
-        return _scores(novelty) > self.threshold
+        return joined(novelty, "novelty") > self.threshold
 
     def update(self, novelty: Any) -> np.ndarray:
         """Judge each score by those before it, then take it in. Returns which were rejected."""
         rejected = []
-        for score in _scores(novelty).tolist():
+        for score in joined(novelty, "novelty").tolist():
             rejected.append(score > self.threshold)
             self._level += (rejected[-1] - self.rate) / self.window
             self._recent.append(score)
@@ -73,7 +73,3 @@ def accuracy_coverage(novelty: Any, correct: Any) -> tuple[np.ndarray, np.ndarra
     _, group, sizes = np.unique(scores, return_inverse=True, return_counts=True)
     answered = sizes.cumsum()
     return answered / len(scores), np.bincount(group, hits).cumsum() / answered
-
-
-def _scores(novelty: Any) -> np.ndarray:
-    return joined([novelty] if np.isscalar(novelty) else novelty, "novelty")

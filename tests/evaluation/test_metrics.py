@@ -103,6 +103,12 @@ def test_the_sigma_tracker_is_bounded_and_evenly_spaced():
     )
 
 
+def test_the_abstainer_takes_one_score_at_a_time():
+    abstainer = evaluation.Abstainer(0.5)
+    rejected = [abstainer.update(score).tolist() for score in (1.0, 2.0, 0.0)]
+    assert rejected == [[False], [True], [False]] and abstainer.rejects(9).tolist() == [True]
+
+
 def test_abstention_keeps_its_rate_under_drift_and_in_any_chunks():
     novelty = (
         np.random.default_rng(0).standard_normal(12_000)
