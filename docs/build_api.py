@@ -17,9 +17,12 @@ RECEIVED = ("FitResult", "Prediction", "Synapses")  # users do not construct the
 HEADINGS = {"parameters": "Args", "attributes": "Attributes", "raises": "Raises"}
 
 
-def markdown(docstring: griffe.Docstring | None) -> str:
+def markdown(docstring: griffe.Docstring | None, prose: bool = True) -> str:
+    """Without ``prose``, only the lists of arguments and attributes."""
     blocks = []
     for section in docstring.parse("google", warnings=False) if docstring else ():
+        if not prose and section.kind.value not in HEADINGS:
+            continue
         if section.kind.value == "text":
             for block in section.value.replace("::\n\n", "").split("\n\n"):
                 blocks.append(f"```pycon\n{block}\n```" if block.startswith(">>>") else block)
@@ -71,10 +74,13 @@ def members(kind: griffe.Class, exported: set[str]) -> Iterator[str]:
     """An entry for each member with a docstring, unless an exported base has that entry."""
     bases = [base for base in kind.mro() if base.path in exported]
     above = {older.path for base in bases for older in base.mro()}
+    hidden = [base for base in kind.mro() if base.path not in exported | above]
+    for base in hidden:
+        if lists := markdown(base.docstring, prose=False):
+            yield re.sub(r"^(\w+):$", r"\1, inherited:", lists, flags=re.MULTILINE)
     documented = {
         name: member
-        for owner in [kind, *kind.mro()][::-1]
-        if owner is kind or owner.path not in exported | above
+        for owner in [*hidden[::-1], kind]
         for name, member in owner.members.items()
         if member.docstring and not name.startswith("_")
     }
