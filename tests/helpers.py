@@ -66,3 +66,16 @@ def python(*arguments, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def on_threads(count, work):
+    torch.set_num_threads(count)
+    try:
+        return work()
+    finally:
+        torch.set_num_threads(1)
+
+
+def random_codes(rng, rows, width, active):
+    cells = np.sort(rng.random((rows, width)).argsort(axis=1)[:, :active]).astype(np.int32)
+    return models.CodeBlock(cells, rng.standard_normal((rows, active), dtype=np.float32))

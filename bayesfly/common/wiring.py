@@ -9,17 +9,14 @@ def mixed_wiring(
     rng: np.random.Generator, inputs: int, cells: int, degree: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Indices and strengths (cells, degree). A cell's unused synapses come last, and are 0."""
-    indices, strengths = (
-        uniform_wiring(rng, inputs, cells, degree),
-        rng.standard_normal((cells, degree)),
-    )
+    indices = uniform_wiring(rng, inputs, cells, degree)
+    strengths = rng.standard_normal((cells, degree))
     unused = rng.permuted(np.arange(degree) > rng.integers(degree, size=(cells, 1)), axis=1)
     strengths[unused] = 0
     strengths /= np.linalg.norm(strengths, axis=1, keepdims=True)
     order = np.argsort(unused, axis=1, kind="stable")
-    return np.take_along_axis(indices, order, 1), np.take_along_axis(strengths, order, 1).astype(
-        "f4"
-    )
+    strengths = np.take_along_axis(strengths, order, 1).astype(np.float32)
+    return np.take_along_axis(indices, order, 1), strengths
 
 
 def uniform_wiring(rng: np.random.Generator, inputs: int, cells: int, degree: int) -> np.ndarray:

@@ -29,6 +29,17 @@ print(os.wait()[1])
 """
 
 
+OUTLIVING = """
+import threading, torch
+from bayesfly.common.threads import share
+torch.set_num_threads(2)
+def serve():
+    threading.main_thread().join()
+    print(sum(share(lambda part: part.stop - part.start, 100, 1e6)))
+threading.Thread(target=serve).start()
+"""
+
+
 @pytest.fixture
 def three_threads():
     torch.set_num_threads(3)
@@ -56,6 +67,10 @@ def test_the_earliest_failure_is_raised_and_no_thread_is_left(three_threads):
     with pytest.raises(ValueError, match="from 3"):
         share(work, 9, 1e6)
     assert threading.active_count() == before
+
+
+def test_a_thread_that_outlives_the_main_one_is_still_served():
+    assert python("-c", OUTLIVING).split() == ["100"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

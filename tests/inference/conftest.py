@@ -6,8 +6,8 @@ import torch
 from bayesfly.inference import step_seed
 from bayesfly.inference.backends.autograd import AutogradBackend
 from bayesfly.kernels.compiler.tracing import inner
-from bayesfly.kernels.memory import padded
 from bayesfly.kernels.network import maths
+from bayesfly.kernels.network.layout import padded
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Allocate the adaptive head's arrays, and carry what they hold over into larger ones."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from bayesfly.common.wiring import mixed_wiring
 from bayesfly.kernels.adaptive import state as layout
 from bayesfly.kernels.adaptive.state import FILTERS, HIDDEN, READOUTS, Rows, State, Work
+from bayesfly.kernels.memory import aligned_zeros
 from bayesfly.kernels.records import ALARM, as_records
 
 MOST_OUTPUTS = 64  # in regression
@@ -66,7 +66,7 @@ def fresh(sizes: Sizes) -> tuple[State, Rows]:
         fired=np.zeros((copies, units), np.int64),
         projection=_projection(sizes.linear),
         coefficients=np.zeros((copies, FILTERS, outputs, features), np.float32),
-        covariances=_aligned(copies, FILTERS, features, features),
+        covariances=aligned_zeros(copies, FILTERS, features, features),
         own=np.zeros((copies, categories, outputs, 2)),
         unit_noise=np.zeros((units, sizes.stacks, 2), np.float32),
         past=np.zeros((copies, outputs), layout.PAST),
@@ -126,7 +126,7 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         probs=np.zeros((READOUTS + 1, sizes.outputs)),
         units=np.zeros(active, np.uint32),
         activity=np.zeros((1 + READOUTS, active), np.float32),
-        features=_aligned(2, sizes.features),
+        features=aligned_zeros(2, sizes.features),
         nonzero=np.zeros(sizes.features, np.int32),
         moments=np.zeros((4, READOUTS + 1, sizes.outputs), np.float32),
         scores=np.zeros((sizes.outputs, layout.SCORES)),
@@ -135,14 +135,6 @@ def work_for(sizes: Sizes, slots: int) -> Work:
         terms=np.zeros((3, layout.SCORES + 1)),
         stack_params=np.zeros(sizes.stacks, layout.STACK_PARAMS),
     )
-
-
-def _aligned(*shape: int) -> np.ndarray:
-    """float32 zeros that start at a cache line."""
-    size = math.prod(shape)
-    spare = np.zeros(size + 16, np.float32)
-    start = -spare.ctypes.data % 64 // 4
-    return spare[start : start + size].reshape(shape)
 
 
 def _fill_corner(new: np.ndarray, old: np.ndarray) -> None:

@@ -16,11 +16,10 @@ def matrix_of(
 ) -> np.ndarray:
     """Each input's strengths onto all cells, then the offsets, and then rows to work in."""
     cells, tile = len(indices), _VECTORS * WIDE
-    shape = inputs + 1 + _WORKING_ROWS, -(-(cells + WIDE) // tile) * tile
-    matrix = aligned_zeros(shape[0] * shape[1]).reshape(shape)
+    matrix = aligned_zeros(inputs + 1 + _WORKING_ROWS, -(-(cells + WIDE) // tile) * tile)
     np.add.at(matrix, (indices, np.arange(cells)[:, None]), strengths)
     matrix[inputs, :cells] = offsets
-    matrix[-1].view(np.int32)[:] = np.arange(shape[1])  # every cell is a candidate
+    matrix[-1].view(np.int32)[:] = np.arange(matrix.shape[1])  # every cell is a candidate
     return matrix
 
 

@@ -68,7 +68,7 @@ def arrange(
     pairs = (needed + 1) // 2
     kept = np.arange(len(tables) // 2) < pairs[:, None]
     by_pair = np.reshape(entries, (-1, 2, tiles, TILE)).transpose(2, 0, 1, 3)[kept]
-    aligned = aligned_zeros(by_pair.size, np.uint8)
+    aligned = aligned_zeros(by_pair.size, dtype=np.uint8)
     aligned[:] = TABLES.interleave(by_pair).ravel()
     return Lookups(
         aligned.view(np.int16),

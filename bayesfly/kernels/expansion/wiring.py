@@ -83,17 +83,21 @@ def memory_for(wiring: Wiring) -> Memory:
     return Memory(
         inputs=aligned_zeros(2 * width + 1),
         scales=aligned_zeros(BLOCK),
-        table=aligned_zeros((width + 1) * BLOCK, np.int16),  # the last row pads a tile's terms
-        rounded=aligned_zeros(width + 2 * lookups.TILE, np.int16),
-        lookup_tables=aligned_zeros(TABLES.size(width), np.int16),
-        activations=aligned_zeros((cells + 1) * BLOCK, np.int16),
-        peaks=aligned_zeros(min(cells, 2 * GROUPS * wiring.k) * BLOCK + 2 * lookups.TILE, np.int16),
-        marks=aligned_zeros(cells + 1, np.int64),
+        table=aligned_zeros(
+            (width + 1) * BLOCK, dtype=np.int16
+        ),  # the last row pads a tile's terms
+        rounded=aligned_zeros(width + 2 * lookups.TILE, dtype=np.int16),
+        lookup_tables=aligned_zeros(TABLES.size(width), dtype=np.int16),
+        activations=aligned_zeros((cells + 1) * BLOCK, dtype=np.int16),
+        peaks=aligned_zeros(
+            min(cells, 2 * GROUPS * wiring.k) * BLOCK + 2 * lookups.TILE, dtype=np.int16
+        ),
+        marks=aligned_zeros(cells + 1, dtype=np.int64),
         list_length=length,
-        candidates=aligned_zeros(length * BLOCK, np.int32),
-        counts=aligned_zeros(BLOCK, np.int32),
+        candidates=aligned_zeros(length * BLOCK, dtype=np.int32),
+        counts=aligned_zeros(BLOCK, dtype=np.int32),
         sums=aligned_zeros(length),
-        keys=aligned_zeros(length, np.int32),
+        keys=aligned_zeros(length, dtype=np.int32),
     )
 
 

@@ -114,7 +114,8 @@ def by_panels(
         _sort_chunks(part.start, part.stop, cells, values, lists)
 
     def work(part: slice) -> None:
-        strips, tile = (aligned_zeros(n * _PANEL, np.float64) for n in (chunks * _CHUNK, _TILE))
+        strips = aligned_zeros(chunks * _CHUNK * _PANEL, dtype=np.float64)
+        tile = aligned_zeros(_TILE * _PANEL, dtype=np.float64)
         for first, last in _folded(part, panels):
             for left in range(first * _PANEL, last * _PANEL, _PANEL):
                 strips.fill(0)

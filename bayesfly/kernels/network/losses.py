@@ -1,4 +1,4 @@
-"""The fused forms of the built-in likelihoods, each a task that is compiled when needed.
+"""The losses of the built-in likelihoods, each a task that is compiled when needed.
 
 A loss takes four addresses: the last layer, the plan, the batch's targets, and its rows of
 probabilities, of standardised errors, or 0. It fills the layer's DELTA with the gradient. In the

@@ -32,7 +32,7 @@ ALONE = np.zeros(1, np.int64)
 
 def run(main: Callable[[np.ndarray], T], size: int) -> T:
     """Call ``main(control)``, while ``size - 1`` workers take pieces of the tasks that it posts."""
-    control = aligned_zeros(_CLAIMS + size * _LINE, np.int64)
+    control = aligned_zeros(_CLAIMS + size * _LINE, dtype=np.int64)
     control[_PIECES] = size
     with ThreadPoolExecutor(size - 1, "bayesfly") as pool:
         try:

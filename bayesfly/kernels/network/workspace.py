@@ -1,6 +1,5 @@
 """Lay out a stack of linear layers for the training loop at one batch size, and run it."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from bayesfly.common import threads
 from bayesfly.kernels.compiler import jit
 from bayesfly.kernels.compiler.simd import LANES
-from bayesfly.kernels.memory import aligned_zeros, padded
+from bayesfly.kernels.memory import aligned_zeros
 from bayesfly.kernels.network import (
     RuleForm,
     by_cell,
@@ -21,7 +20,7 @@ from bayesfly.kernels.network import (
     updates,
     worker_pool,
 )
-from bayesfly.kernels.network.layout import Field, Plan
+from bayesfly.kernels.network.layout import Field, Plan, padded
 from bayesfly.kernels.network.sparse import Narrowing
 
 _NO_PROBS = np.zeros((0, 0), np.float32)
@@ -83,17 +82,17 @@ class Workspace:
         self._outputs = self._buffers[last[Field.OUT]].reshape(batch, samples, -1)
         score = np.zeros(2 + max(len(state), 1 + self._out_features))
 
-        jobs = {
+        tasks = {
             Plan.PROJECT: dense.projection(rule.bayesian),
             Plan.UPDATE: updates.task_for(form, updates.update),
             Plan.LOSS: losses.compiled(loss),
         }
         if len(layers) > 1:
-            jobs[Plan.PROPAGATE] = dense.propagation(rule.bayesian)
+            tasks[Plan.PROPAGATE] = dense.propagation(rule.bayesian)
         if batch == 1 and not narrow:
-            jobs[Plan.UPDATE_AND_PROJECT] = updates.task_for(form, updates.update_and_project)
+            tasks[Plan.UPDATE_AND_PROJECT] = updates.task_for(form, updates.update_and_project)
         if period:
-            jobs[Plan.FORGET] = updates.task_for(form, updates.forget)
+            tasks[Plan.FORGET] = updates.task_for(form, updates.forget)
         settings = {
             Plan.BATCH: batch,
             Plan.SAMPLES: samples,
@@ -104,7 +103,7 @@ class Workspace:
             Plan.OPTIONS: self._options.ctypes.data,
             Plan.TOTAL: self._zeros(padded(self._out_features)),
             Plan.SCORE: score.ctypes.data,
-        } | {entry: job.address for entry, job in jobs.items()}
+        } | {entry: task.address for entry, task in tasks.items()}
         plan = np.array([settings.get(entry, 0) for entry in Plan], np.int64)
         narrowing = self._narrow(table[0], k, columns) if narrow else None
         single = self._scatter(table[0]) if scatter else None
@@ -122,20 +121,17 @@ class Workspace:
 
         The arguments are those of `steps.run` from ``state`` on, with the targets as they are.
         """
-        arguments, narrowing, whole = (
-            _arguments(*given),
-            self._memory.narrowing,
-            self._memory.table[-1],
-        )
+        arguments = _arguments(*given)
+        narrowing, whole = self._memory.narrowing, self._memory.table[-1]
         x, count = arguments[2], len(arguments[5])
 
-        def lead(board: np.ndarray) -> int:
-            return int(steps.run(self._memory, board, *arguments))
+        def main(control: np.ndarray) -> int:
+            return int(steps.run(self._memory, control, *arguments))
 
         if narrowing is not None and count > 1 and by_cell.repays(whole, narrowing, x.size):
             with by_cell.transposed(whole, narrowing, self._layers[0].tensors[0][: self._slots]):
-                return self._on_threads(lead, count)
-        return self._on_threads(lead, count)
+                return self._on_threads(main, count)
+        return self._on_threads(main, count)
 
     def step(self, *given: Any) -> int:
         """`run` for one row. Nothing checks that the arrays are contiguous, 2-D and typed."""
@@ -147,10 +143,10 @@ class Workspace:
     def _loop(self) -> Callable[..., float]:
         return jit.specialised(steps.run, self._memory, worker_pool.ALONE, *self._no_step)
 
-    def _on_threads(self, lead: Callable[[np.ndarray], int], count: int) -> int:
+    def _on_threads(self, main: Callable[[np.ndarray], int], count: int) -> int:
         size = int(self._wide_microseconds / _LEAST_PIECE_MICROSECONDS)
         size = size and min(size, threads.threads_for(count * self._wide_microseconds))
-        return worker_pool.run(lead, size) if size > 1 else lead(worker_pool.ALONE)
+        return worker_pool.run(main, size) if size > 1 else main(worker_pool.ALONE)
 
     def outputs(self) -> np.ndarray:
         """The latest step's outputs, (samples, batch, out_features)."""
@@ -212,7 +208,7 @@ class Workspace:
 
     def _zeros(self, *shape: int) -> int:
         """The address of a new float32 buffer."""
-        buffer = aligned_zeros(math.prod(shape))
+        buffer = aligned_zeros(*shape)
         self._buffers[buffer.ctypes.data] = buffer
         return buffer.ctypes.data
 

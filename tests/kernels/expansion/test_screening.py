@@ -103,3 +103,18 @@ def test_an_expansion_inside_a_model_gives_the_same_code_and_gradient(scale):
     plain = layer(x)
     assert torch.equal(fused, plain)
     assert torch.equal(*(torch.autograd.grad(code.sum(), x)[0] for code in (fused, plain)))
+
+
+@pytest.mark.parametrize("weights", ["binary", "signed", "normal"])
+@pytest.mark.parametrize(("features", "degree"), [(31, 31), (784, 40), (3000, 7), (40_000, 5)])
+def test_a_row_has_the_layers_code_alone_and_in_any_block(weights, features, degree):
+    layer = FlyExpansion(features, 3001, degree, 0.03, weights=weights, offset=True, seed=0)
+    x = np.random.default_rng(0).standard_normal((39, features), np.float32)
+    x[1], x[2], x[3], x[4, 0] = 0, 1, x[3] * 1e14, 1e9
+    expected = [part.numpy() for part in layer.encode(torch.tensor(x))]
+    for size in (1, 2, 5, 33):
+        parts = [
+            codes.encoder_for(layer).encode(x[at : at + size]) for at in range(0, len(x), size)
+        ]
+        for found, wanted in zip(zip(*parts, strict=True), expected, strict=True):
+            np.testing.assert_array_equal(np.concatenate(found), wanted)

@@ -69,7 +69,7 @@ def test_under_a_delay_a_row_is_judged_on_the_answer_that_it_was_given(regressio
     np.testing.assert_allclose(judged[0], given.mean if regression else given.probs[0], rtol=1e-9)
 
 
-def test_it_says_which_window_it_trusts():
+def test_it_says_which_window_predicts_best():
     steady = X[:, :3].argmax(1)
     turning = (steady + np.arange(4000) // 100) % 3
     assert taught(steady, 4000).head.weights[2] < 0.1 < 0.5 < taught(turning, 4000).head.weights[2]

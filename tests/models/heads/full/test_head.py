@@ -12,17 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesfly import Learner, fit_stream, models, predict
-from bayesfly.kernels.heads import sums
 from bayesfly.models.heads.full import factoring
 from bayesfly.models.heads.full.solution import Solution
-from tests.helpers import HEADS, assert_same, blobs, fly
+from tests.helpers import HEADS, assert_same, blobs, fly, random_codes
 
 FIELDS = ("labels", "probs", "novelty", "epistemic")
-
-
-def random_codes(rng, rows, width, active):
-    cells = np.sort(rng.random((rows, width)).argsort(axis=1)[:, :active]).astype(np.int32)
-    return models.CodeBlock(cells, rng.standard_normal((rows, active), dtype=np.float32))
 
 
 def block(model, x, weights=None):
@@ -37,28 +31,6 @@ def inversions(monkeypatch):
     monkeypatch.setattr(factoring, "_REFINED_CELLS", range(10**6))
     monkeypatch.setattr(factoring, "invert", lambda *given: calls.append(1) or invert(*given))
     return calls
-
-
-@given(st.integers(1, 250), st.integers(1, 330), st.floats(0, 1), st.integers(1, 3))
-def test_both_routes_give_the_same_sums_for_any_cut_and_thread_count(rows, width, share, threads):
-    rng = np.random.default_rng(rows)
-    code, weights = random_codes(rng, rows, width, max(1, int(share * width))), rng.random(rows)
-    scattered, panelled = np.zeros((2, width * (width + 1) // 2))
-    sums.by_scattering(scattered, width, code.cells, code.values, weights, 0)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        for part, route in zip(
-            np.array_split(np.arange(rows), min(rows, 3)),
-            (sums.by_panels, sums.by_scattering, sums.by_panels),
-            strict=False,
-        ):
-            route(panelled, width, code.cells[part], code.values[part], weights[part], 1e6)
-    finally:
-        torch.set_num_threads(before)
-    np.testing.assert_array_equal(panelled, scattered)
-    z = code.dense(width).astype(float)
-    np.testing.assert_allclose(scattered, (z.T * weights @ z)[np.tril_indices(width)], atol=1e-11)
 
 
 def test_a_long_stream_gives_the_same_sums_in_one_block_and_row_by_row():

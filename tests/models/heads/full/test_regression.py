@@ -110,7 +110,7 @@ def test_the_band_widens_in_a_gap_and_covers_it():
     assert min(ratios) > 3 and in_gap > 0.8 and 0.85 < on_data < 0.96
 
 
-def test_equal_targets_leave_some_doubt():
+def test_equal_targets_leave_some_uncertainty():
     found = predict(fitted(y=np.full((120, 1), 7.0)), NEW)
     np.testing.assert_array_equal(found.mean, 7)
     assert (found.epistemic > 0).all() and (found.aleatoric < 1e-3).all()
