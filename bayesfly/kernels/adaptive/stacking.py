@@ -9,7 +9,7 @@ from bayesfly.kernels.adaptive.state import STACK_PRIOR
 from bayesfly.kernels.compiler.jit import subroutine
 
 GROUP_RATE = 0.002  # at which the columns of categories are compared
-READOUT_RATE = 0.01  # and the mean-field readouts, for `AdaptiveHead.weights`
+READOUT_RATE = 0.01  # and the mean-field readouts, for the shares of their windows
 _DRIFT = 1e-5  # of the stack's weights, in variance a row
 _LARGEST_ODDS = 10.0
 _SHARING = 100  # the most rows that share one run of luck while their labels are on the way

@@ -72,7 +72,8 @@ def test_under_a_delay_a_row_is_judged_on_the_answer_that_it_was_given(regressio
 def test_it_says_which_window_predicts_best():
     steady = X[:, :3].argmax(1)
     turning = (steady + np.arange(4000) // 100) % 3
-    assert taught(steady, 4000).head.weights[2] < 0.1 < 0.5 < taught(turning, 4000).head.weights[2]
+    shares = [taught(y, 4000).head._window_weights(np.inf)[WINDOWS[2]] for y in (steady, turning)]
+    assert shares[0] < 0.1 < 0.5 < shares[1]
 
 
 def test_a_rare_class_gets_its_rate():
