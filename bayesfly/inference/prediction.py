@@ -120,7 +120,7 @@ class Predictor(NamedTuple):
             shape == (1,) and not model.training.steps and any(g.mu.any() for g in model.gaussians)
         ):
             likelihood._check_outputs(shape)
-        sketch = model.training.detector.sketch if self.scored and not self.raw else None
+        sketch = model.training.sketch if self.scored and not self.raw else None
         scale, scorer = None, Scorer(sketch, model.gain, len(batch.x))
         calibration = None if self.raw else model.calibration()
         if not self.raw and head is None and len(shape) == 1 and model.training.sketch:

@@ -70,11 +70,16 @@ def length(stream: Any) -> int | None:
 
 
 def batches(
-    stream: Any, pair: Pairing, batch_size: int | None, batched: bool | None
+    stream: Any,
+    pair: Pairing,
+    batch_size: int | None,
+    batched: bool | None,
+    take: Callable[[Any, Any], bool] | None = None,
 ) -> Iterator[tuple[Batch, int] | BadInputError]:
     """Each batch with the size of its steps, or the error of an item that could not be read.
 
-    Arrays are one batch. An iterable's batches are one each, and its samples are grouped.
+    Arrays are one batch. An iterable's batches are one each, and its samples are grouped. An item
+    that may be a step of one sample is first offered to ``take``, which says if it has learned it.
     """
     if is_arrays(stream):
         yield pair(stream[0], stream[1], True, None), batch_size or 1
@@ -82,7 +87,10 @@ def batches(
     if batched is None and isinstance(stream, DataLoader):
         batched = stream.batch_sampler is not None or None
     waiting: list[Batch] = []
+    take = None if batched or (batch_size or 1) > 1 else take
     for number, item in enumerate(stream):
+        if take and type(item) is tuple and len(item) == 2 and take(*item):
+            continue
         try:
             x, y, tasks = _x_y_and_tasks(item)
             found = [pair(part[0], part[1], batched, task) for task, part in by_task((x, y), tasks)]

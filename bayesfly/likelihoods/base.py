@@ -43,6 +43,7 @@ class Likelihood:
     name: ClassVar[str] = "likelihood"
     _fusable: ClassVar[bool] = False  # whether `_kernel` names its loss in the fused engine
     _needs_standard_targets: ClassVar[bool] = False
+    _classifies: ClassVar[bool] = False  # whether a target is one of the outputs, by its number
     _reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
     _shift_invariant: ClassVar[bool] = False  # whether only the logits' differences count
     state: np.ndarray = np.zeros(0)

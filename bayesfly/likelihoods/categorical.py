@@ -30,7 +30,7 @@ class Categorical(Likelihood):
 
     name = "categorical"
     _fusable = True
-    _reads_logits = _shift_invariant = True
+    _classifies = _reads_logits = _shift_invariant = True
 
     def __init__(self, axis: int | None = None) -> None:
         if axis not in (None, 1, -1):

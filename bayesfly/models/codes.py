@@ -3,9 +3,9 @@
 import operator
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,6 @@ class Encoder:
         rising = (used[:, 1:] > np.maximum.accumulate(used, 1)[:, :-1]) | (used[:, 1:] < 0)
         narrow = width * cells <= _LARGEST_MATRIX and all(self._options) and rising.all()
         self._dense = (width, indices.copy(), strengths.copy(), offsets) if narrow else None
-        self._idle_matrices: list[np.ndarray] = []
         self.microseconds = (indices.size + 1000 * k) / _SYNAPSES_A_MICROSECOND
 
     def encode(self, x: np.ndarray, raw: bool = False) -> Codes:
@@ -112,32 +111,20 @@ class Encoder:
         """A row that is predicted, and then learned, is encoded once."""
         row, latest = x.tobytes(), self._latest
         if latest is None or latest[0] != row:
-            latest = self._latest = row, self._on_matrix(x) if self._dense else self.encode(x)
+            latest = self._latest = row, self.encode(x)
         return latest[1]
 
-    def _on_matrix(self, x: np.ndarray) -> Codes:
-        wiring = self._wiring
-        if x.shape[1] != wiring.width:
-            raise ValueError(f"expected {wiring.width} features, got shape {x.shape}")
-        x = np.array(x, np.float32)
-        x = x if self.is_neutral else (x - wiring.centre) * wiring.gain
-        cells, values = np.empty((1, wiring.k), np.int32), np.empty((1, wiring.k), np.float32)
-        try:
-            matrix = self._idle_matrices.pop()  # it has rows to work in
-        except IndexError:
-            matrix = self._new_matrix()
-        self._dense_kernel(x, matrix, wiring.cells, cells, values)
-        self._idle_matrices.append(matrix)
-        return cells, values
-
-    def _new_matrix(self) -> np.ndarray:
+    def bound_to(self, x: np.ndarray, cells: np.ndarray, values: np.ndarray) -> Callable[[], None]:
+        """A function for one thread that writes the code of whatever row ``x`` holds by then."""
         from bayesfly.kernels.compiler import jit
         from bayesfly.kernels.expansion import dense_code
 
-        assert self._dense is not None
-        matrix, cells = dense_code.matrix_of(*self._dense), np.zeros((0, 0), np.int32)
-        self._dense_kernel = jit.specialised(dense_code.encode, matrix, matrix, 0, cells, matrix)
-        return matrix
+        if x.shape[1] != self._wiring.width or cells.shape[1] != self._wiring.k:
+            raise ValueError("the head does not have the sizes of its expansion")
+        if self._dense is None or not self.is_neutral:
+            return partial(self._run, x, self._options, cells, values)
+        arguments = x, dense_code.matrix_of(*self._dense), self._wiring.cells, cells, values
+        return partial(jit.specialised(dense_code.encode, *arguments), *arguments)
 
     def _run(
         self, x: np.ndarray, options: tuple[bool, bool], cells: np.ndarray, values: np.ndarray
@@ -208,7 +195,7 @@ def _fingerprint(expansion: FlyExpansion) -> list[object]:
 
 
 def _vector(values: np.ndarray, length: int) -> np.ndarray:
-    """The kernel checks neither lengths nor strides."""
+    """A copy, since torch may move a tensor's memory. The kernel does not check lengths."""
     if values.shape != (length,):
         values = np.broadcast_to(values, length)
-    return np.require(values, np.float32, ["C", "W"])
+    return np.array(values, np.float32)

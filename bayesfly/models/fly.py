@@ -110,7 +110,8 @@ class FlyModel(Chain):
 
     def add_classes(self, n: int) -> None:
         """Append ``n`` classes. What the model and its learner know of the others is kept."""
-        with training_state(self).lock:
+        with (training := training_state(self)).lock:
+            training.settle()
             self.head.add_classes(n)
 
     def _room(self) -> tuple[int, int]:

@@ -33,6 +33,7 @@ class TrainingState:
         detector: What is familiar to it.
         scales: The running scales of its "inputs" and "targets", if it sets those by itself.
         loads: How often a ``state_dict`` has replaced all this, so that learners can follow.
+        backlog: The latest single rows, if the learner has yet to show them to all of the above.
         lock: The lock that every call on the model takes.
     """
 
@@ -43,18 +44,33 @@ class TrainingState:
     detector: OODDetector = field(default_factory=OODDetector)
     scales: dict[str, RunningScale] = field(default_factory=dict)
     loads: int = 0
+    backlog: Any = None
     lock: ModelLock = field(default_factory=ModelLock)
 
     @property
     def sketch(self) -> InputSketch | None:
         """What the model remembers of its inputs."""
         with self.lock:
+            if self.backlog is not None:
+                self.backlog.feed_detector()
             return self.detector.sketch
 
     @sketch.setter
     def sketch(self, sketch: InputSketch | None) -> None:
         with self.lock:
+            self.settle()
             self.detector.sketch = sketch
+
+    def settle(self) -> None:
+        """Work off the ``backlog``, before anything reads or replaces the scales or the replay."""
+        with self.lock:
+            if (backlog := self.backlog) is not None:
+                self.backlog = None
+                backlog.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return vars(self)
 
     def merge_sketch(self, other: "TrainingState") -> None:
         """Add another shard's, before its steps are added. A sketch of only a part is dropped."""
@@ -122,6 +138,7 @@ class StatefulModel(nn.Module):
         record.loads += 1
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        training_state(self).settle()
         super()._save_to_state_dict(state, prefix, keep_vars)
         columns = training_state(self).columns
         if columns and columns != list(map(str, range(len(columns)))):

@@ -1,9 +1,9 @@
 """The OOD detector: a sketch of the rows that a model has learned, which `ood_score` reads."""
 
 import math
-import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,7 +19,6 @@ _RANK = 16
 _WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
 _MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
 _MOST_PER_CLASS = 16  # regimes that are kept apart. A further one replaces the stalest.
-_MOST_WAITING = 64  # single rows
 _FEW_HELD_OUT = 100  # rows
 _LEAST_WINDOW = 256  # rows. A shorter memory would hold too few of them to rank against.
 # Wide rows are costly, and few to their width: a class has one cluster until its inputs change.
@@ -196,34 +195,11 @@ class Source(NamedTuple):
     of_features: bool
 
 
-class Reader(Protocol):
-    def read(self, sketch: InputSketch | None) -> None: ...
-
-
+@dataclass(eq=False)
 class OODDetector:
-    """Holds a model's sketch. Callers hold the model's lock.
+    """Holds a model's sketch, which is None before the first row. Callers hold the model's lock."""
 
-    A live stream's single rows wait, so that the sketch can take many in one call. No reader can
-    tell, since a sketch is the same however its rows are cut.
-    """
-
-    def __init__(self) -> None:
-        self._sketch: InputSketch | None = None
-        self._source: Source | None = None  # of all rows that wait
-        self._form: object = None
-        self._waiting: list[tuple[Any, ...]] = []
-        self._readers: list[tuple[int, weakref.ref[Reader]]] = []
-
-    @property
-    def sketch(self) -> InputSketch | None:
-        """None before the first row."""
-        self.flush()
-        return self._sketch
-
-    @sketch.setter
-    def sketch(self, sketch: InputSketch | None) -> None:
-        self.flush()
-        self._sketch = sketch
+    sketch: InputSketch | None = None
 
     def learn(
         self,
@@ -233,59 +209,17 @@ class OODDetector:
         probs: np.ndarray | None,
         errors: np.ndarray | None = None,
     ) -> None:
-        """Take rows that the model has learned. Those past the length of ``x`` are left out.
+        """Take rows that the model has learned. Targets past the length of ``x`` are left out.
 
         ``probs`` and ``errors`` are those of `InputSketch.learn`, or start with NaN if unknown.
-        If there is one row, ``x`` and they must not be written to again.
         """
-        if len(y) > len(x):
-            y, probs, errors = (a if a is None else a[: len(x)] for a in (y, probs, errors))  # type: ignore[assignment]
-        if probs is not None and y.ndim > 1:
-            y = y.argmax(1)
-        probs = None if probs is None or math.isnan(probs[0, 0]) else probs
-        errors = None if errors is None or math.isnan(errors[0, 0]) else errors
-        form = (
-            source[:2],
-            id(source.gain),
-            source[3],
-            x.shape[1],
-            y.shape[1:],
-            y.dtype,
-            probs is None,
-            errors is None,
-        )
-        if form != self._form:
-            self.flush()
-            self._source, self._form = source, form
-        self._waiting.append((x, y.copy(), probs, errors))
-        if len(x) > 1 or len(self._waiting) == _MOST_WAITING:
-            self.flush()
-
-    def show(self, reader: Reader) -> None:
-        """Show it the sketch as of this moment, unless it is dropped before that is worked out."""
-        self._readers.append((len(self._waiting), weakref.ref(reader)))
-        if len(self._readers) > _MOST_WAITING:
-            self.flush()
-
-    def flush(self) -> None:
-        """Let the sketch take the rows that wait, and the readers see it in between."""
-        waiting, readers, done = self._waiting, self._readers, 0
-        self._waiting, self._readers = [], []
-        for place, reference in readers:
-            if (reader := reference()) is not None:
-                self._learn(waiting[done:place])
-                reader.read(self._sketch)
-                done = place
-        self._learn(waiting[done:])
-
-    def _learn(self, parts: list[tuple[Any, ...]]) -> None:
-        if not parts or self._source is None or not parts[0][0].shape[1]:
+        if not x.size:
             return
-        x, y, probs, errors = (
-            np.concatenate(column) if len(parts) > 1 and column[0] is not None else column[0]
-            for column in zip(*parts, strict=True)
+        outputs, window, gain, of_features = source
+        y = y[: len(x)] if probs is None or y.ndim == 1 else y[: len(x)].argmax(1)
+        probs, errors = (
+            None if a is None or math.isnan(a[0, 0]) else a[: len(x)] for a in (probs, errors)
         )
-        outputs, window, gain, of_features = self._source
         labels, classes, targets = None, 1, None
         if are_class_labels(y):
             labels, classes = y, outputs[0]
@@ -293,9 +227,6 @@ class OODDetector:
             targets = y.reshape(len(y), -1)
             targets = targets.mean(1, keepdims=True) if len(outputs) > 1 else targets
         kind = x.shape[1], labels is not None, of_features
-        if self._sketch is None or self._sketch.kind != kind:  # other rows start a new one
-            self._sketch = InputSketch(*kind)
-        self._sketch.learn(x, labels, classes, window, probs, gain, targets, errors)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(OODDetector()) | {"_sketch": self.sketch}
+        if self.sketch is None or self.sketch.kind != kind:  # other rows start a new one
+            self.sketch = InputSketch(*kind)
+        self.sketch.learn(x, labels, classes, window, probs, gain, targets, errors)

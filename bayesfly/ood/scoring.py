@@ -1,17 +1,17 @@
 """Hold a prediction against the model's sketch, for its ``ood_score``, sets and intervals."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from bayesfly.common.lock import ModelLock
 from bayesfly.likelihoods import prediction
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import Fields
-from bayesfly.ood.detector import InputSketch, OODDetector
+from bayesfly.ood.detector import InputSketch
 from bayesfly.ood.ranks import UNDECIDED
 
 # A large call to `predict` only copies its rows, since many callers never read the score.
@@ -117,25 +117,24 @@ class Scorer(prediction.Scorer):
 
 
 class StepScorer(prediction.Scorer):
-    """The scorer of a step's prediction. It costs nothing if that is dropped unread."""
+    """The scorer of a step's prediction. It costs nothing if that is dropped unread.
 
-    def __init__(
-        self,
-        detector: OODDetector,
-        lock: ModelLock,
-        gain: np.ndarray | None,
-        rows: np.ndarray | None,
+    Attributes:
+        catch_up: Until `read` has been called, a function that has it called.
+        outputs: Those of the step.
+    """
+
+    catch_up: Callable[[], None] | None = None
+    outputs: Outputs | None = None
+    _scorer: Scorer
+
+    def read(
+        self, sketch: InputSketch | None, gain: np.ndarray | None, rows: np.ndarray | None
     ) -> None:
-        self._pending: tuple[OODDetector, ModelLock] | None = detector, lock
-        self._gain, self._rows = gain, rows  # which must not be written to
-        self._scorer: Scorer | None = None
-        self.outputs: Outputs | None = None
-        detector.show(self)
-
-    def read(self, sketch: InputSketch | None) -> None:
-        scorer = Scorer(sketch, self._gain, 0)
-        scorer.add(self._rows)
-        self._scorer, self._pending, self._rows = scorer.finished(), None, None
+        """Hold the step's rows against the sketch from just before it."""
+        scorer = Scorer(sketch, gain, 0)
+        scorer.add(rows)
+        self._scorer, self.catch_up = scorer.finished(), None
 
     def __call__(self, fields: Fields) -> np.ndarray:
         scorer = self._resolved()
@@ -156,11 +155,8 @@ class StepScorer(prediction.Scorer):
         return vars(self)
 
     def _resolved(self) -> Scorer:
-        if (pending := self._pending) is not None:
-            detector, lock = pending
-            with lock:
-                detector.flush()
-        assert self._scorer is not None
+        if (catch_up := self.catch_up) is not None:
+            catch_up()
         if self.outputs is not None:
             self._scorer.add_outputs(self.outputs)
             self.outputs = None

@@ -248,9 +248,8 @@ class FlyEstimator(BaseEstimator, ABC):
             return None
         if not stream.checked:
             self._follow_parameters(stream)
-        pipeline, alarms = stream.pipeline, stream.pipeline.alarms
-        hit = pipeline.learn_one(x, target, weight)
-        stream.drifted = pipeline.alarms > alarms
+        hit = stream.pipeline.learn_one(x, target, weight)
+        stream.note_alarms(stream.alarms)
         return hit
 
     def _follow_parameters(self, stream: Stream) -> None:

@@ -20,7 +20,7 @@ class DriftDetector:
 
     @property
     def alarms(self) -> int:
-        return int(self.alarm["count"][0])
+        return int(self.alarm.item(0)[-1])
 
     def update(self, batch: Batch) -> None:
         """Take rows with class numbers, or with standardised targets."""

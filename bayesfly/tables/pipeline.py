@@ -70,15 +70,16 @@ class Pipeline:
         most = _MOST_UNITS if head._reads_categories else _MOST_INPUTS
         outputs = head.out_features if config.regression else 0
         self.encoder = TableEncoder(columns, most, head._follows_drift, outputs)
-        self.adopt(learner, lock)
         self.warm_up = None if head._follows_drift else WarmUp()
         self.drift = None if head._follows_drift else DriftDetector()
+        self.adopt(learner, lock)
 
     def adopt(self, learner: TableLearner, lock: ModelLock) -> None:
         """The model takes the estimator's lock."""
         self.learner, self.model, self.lock = learner, cast(FlyModel, learner.model), lock
         learner.encoder = self.encoder
         self.head, self.expansion = self.model.head, self.model.expansion
+        self._detector: Any = self.drift or self.head
         training_state(self.model).lock = lock
 
     @property
@@ -88,8 +89,7 @@ class Pipeline:
     @property
     def alarms(self) -> int:
         """How often the drift alarm has sounded."""
-        detector: Any = self.drift or self.model.head
-        return int(detector.alarms)
+        return self._detector.alarms
 
     def check_weights(self, weights: np.ndarray) -> None:
         if not self.head._closed_form and (weights[weights > 0] != 1).any():
@@ -142,16 +142,14 @@ class Pipeline:
         encoder = self.encoder
         if self.warm_up is not None or not (weight == 1 or self.head._closed_form):
             return None
-        if (batch := encoder.encode_one(x, True)) is None:
+        if (batch := encoder.encode_one(x, y)) is None:
             return None
         self.total_weight += weight
         if encoder.follows:
             weight = weight * (encoder.rows + 1) / self.total_weight
-        if y < 0:
-            encoder.targets.floor[0] = -np.inf
-        target = np.array(((y,),) if self.config.regression else (y,))
-        weights = None if weight == 1 else np.array((weight,), float)
-        hit = self._take(Batch(batch.x, target, weights, batch.categories), False).item()
+        if weight != 1:
+            batch = batch._replace(weight=np.array([weight], float))
+        hit = self._take(batch, False).item()
         if encoder.scales_are_due:
             self.add_inputs()
         return hit
@@ -177,7 +175,7 @@ class Pipeline:
 
     def predict_one(self, x: Any) -> list[float] | None:
         """A dict's probabilities, or its targets before their floor. None if it needs `predict`."""
-        if (batch := self.encoder.encode_one(x, False)) is None:
+        if (batch := self.encoder.encode_one(x)) is None:
             return None
         if (means := self.head._predict_one(batch, self.expansion)) is not None:
             return means
@@ -220,30 +218,41 @@ class Pipeline:
         return weights * (self.seen + 1 + np.arange(len(weights))) / totals
 
     def _take(self, batch: Batch, together: bool) -> np.ndarray:
-        encoder, kept = self.encoder, None
-        if self.config.regression and not encoder.follows:
-            kept = encoder.targets.observe(batch.y, encoder.rows)
-            batch = self._standardised(batch)
-        hits = self._teach(batch, kept, together)
-        if self.drift is not None:
-            self.drift.update(batch)
-        encoder.rows += len(batch.x)
+        encoder, drift = self.encoder, self.drift
+        if drift is None:
+            hits = self._teach(batch, together)
+        else:
+            kept = None
+            if self.config.regression:
+                kept, batch = (
+                    encoder.targets.observe(batch.y, encoder.rows),
+                    self._standardised(batch),
+                )
+            hits = self._teach_some(batch, kept, together)
+            drift.update(batch)
+        encoder.rows += len(hits)
         return hits
 
-    def _teach(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
-        """Hand the learner the rows that are ``kept``, by default all. They are clean already."""
-        if kept is not None and not kept.all():
-            hits = np.zeros(len(kept))
-            if kept.any():
-                hits[kept] = self._teach(batch.rows(kept), None, together)
-            return hits
-        binding = self.learner._bind()
-        steps = self.learner._learn(
-            binding, binding.model.with_categories(batch), 1, together=together
-        )
-        if steps.done < len(batch.y):
+    def _teach_some(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
+        """Those rows that are ``kept``, by default all."""
+        batch = self.learner._bind().model.with_categories(batch)
+        if kept is None or kept.all():
+            return self._teach(batch, together)
+        hits = np.zeros(len(kept))
+        if kept.any():
+            hits[kept] = self._teach(batch.rows(kept), together)
+        return hits
+
+    def _teach(self, batch: Batch, together: bool) -> np.ndarray:
+        """Hand the learner rows that are clean already."""
+        learner, binding, rows = self.learner, self.learner._binding, len(batch.y)
+        if rows > 1 or together or binding is None:
+            steps = learner._learn(learner._bind(), batch, 1, together=together)
+        else:  # a head that follows drift holds no addresses, and so is not bound for each row
+            steps = learner._learn_one(binding, batch)
+        if steps.done < rows:
             raise BadRowError(steps.done, OVERFLOW).located(0)
-        return steps.scores[:, 1]
+        return steps.scores[:, 1].copy()
 
     def _standardised(self, batch: Batch) -> Batch:
         y = self.encoder.targets.standardised(batch.y)
@@ -253,6 +262,7 @@ class Pipeline:
 
     def _grow(self, numbers: int) -> None:
         self.model._make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
+        self.learner._bind()
 
     def _rescale(self, held: Batch) -> None:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""
@@ -265,7 +275,7 @@ class Pipeline:
             held = self._standardised(held)
         self.adopt(learner, self.lock)
         self._grow(encoder.width)
-        self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
+        self._teach_some(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:
             self.warm_up = None
 

@@ -28,6 +28,7 @@ def take(
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     pipeline = stream.pipeline
     pipeline.share_target_scale()
+    pipeline.learner._training.settle()
     pipeline.learner._bind()  # the rule's state follows a model that has grown
     contents, tensors = snapshot.take(pipeline.model, pipeline.learner._state, extra)
     stream.change(present)

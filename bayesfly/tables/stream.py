@@ -28,6 +28,7 @@ class Stream:
         hits: Rows whose class was predicted before it was learned.
         flat: Whether a regression's targets came as a vector.
         drifted: Whether the drift alarm sounded during the latest call that learned.
+        alarms: How often it had sounded by the end of that call.
         checked: Whether the estimator's parameters have been compared with those in effect.
     """
 
@@ -36,6 +37,7 @@ class Stream:
         self.numbers: dict[Hashable, int] = {}
         self.announced, self.hits = 1, 0.0
         self.flat, self.drifted = True, False
+        self.alarms = pipeline.alarms
         self.checked = False
         self._warned: set[str] = set()
 
@@ -75,6 +77,11 @@ class Stream:
                 return changed
             pipeline.config, self.parameters = config, self.parameters | possible
         return [name for name in changed if name not in possible]
+
+    def note_alarms(self, before: int) -> None:
+        """After rows have been learned, given the alarms from before their call."""
+        self.alarms = alarms = self.pipeline.alarms
+        self.drifted = alarms > before
 
     def warn_of_ambiguous_text(self) -> None:
         layout = self.columns.layout

@@ -223,11 +223,9 @@ def test_a_bayesian_rule_gets_the_squared_gradients_of_its_means(batch, sampling
 
 @each_head
 def test_a_row_that_is_predicted_and_then_learned_is_encoded_once(options, monkeypatch):
-    learner, calls, encode = Learner(fly(**options)), [], codes.Encoder._on_matrix
+    learner, calls, encode = Learner(fly(**options)), [], codes.Encoder.encode
     learner.fit((X[:20], Y[:20]))
-    monkeypatch.setattr(
-        codes.Encoder, "_on_matrix", lambda *a, **k: calls.append(1) or encode(*a, **k)
-    )
+    monkeypatch.setattr(codes.Encoder, "encode", lambda *a, **k: calls.append(1) or encode(*a, **k))
     learner.predict(X[20])
     learner.step(X[20], Y[20])
     assert len(calls) == 1

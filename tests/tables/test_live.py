@@ -119,9 +119,8 @@ def test_the_dense_encoder_is_the_expansion_even_with_ties(width, weights, added
     assert torch.equal(model.expansion(torch.tensor(x[:3])), before)
     expected = model.expansion.encode(torch.tensor(x))
     encoder = codes.encoder_for(model.expansion)
-    cells, values = map(
-        np.concatenate, zip(*(encoder.encode_one(row[None]) for row in x), strict=True)
-    )
+    cells, values = np.zeros((6, 60), np.int32), np.zeros((6, 60), np.float32)
+    encoder.bound_to(x, cells, values)()
     assert encoder._dense is not None
     np.testing.assert_array_equal(cells, expected[0])
     np.testing.assert_allclose(values, expected[1], atol=1e-7)

@@ -42,7 +42,7 @@ class AutogradBackend(Backend):
     def learn(self, batch: Batch, steps: Steps) -> None:
         binding, size, likelihood = self.binding, steps.size, self.binding.likelihood
         _, device, dtype = binding.model.caller
-        clocks = {name: clock.steps for name, clock in binding.clocks(batch.task).items()}
+        clocks = {name: clock.steps for name, clock in binding.clocks(batch.task)}
         x, y = (calling.to_device(part, device, dtype) for part in (batch.x, batch.y))
         scores = torch.full(
             steps.scores.shape, torch.nan, dtype=checks.widest_float(device), device=device

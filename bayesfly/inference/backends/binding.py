@@ -210,7 +210,8 @@ class Binding:
         self.samples, self.window = samples if rule.bayesian else 1, rule.window
         self.period = forgetting_period(self.window)
         self._memory = [tensor.detach() for tensor in model.tensors]  # so no address is reused
-        self._gaussians, self._clock = gaussians(self.module), {"": model.training}
+        self._gaussians, self._clock = gaussians(self.module), [("", model.training)]
+        self._has_heads = isinstance(self.module, MultiHead)
         self._by_source = {} if model.structure.closed_form else self._collect()
         self.weights = list(self._by_source.values())
         if not self.weights and not model.structure.closed_form:
@@ -241,13 +242,13 @@ class Binding:
     def find(self, source: GaussianParameter | Tensor) -> Weights | None:
         return self._by_source.get(id(source))
 
-    def clocks(self, task: TaskKey) -> dict[str, TrainingState]:
+    def clocks(self, task: TaskKey) -> list[tuple[str, TrainingState]]:
         """What counts a step on this task: the model under the name "", and its head."""
-        if not isinstance(self.module, MultiHead):
+        if not self._has_heads:
             return self._clock
         head = self.module.head(task)
         name = next(name for name, child in self.module.heads.named_children() if child is head)
-        return self._clock | {name: training_state(head)}
+        return [*self._clock, (name, training_state(head))]
 
     def anchor_prior(self, size: int) -> bool:
         """Make the initial weights the prior, if that is needed and was left open. Says if it did.
@@ -270,7 +271,7 @@ class Binding:
     def _collect(self) -> dict[int, Weights]:
         rule = self.rule
         clocks: dict[int, str] = {}
-        if isinstance(self.module, MultiHead):
+        if self._has_heads:
             for name, head in self.module.heads.named_children():
                 clocks |= {id(tensor): name for tensor in head.parameters()}
         found: dict[int, Weights] = {}

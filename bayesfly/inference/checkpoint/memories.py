@@ -22,7 +22,6 @@ def take(
     tensors = {} if state_dict_has_sketch(model) else training_state(model).sketch_tensors(SKETCH)
     if rehearsal is None:
         return None, tensors
-    rehearsal.flush()
     tensors |= {_MEMORY + name: torch.tensor(a) for name, a in rehearsal.replay.memory.items()}
     if rehearsal.drawn is not None:
         tensors |= {

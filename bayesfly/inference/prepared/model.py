@@ -4,6 +4,8 @@ import itertools
 import math
 import operator
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -141,7 +143,7 @@ class PreparedModel:
 
     def sketched(self, batch: Batch) -> np.ndarray | None:
         """The rows as the detector holds them. Features take a pass of their own, at the means."""
-        x, caller, expansion = batch.x, self.caller, self.structure.expansion
+        x, caller = batch.x, self.caller
         if self.sketches_features(x):
             tap = FeatureTap(caller.model(), len(x))
             with caller.evaluating(), own_randomness(caller.device) as reseed, tap.reading():
@@ -149,14 +151,13 @@ class PreparedModel:
                 with sampling(False), compiled_search():
                     caller(x, batch.task)
             return tap.features
-        if expansion is not None and expansion._category_inputs is not None:
-            x = x[:, expansion._category_inputs.numbers]
-        x, scale = x if x.ndim == 2 else x.reshape(len(x), -1), self.scaler.applied
-        if scale is not None and scale.shape[1] == x.shape[1]:
-            x = (x - scale[0]) * scale[1]
-        return np.array(
-            x, np.float32, order="C", copy=len(x) == 1 or None
-        )  # one row may have to wait
+        return self.input_transform()(x)
+
+    def input_transform(self) -> Callable[[np.ndarray], np.ndarray]:
+        """What `sketched` does to inputs, under the present scale and columns."""
+        expansion = self.structure.expansion
+        inputs = None if expansion is None else expansion._category_inputs
+        return partial(_transformed, inputs.numbers if inputs else None, self.scaler.applied)
 
     @property
     def gain(self) -> np.ndarray | None:
@@ -202,3 +203,10 @@ def rows_in_one_pass(x: Inputs) -> int:
     """As many as a general module takes at once."""
     values = sum(math.prod(part.shape[1:]) for part in (x.arrays if isinstance(x, Bundle) else [x]))
     return max(1, _VALUES_AT_ONCE // max(values, 1))
+
+
+def _transformed(columns: np.ndarray | None, scale: np.ndarray | None, x: np.ndarray) -> np.ndarray:
+    x = x.reshape(len(x), math.prod(x.shape[1:])) if columns is None else x[:, columns]
+    if scale is not None and scale.shape[1] == x.shape[1]:
+        x = (x - scale[0]) * scale[1]
+    return np.ascontiguousarray(x, np.float32)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from bayesfly.common.batch import (
+    LARGEST_VALUE,
     BadInputError,
     BadRowError,
     Batch,
@@ -34,6 +35,7 @@ from bayesfly.models.structure import Structure
 from bayesfly.models.training_state import training_state
 
 _KEPT_SHAPES = 1024
+_WHOLE_NUMBERS = (int, np.integer)
 
 
 class Validator:
@@ -75,6 +77,20 @@ class Validator:
                 return self._paired(x, y, not likelier, task, likelihood, columns)
             except BadInputError:
                 raise error from error.__cause__
+
+    def plain_row(self, x: Any, y: Any, likelihood: Likelihood) -> Batch | None:
+        """`pair` and `clean` at a glance, for the commonest live sample: an array and its class."""
+        if self._widths is None or self._floats is not np.float32 or not likelihood._classifies:
+            return None
+        features, classes = self._widths
+        if type(x) is not np.ndarray or x.size != features or x.dtype.char not in "fd":
+            return None
+        if not isinstance(y, _WHOLE_NUMBERS) or not 0 <= y < classes:
+            return None
+        row = x.reshape(1, features)
+        if not float(np.vdot(row, row)) <= LARGEST_VALUE**2:
+            return None
+        return Batch(row.astype(np.float32), np.array((y,), np.int64))
 
     def inputs(self, x: Any, task: TaskKey) -> Batch:
         """Rows to predict from, which are shaped but not yet clean."""

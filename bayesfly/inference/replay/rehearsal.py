@@ -1,8 +1,8 @@
 """Put rehearsed rows into the steps of real ones, and score the real ones alone."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models.multihead import MultiHead
 
 _DRAWS, _CHANCES = 1, 2  # keys of the two streams of random numbers
-_NO_CHANCE = np.zeros(0)
 
 
 @dataclass
@@ -31,7 +30,6 @@ class Rehearsal:
 
     replay: Replay
     drawn: Batch | None = None  # None while the replay rests
-    _waiting: list[Learned] = field(default_factory=list)
 
     @staticmethod
     def suits(model: PreparedModel) -> bool:
@@ -40,7 +38,6 @@ class Rehearsal:
 
     def loss(self, model: PreparedModel, likelihood: Likelihood) -> Likelihood:
         """What the backends are to descend, if this model can rehearse at all."""
-        self.flush()  # the model may have gained inputs
         if model.structure.closed_form:
             raise ValueError(
                 "this head learns in closed form, under the rule 'exact', and needs no replay"
@@ -52,23 +49,34 @@ class Rehearsal:
         return self.replay._loss(likelihood)
 
     def steps_ahead(self, binding: Binding, batch: Batch, steps: Steps) -> int:
-        """How many of the steps can be taken at once. It draws rows if none are left."""
-        replay, size, count = self.replay, steps.size, len(steps.scores)
+        """How many of the steps can be taken at once."""
+        count, size = min(len(steps.scores), self._draw(binding, batch, steps)), steps.size
+        if count == 1 or (self.drawn is not None and not _scores_from_probs(batch, steps)):
+            return 1
+        return self.replay._steps_alike(batch.y[: count * size], size, binding.window * size)
+
+    def rows_ahead(self, binding: Binding, batch: Batch, steps: Steps) -> int:
+        """How many rows like this single one can be learned before the replay has to see them."""
+        replay, count = self.replay, self._draw(binding, batch, steps)
+        if not replay.seen or not replay.memory:
+            return 1
+        return (
+            count
+            if replay._period == 1
+            else min(count, replay._period - replay.seen % replay._period)
+        )
+
+    def _draw(self, binding: Binding, batch: Batch, steps: Steps) -> int:
+        """Draw rows if none are left, and return for how many steps they will do."""
+        replay, needed = self.replay, steps.size * self.replay._rehearsed
         if replay._resting:
             self.drawn = None
-        else:
-            needed = size * replay._rehearsed
-            if self.drawn is None or len(self.drawn.y) < needed:
-                rows = needed * max(1, min(replay.seen // 8, replay._ahead) // size)
-                rng = np.random.default_rng([binding.seed, _DRAWS, replay.seen])
-                self.drawn = _checked(replay.draw(rows, rng), rows, batch, steps)
-            count = min(
-                count, len(self.drawn.y) // needed if _scores_from_probs(batch, steps) else 1
-            )
-        if count == 1:
-            return 1
-        self.flush()
-        return replay._steps_alike(batch.y[: count * size], size, binding.window * size)
+            return sys.maxsize
+        if self.drawn is None or len(self.drawn.y) < needed:
+            rows = needed * max(1, min(replay.seen // 8, replay._ahead) // steps.size)
+            rng = np.random.default_rng([binding.seed, _DRAWS, replay.seen])
+            self.drawn = _checked(replay.draw(rows, rng), rows, batch, steps)
+        return len(self.drawn.y) // needed
 
     def learn(self, backend: Backend, likelihood: Likelihood, batch: Batch, steps: Steps) -> None:
         """Follow each step's rows with drawn ones. The results and any noise are the real rows'."""
@@ -104,39 +112,20 @@ class Rehearsal:
             likelihood.state[:] = estimates
             steps.scores[0] = _rescored(steps.outputs, batch.y, steps.probs, likelihood)
 
-    def remember(self, binding: Binding, batch: Batch, steps: Steps) -> None:
-        """Hand the replay rows that were learned. At rest, single ones wait for its verdict."""
-        replay, window = self.replay, binding.window * steps.size
-        if len(batch.y) == 1 and replay._period > 1 and self.drawn is None and replay.memory:
-            self._waiting.append(
-                Learned(batch.x.copy(), batch.y.copy(), 0, _NO_CHANCE, window, None)
-            )
-            if (replay.seen + len(self._waiting)) % replay._period == 0:
-                self.flush()
-            return
-        self.flush()
-        replay.remember(self._learned(batch, steps.probs, window, binding.seed, steps.size))
-        replay.seen += len(batch.y)
+    def remember(
+        self, batch: Batch, probs: np.ndarray | None, window: float, seed: int, size: int
+    ) -> None:
+        """Hand the replay real rows that were learned, in steps of ``size``."""
+        self.replay.remember(self._learned(batch, probs, window * size, seed, size))
+        self.replay.seen += len(batch.y)
 
     def remember_past(
         self, batch: Batch, probs: np.ndarray | None, classes: int, window: float, seed: int
     ) -> None:
         """Hand the replay rows that the model learned elsewhere."""
-        self.flush()
         if self.replay._accepts(batch.x, batch.y, classes):
             self.replay._remember_past(self._learned(batch, probs, window, seed, 1), classes)
             self.replay.seen += len(batch.y)
-
-    def flush(self) -> None:
-        if waiting := self._waiting:
-            x, y = (np.concatenate([row[i] for row in waiting]) for i in range(2))
-            self._waiting = []
-            self.replay.remember(waiting[0]._replace(x=x, y=y, before=self.replay.seen))
-            self.replay.seen += len(y)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        return vars(self)
 
     def _learned(
         self, batch: Batch, probs: np.ndarray | None, window: float, seed: int, size: int

@@ -1,5 +1,6 @@
 """The learner: a model, its rule, and all that must last between calls."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -30,6 +31,7 @@ from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
 from bayesfly.models.structure import placement, unwrapped
 from bayesfly.models.training_state import training_state
+from bayesfly.ood.scoring import StepScorer
 
 
 class Learner(Trainer):
@@ -127,11 +129,8 @@ class Learner(Trainer):
     @property
     def replay(self) -> Replay | None:
         """The replay, with what it remembers."""
-        if (rehearsal := self._state.rehearsal) is None:
-            return None
-        with self._training.lock:
-            rehearsal.flush()
-        return rehearsal.replay
+        self._training.settle()
+        return None if self._state.rehearsal is None else self._state.rehearsal.replay
 
     @property
     def seed(self) -> int:
@@ -214,16 +213,18 @@ class Learner(Trainer):
         """
         with self._training.lock:
             binding, likelihood = self._bind(), self._state.likelihood
-            model, before = binding.model, likelihood._snapshot()
-            batch, calibration = (
-                model.validator.pair(x, y, batched, task, likelihood),
-                model.calibration(),
-            )
+            model, validator, scorer = binding.model, binding.model.validator, StepScorer()
+            before, calibration = likelihood._snapshot(), model.calibration()
+            batch = None if batched or task is not None else validator.plain_row(x, y, likelihood)
             try:
-                batch = model.validator.clean(batch, likelihood)
-                outputs = self._learn(binding, batch, len(batch.y), keep_outputs=True).outputs
-                scorer, self._scorer = self._scorer, None
-                if outputs is None or scorer is None:
+                batch = batch or validator.clean(
+                    validator.pair(x, y, batched, task, likelihood), likelihood
+                )
+                if len(batch.y) == 1:
+                    steps = self._learn_one(binding, batch, scorer)
+                else:
+                    steps = self._learn(binding, batch, len(batch.y), scorer=scorer)
+                if (outputs := steps.outputs) is None or not steps.done:
                     raise BadRowError(0, OVERFLOW)
             except BadRowError as error:
                 raise error.located(0) from None
@@ -246,9 +247,10 @@ class Learner(Trainer):
             binding, likelihood = self._bind(), self._state.likelihood
             validator, batch = binding.model.validator, binding.model.with_categories(batch)
             try:
+                categories = copy.deepcopy(batch.categories)  # a head may hold on to them
                 paired = validator.pair(batch.x, batch.y, True, batch.task, likelihood)
                 batch = validator.clean(
-                    paired._replace(weight=batch.weight, categories=batch.categories), likelihood
+                    paired._replace(weight=batch.weight, categories=categories), likelihood
                 )
                 steps = self._learn(binding, batch, 1, together=together)
                 if steps.done < len(batch.y):
@@ -317,6 +319,7 @@ class Learner(Trainer):
                 "keep them in its `extra`, or use pickle"
             )
         with self._training.lock:
+            self._training.settle()
             self._bind()  # the rule's state follows a model that has grown
             contents, tensors = snapshot.take(self._module, self._state, extra)
             container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)

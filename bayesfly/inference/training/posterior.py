@@ -67,6 +67,7 @@ def fit_posterior(
     result, state, training = FitResult(learner, "autograd"), learner._state, learner._training
     window = learner.rule.window * (batch_size or 1)
     with training.lock:
+        training.settle()
         binding, held = learner._bind(), []
         prepared, laplace = binding.model, Laplace(binding, state.likelihood, learner.seed)
         for part, head in streams.parts(stream, task, binding.module):

@@ -18,6 +18,7 @@ from bayesfly.common import checks
 from bayesfly.common.batch import BadInputError, BadRowError, Batch, TaskKey
 from bayesfly.data.scenario import Scenario
 from bayesfly.inference import streams
+from bayesfly.inference.backends.base import Steps
 from bayesfly.inference.backends.binding import Binding
 from bayesfly.inference.prepared import frozen_encoder
 from bayesfly.inference.training.held_out import HeldOut, calibrate
@@ -141,7 +142,14 @@ class Run:
 
     def _fit_pass(self, stream: Any, task: TaskKey, held: HeldOut | None) -> None:
         options, pair = self._options, partial(self._trainer._pair, task=task)
-        for found in streams.batches(stream, pair, options.batch_size, options.batched):
+        live = (
+            held is None
+            and not self._repeated
+            and task is None
+            and self._trainer._state.budget is None
+        )
+        take = self._learn_plain_row if live else None
+        for found in streams.batches(stream, pair, options.batch_size, options.batched, take):
             if isinstance(found, BadInputError):
                 if self._position < options.start:
                     self._advance(1)
@@ -154,6 +162,21 @@ class Run:
                     batch = batch.rows(slice(behind, None))
                 self._learn(batch, found[1])
 
+    def _learn_plain_row(self, x: Any, y: Any) -> bool:
+        """Whether it was learned. If not, it needs a closer look."""
+        trainer = self._trainer
+        with trainer._training.lock:
+            binding = trainer._bind()
+            batch = binding.model.validator.plain_row(x, y, trainer._state.likelihood)
+            if batch is None or self._position < self._options.start:
+                return False
+            if not self._gather(trainer._learn_one(binding, batch)):
+                return False
+            self._advance(1)
+            steps = trainer._training.steps
+        self._call_back_if_due(steps)
+        return True
+
     def _clean(self, batch: Batch) -> Batch:
         with self._trainer._training.lock:
             return self._trainer._bind().model.validator.clean(
@@ -163,7 +186,6 @@ class Run:
     def _learn(self, batch: Batch, size: int) -> None:
         """Cut rows into blocks of whole steps. Results do not depend on where the cuts fall."""
         trainer, training = self._trainer, self._trainer._training
-        every, callback = self._options.every, self._options.callback
         while rows := len(batch.y):
             size, origin = min(size, rows), self._position
             with training.lock:
@@ -171,8 +193,8 @@ class Run:
                 before = training.steps
                 done, fault = learn(trainer._bind(), batch, size)
                 steps = training.steps
-            if every and callback and steps > before and steps % every == 0:
-                callback(self._result.learner)
+            if steps > before:
+                self._call_back_if_due(steps)
             if fault:
                 self._refuse(fault.located(origin), size)
                 done += 1
@@ -194,11 +216,8 @@ class Run:
         try:
             while count:
                 try:
-                    done = self._learn_rows(
-                        binding,
-                        batch if count * size == len(batch.y) else batch.rows(slice(count * size)),
-                        size,
-                    )
+                    block = batch.rows(slice(count * size))
+                    done = self._learn_rows(binding, block, size, alone=len(batch.y) == 1)
                     break
                 except BadRowError as error:
                     fault, count = error, error.row // size
@@ -260,15 +279,21 @@ class Run:
                 break
         return index + 1, None
 
-    def _learn_rows(self, binding: Binding, batch: Batch, size: int) -> int:
-        """Returns the number of steps taken, which join the result."""
-        trainer, result = self._trainer, self._result
+    def _learn_rows(self, binding: Binding, batch: Batch, size: int, alone: bool = False) -> int:
+        """Returns the number of steps taken. ``alone`` says that no other row is at hand."""
+        trainer = self._trainer
         batch = binding.model.validator.clean(batch, trainer._state.likelihood)
-        steps = trainer._learn(binding, batch, size, repeated=self._repeated)
+        if alone and not self._repeated:
+            return self._gather(trainer._learn_one(binding, batch))
+        return self._gather(trainer._learn(binding, batch, size, repeated=self._repeated))
+
+    def _gather(self, steps: Steps) -> int:
+        """Add the steps that were taken to the result, and return their number."""
+        result, size = self._result, steps.size
         if done := steps.done:
             result.steps, result.samples = result.steps + done, result.samples + done * size
             result.history.add(scores := steps.scores[:done], size)
-            self._rows_by_engine[trainer._backend(size).name] += done * size
+            self._rows_by_engine[self._trainer._backend(size).name] += done * size
             self._task_hits += scores.item(0, 1) if done == 1 else scores[:, 1].sum()
         return done
 
@@ -279,6 +304,11 @@ class Run:
         self._last_fault = error
         self._result.skipped += 1
         self._advance(rows)
+
+    def _call_back_if_due(self, steps: int) -> None:
+        every, callback = self._options.every, self._options.callback
+        if every and callback and steps % every == 0:
+            callback(self._result.learner)
 
     def _call_back_at_end(self) -> None:
         if self._options.callback and not self._options.every:

@@ -18,10 +18,11 @@ from bayesfly.inference.prediction import MAX_SAMPLES, Predictor
 from bayesfly.inference.prepared.activation_cache import extra_pass
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay.rehearsal import Rehearsal
+from bayesfly.inference.training.backlog import MOST_ROWS, Backlog
 from bayesfly.inference.training.scale_check import ScaleCheck
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.models.scaling import Scales, rows_to_check
+from bayesfly.models.scaling import Scaler, rows_to_check
 from bayesfly.models.training_state import training_state
 from bayesfly.ood.detector import Source
 from bayesfly.ood.scoring import StepScorer
@@ -36,11 +37,13 @@ OVERFLOW = (
 # and later more rarely.
 _EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
 
+Learn = Callable[[Batch, Steps], None]
+
 
 class Trainer:
     """The private half of `Learner`: its state, and its binding to the model as that is now.
 
-    Callers of `_bind` and `_learn` hold ``_training.lock``. The other methods take it.
+    Callers of `_bind`, `_learn` and `_learn_one` hold ``_training.lock``.
     """
 
     _sets_scale: ClassVar[bool] = True  # false if the rows come scaled
@@ -54,7 +57,9 @@ class Trainer:
         self._backends: list[Backend] = []  # that can run the binding
         self._chosen: dict[int, Backend] = {}  # by the size of a step
         self._block_steps: dict[int, int] = {}  # by that size too: as many as a `Run` takes at once
-        self._scorer: StepScorer | None = None  # of the latest step whose outputs were kept
+        self._backlog: Backlog | None = None
+        self._form: object = None  # of its rows
+        self._next_row: Any = None  # the `_method` for them
         self._bind()
 
     def _bind(self) -> Binding:
@@ -64,6 +69,7 @@ class Trainer:
             self._loads, state.likelihood, binding = training.loads, training.likelihood, None
         if binding is not None and binding.model.is_current():
             return binding
+        training.settle()
         self._binding, model, settings = None, prepare(self._module), state.settings
         loss = state.likelihood
         if state.rehearsal is not None:
@@ -106,7 +112,7 @@ class Trainer:
         *,
         repeated: bool = False,
         together: bool = False,
-        keep_outputs: bool = False,
+        scorer: StepScorer | None = None,
     ) -> Steps:
         """Learn from clean rows in steps of ``size``, up to any that overflows.
 
@@ -114,47 +120,97 @@ class Trainer:
             binding: What `_bind` has just returned.
             repeated: Whether the model has learned these rows before, so that they tell nothing of
                 its errors.
-
-        The other arguments are those of `Steps`.
+            together: As in `Steps`.
+            scorer: For a single step whose outputs are wanted.
         """
-        training, likelihood, rehearsal = (
-            self._training,
-            self._state.likelihood,
-            self._state.rehearsal,
-        )
-        if not training.steps and binding.anchor_prior(size):
+        self._training.settle()
+        if not self._training.steps and binding.anchor_prior(size):
             binding = self._bind()
-        model, y = binding.model, batch.y
-        outputs, batch = model.validator.outputs(batch), model.features(batch, size)
-        model.check_learning(likelihood, y, outputs)
+        outputs, batch = binding.model.validator.outputs(batch), binding.model.features(batch, size)
+        steps, rehearsal = self._plan(binding, batch, size, outputs, repeated)
+        steps.together = together
+        while steps.done < len(steps.scores):
+            rest, part = _part(batch, steps, steps.done, len(steps.scores))
+            if (count := self._steps_at_once(binding, rest, part, rehearsal)) < len(part.scores):
+                rest, part = _part(rest, part, 0, count)
+            self._take(binding, rest, part, outputs, rehearsal, repeated, scorer)
+            steps.done, steps.outputs = steps.done + part.done, part.outputs
+            if part.done < count:
+                break
+        return steps
+
+    def _learn_one(self, binding: Binding, batch: Batch, scorer: StepScorer | None = None) -> Steps:
+        """`_learn` for a live stream's single row. The result holds until the next call.
+
+        What `_bind` and `_plan` find for one row serves those that share its `Backlog`.
+        """
+        training, backlog, (x, y, _, categories, task, _) = self._training, self._backlog, batch
+        form = type(x) is np.ndarray and (
+            x.shape,
+            x.dtype,
+            y.shape,
+            y.dtype,
+            task,
+            categories is None,
+        )
+        if backlog is None or training.backlog is not backlog or form != self._form:
+            binding = self._bind()
+            self._form, backlog = form, self._open_backlog(binding, batch) if form else None
+            if backlog is None:
+                return self._learn(binding, batch, 1, scorer=scorer)
+        steps, (learn, rows) = backlog.steps, self._next_row
+        steps.done, steps.keep_outputs, steps.outputs = 0, scorer is not None, None
+        learn(batch, steps)
+        if steps.done:
+            self._count(binding, batch, steps, rows)
+            backlog.add(batch, scorer)
+            if backlog.room <= 0:  # also if a signal handler has closed it while a kernel compiled
+                training.backlog = backlog
+                training.settle()
+        return steps
+
+    def _open_backlog(self, binding: Binding, batch: Batch) -> Backlog | None:
+        """None if this row's books cannot wait."""
+        training, model = self._training, binding.model
+        training.settle()
+        scales = model.scaler.scales()
+        room = int(min(rows_to_check(scales) - 1, MOST_ROWS))
+        is_own = all(training.scales.get(name) is scale for name, scale in scales.items())
+        is_early = not training.steps or self._scale_check is not None
+        if not room or not is_own or is_early or model.encoder or model.sketches_features(batch.x):
+            return None
+        outputs = model.validator.outputs(batch)
+        steps, rehearsal = self._plan(binding, batch, 1, outputs, False)
+        if rehearsal is not None:
+            room = min(room, rehearsal.rows_ahead(binding, batch, steps))
+        source = Source(outputs, binding.window, model.gain, False)
+        book = partial(_book, model.scaler, rehearsal, binding.window, binding.seed, 1)
+        self._next_row = self._method(1, 1, rehearsal)
+        self._backlog = training.backlog = Backlog(model, batch, steps, room, source, book)
+        return self._backlog
+
+    def _plan(
+        self, binding: Binding, batch: Batch, size: int, outputs: Shape, repeated: bool
+    ) -> tuple[Steps, Rehearsal | None]:
+        """Refuse what the model cannot learn. Returns the steps, and any replay that takes part."""
+        likelihood, rehearsal, y = self._state.likelihood, self._state.rehearsal, batch.y
+        binding.model.check_learning(likelihood, y, outputs)
         if rehearsal is not None and not rehearsal.replay._accepts(batch.x, y, outputs[0]):
             rehearsal = None
         if self._scale_check is not None:
             self._check_scale(self._scale_check, binding, batch)
-
-        steps = Steps(size, np.empty((len(y) // size, 2)), None, None, together, keep_outputs)
-        closed_form = model.structure.closed_form
+        steps, closed_form = (
+            Steps(size, np.empty((len(y) // size, 2))),
+            binding.model.structure.closed_form,
+        )
         if not closed_form:
             likelihood._begin(y, outputs)
         if len(outputs) == 1 and (not closed_form or batch.categories is not None):
-            if likelihood._class_numbers(y) is not None:
-                steps.probs = _unknown(len(y), outputs[0])
+            if likelihood._classifies:
+                steps.probs = np.full((len(y), *outputs), np.nan, np.float32)
             elif likelihood._estimates_errors and not (repeated or closed_form):
-                steps.errors = _unknown(*y.shape)
-        if len(y) == size:
-            if rehearsal is not None:
-                rehearsal.steps_ahead(binding, batch, steps)
-            self._take(binding, batch, steps, outputs, rehearsal, repeated)
-            return steps
-        while steps.done < len(steps.scores):
-            rest, part = _part(batch, steps, len(steps.scores))
-            count = self._steps_at_once(binding, rest, part, rehearsal)
-            rest, part = _part(batch, steps, steps.done + count)
-            self._take(binding, rest, part, outputs, rehearsal, repeated)
-            steps.done += part.done
-            if part.done < count:
-                break
-        return steps
+                steps.errors = np.full(y.shape, np.nan, np.float32)
+        return steps, rehearsal
 
     def _check_scale(self, check: ScaleCheck, binding: Binding, batch: Batch) -> None:
         """On the first rows. A model that does not set its own scale may get a warning."""
@@ -183,6 +239,14 @@ class Trainer:
         early = self._training.steps // _LATE_PERIOD * _LATE_PERIOD * size < _EARLY_ROWS
         return _EARLY_PERIOD if early else _LATE_PERIOD
 
+    def _method(self, rows: int, size: int, rehearsal: Rehearsal | None) -> tuple[Learn, int]:
+        """What learns so many rows in steps of ``size``, and a step's rows with rehearsed ones."""
+        backend = self._backend(size)
+        if rehearsal is None or rehearsal.drawn is None:
+            return backend.learn_one if rows == 1 else backend.learn, size
+        learn = partial(rehearsal.learn, backend, self._state.likelihood)
+        return learn, size * (1 + rehearsal.replay._rehearsed)
+
     def _take(
         self,
         binding: Binding,
@@ -191,88 +255,78 @@ class Trainer:
         outputs: Shape,
         rehearsal: Rehearsal | None,
         repeated: bool,
+        scorer: StepScorer | None,
     ) -> None:
         """One call of the backend, and then the books."""
         model, likelihood, size = binding.model, self._state.likelihood, steps.size
-        backend = self._backend(size)
-        learn: Callable[[Batch, Steps], None] = (
-            backend.learn_one if len(batch.y) == 1 else backend.learn
+        (learn, rows), steps.keep_outputs = (
+            self._method(len(batch.y), size, rehearsal),
+            scorer is not None,
         )
-        rows = size  # of a step. Rehearsed ones count too, since the rules divide their sums by it.
-        if rehearsal is not None and rehearsal.drawn is not None:
-            learn, rows = (
-                partial(rehearsal.learn, backend, likelihood),
-                size * (1 + rehearsal.replay._rehearsed),
-            )
         if repeated:
             learn = likelihood._holding_state()(learn)
-
         scales, estimates = model.scaler.scales(), likelihood.state
         if checks_scale := rows_to_check(scales) <= size:
             model.scaler.check(batch, scales, likelihood)
+
         # The detector sees all inputs, or the first step's features under the present weights.
         of_features, sketched = model.sketches_features(batch.x), []
         period = self._feature_period(size) if of_features else 1
         due = self._training.steps % period == 0
         if not of_features:
             sketched.append(model.sketched(batch))
-        elif due or steps.keep_outputs:
+        elif due or scorer is not None:
             first = batch.rows(slice(size))
             learn = extra_pass(lambda: sketched.append(model.sketched(first)))(learn)
         try:
             learn(batch, steps)
         finally:  # a user's module may raise after some steps have been taken
-            if steps.done:
-                if steps.done < len(steps.scores):
-                    batch, steps = _part(batch, steps, steps.done, 0)
-                    steps.done = len(steps.scores)
-                seen = sketched[0] if sketched else None
-                self._book(binding, batch, steps, rows, None if checks_scale else scales, repeated)
-                if rehearsal is not None:
-                    rehearsal.remember(binding, batch, steps)
-                training = self._training
-                if steps.keep_outputs:
-                    kept = seen if seen is None or len(seen) == 1 else seen.copy()
-                    self._scorer = StepScorer(training.detector, training.lock, model.gain, kept)
+            if done := steps.done:
+                batch, steps = _part(batch, steps, 0, done)
+                steps.done, seen, detector = (
+                    done,
+                    sketched[0] if sketched else None,
+                    self._training.detector,
+                )
+                self._count(binding, batch, steps, rows, repeated)
+                scaler = None if checks_scale else model.scaler
+                _book(scaler, rehearsal, binding.window, binding.seed, size, batch, steps.probs)
+                if scorer is not None:
+                    scorer.read(detector.sketch, model.gain, seen)
                 # Of rows that come again it wants only the features, since those move.
                 if seen is not None and due and (of_features or not repeated):
-                    n = min(len(seen), len(batch.y))
                     source = Source(
                         outputs, binding.window * size / period, model.gain, of_features
                     )
-                    training.detector.learn(
-                        source, seen[:n], batch.y, None if repeated else steps.probs, steps.errors
-                    )
+                    probs = None if repeated else steps.probs
+                    detector.learn(source, seen[: len(batch.y)], batch.y, probs, steps.errors)
             elif checks_scale:
                 for name, scale in scales.items():
                     model.scaler.set(name, scale, likelihood)
                 likelihood.state = estimates
 
-    def _book(
-        self,
-        binding: Binding,
-        batch: Batch,
-        steps: Steps,
-        rows: int,
-        scales: Scales | None,
-        repeated: bool,
+    def _count(
+        self, binding: Binding, batch: Batch, steps: Steps, rows: int, repeated: bool = False
     ) -> None:
-        """Advance the clocks, and show the learned rows to the scales and the head."""
+        """Note what the next step depends on: the clocks, and the head's calibration.
+
+        ``rows`` are those of a step. Rehearsed ones count, since the rules divide their sums by it.
+        """
         state, training, structure = self._state, self._training, binding.model.structure
-        for name, clock in binding.clocks(batch.task).items():
+        for name, clock in binding.clocks(batch.task):
             clock.steps += steps.done
             state.task_samples[name] += steps.done * rows
         training.likelihood, training.learner = state.likelihood, state
         training.columns = training.columns or batch.columns
-        if scales:
-            binding.model.scaler.observe(batch, scales)
         if (
-            structure.head is not None
+            not structure.closed_form
+            and structure.head
             and steps.probs is not None
-            and not (structure.closed_form or repeated)
+            and not repeated
         ):
-            probs, classes = steps.probs, state.likelihood._class_numbers(batch.y)
-            if batch.y.ndim > 1:  # soft labels tell nothing
+            probs, classes = steps.probs, batch.y
+            if classes.ndim > 1:  # soft labels tell nothing
+                classes = state.likelihood._class_numbers(classes)
                 probs, classes = probs[classes >= 0], classes[classes >= 0]
             structure.head._observe(probs, classes)
 
@@ -309,7 +363,9 @@ class Trainer:
             raise BadInputError("the data is empty. Was it an iterator that had been used up?")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_binding": None, "_backends": [], "_chosen": {}, "_scorer": None}
+        self._training.settle()
+        derived = dict.fromkeys(("_binding", "_backlog", "_next_row"))
+        return vars(self) | derived | {"_backends": [], "_chosen": {}}
 
 
 def _checked(settings: Settings) -> Settings:
@@ -335,15 +391,24 @@ def _backends_for(binding: Binding) -> list[Backend]:
     )
 
 
-def _unknown(*shape: int) -> np.ndarray:
-    array = np.empty(shape, np.float32)
-    array.fill(np.nan)  # in half the time of np.full
-    return array
+def _book(
+    scaler: Scaler | None,
+    rehearsal: Rehearsal | None,
+    window: float,
+    seed: int,
+    size: int,
+    batch: Batch,
+    probs: np.ndarray | None,
+) -> None:
+    """Show learned rows to the scales and to the replay."""
+    if scaler is not None:
+        scaler.observe(batch, scaler.scales())
+    if rehearsal is not None:
+        rehearsal.remember(batch, probs, window, seed, size)
 
 
-def _part(batch: Batch, steps: Steps, stop: int, start: int | None = None) -> tuple[Batch, Steps]:
-    """The steps up to ``stop``, by default from the next. Their results land in the whole's."""
-    start = steps.done if start is None else start
+def _part(batch: Batch, steps: Steps, start: int, stop: int) -> tuple[Batch, Steps]:
+    """Some of the steps. Their results land in the arrays of the whole."""
     rows = slice(start * steps.size, stop * steps.size)
     probs, errors = (None if part is None else part[rows] for part in (steps.probs, steps.errors))
     return batch.rows(rows), Steps(

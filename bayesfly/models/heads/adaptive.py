@@ -1,6 +1,5 @@
 """The head for streams whose order matters."""
 
-import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,6 @@ from torch import Tensor
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.moments import Moments
-from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.kernels import records
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import (
@@ -89,7 +87,6 @@ class AdaptiveHead(Head):
         self._views: tuple[State, Rows] | None = None
         self._moved: list[object] = []
         self._row_buffers: RowBuffers | None = None
-        self._begun: tuple[object, ...] | None = None  # what `_begin` last noted
         self._adopt(*storage.fresh(self.sizes))
 
     def options(self) -> dict[str, Any]:
@@ -113,7 +110,7 @@ class AdaptiveHead(Head):
     @property
     def alarms(self) -> int:
         """How often the drift alarm has sounded."""
-        return int(self.arrays()[0].alarm["count"][0])
+        return int(self.arrays()[0].alarm.item(0)[-1])
 
     @property
     def _category_units(self) -> int:
@@ -177,60 +174,41 @@ class AdaptiveHead(Head):
     def _learn_one(
         self, batch: Batch, expansion: FlyExpansion, window: float, probs: np.ndarray | None
     ) -> tuple[float, float] | None:
-        categories, y = batch.categories, batch.y
-        weight = 1.0 if batch.weight is None else batch.weight.item()
-        if categories is None or not weight or y.size > 1:
-            return None
-        if self._begun != (y.ndim > 1, window, categories.columns, categories.units.shape[1]):
-            self._begin(y.ndim > 1, window, categories)
-        if (buffers := self._buffers_for(batch, expansion)) is None:
-            return None
-        means = buffers.learn(target := y.item(), weight)
-        if y.ndim > 1:
-            variance = buffers.variance()
-            return (
-                (target - means[0]) ** 2 / variance + math.log(2 * math.pi * variance)
-            ) / 2, math.nan
-        if probs is not None:
-            probs[0] = means
-        return -math.log(max(means[target], LEAST_PROBABILITY)), means.index(max(means)) == target
+        if (buffers := self._row_buffers) is None or (
+            score := buffers.learn(batch, window, probs)
+        ) is None:
+            if batch.categories is None or batch.y.size > 1:
+                return None
+            self._begin(batch.y.ndim > 1, window, batch.categories)
+            score = self._new_row_buffers(batch.categories, expansion).learn(batch, window, probs)
+        return score
 
     def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
-        buffers = self._buffers_for(batch, expansion)
-        return None if buffers is None else buffers.predict()
+        if (buffers := self._row_buffers) is None or (means := buffers.predict(batch)) is None:
+            if batch.categories is None:
+                return None
+            means = self._new_row_buffers(batch.categories, expansion).predict(batch)
+        return means
 
-    def _buffers_for(self, batch: Batch, expansion: FlyExpansion) -> RowBuffers | None:
-        """Those that hold this row of a table, unless it needs a closer look."""
-        if batch.categories is None:
-            return None
-        (state, held), buffers, slots = (
-            self.arrays(),
-            self._row_buffers,
-            batch.categories.units.shape[1],
-        )
-        if buffers is None or slots > buffers.slots:
-            buffers = RowBuffers(self.sizes, state, held, slots, self._stacks, self.kernel())
-            self._row_buffers = buffers
-        return (
-            buffers
-            if buffers.load(batch.x, batch.categories, expansion, self.out_features)
-            else None
-        )
+    def _new_row_buffers(self, categories: Categories, expansion: FlyExpansion) -> RowBuffers:
+        (state, held), slots = self.arrays(), categories.units.shape[1]
+        layout = self.sizes, self.out_features, self._stacks, slots
+        self._row_buffers = RowBuffers(state, held, *layout, expansion, self.kernel(), self._moved)
+        return self._row_buffers
 
     def _begin(self, regression: bool, window: float, categories: Categories | None) -> None:
         """Note what is learned, the longest window in rows, and how many slots are columns'."""
         if categories is not None:
             self._make_room(slots=categories.units.shape[1])
         state = self.arrays()[0]
-        counters = state.counters
+        counters, before = state.counters, state.counters.item(0)
         if not counters["rows"][0]:
             storage.start_stacks(state, regression)
-            self._row_buffers = None  # whose kernel may be the other one
         counters["regression"], counters["forgetting"] = regression, 1 / window
-        self._begun = None
         if categories is not None:
             counters["groups"] = categories.columns
-            self._begun = regression, window, categories.columns, categories.units.shape[1]
+        if counters.item(0) != before:
+            self._row_buffers = None
 
     def kernel(self) -> Callable[..., None]:
         from bayesfly.kernels.adaptive import classes, regression
@@ -275,7 +253,7 @@ class AdaptiveHead(Head):
         if n and self._regression:
             raise ValueError("the adaptive head cannot add outputs to a regression")
         self._make_room(outputs=storage.room_for(outputs))
-        self.out_features = outputs
+        self.out_features, self._row_buffers = outputs, None
 
     def _make_room(self, **wanted: int) -> None:
         """Grow to at least these `Sizes`."""
@@ -322,7 +300,7 @@ class AdaptiveHead(Head):
 
         Torch moves a tensor that is shared with another process, and lets go of its array then.
         """
-        self._moved, self._watchers, self._row_buffers, self._begun = [], [], None, None
+        self._moved, self._watchers, self._row_buffers = [], [], None
         arrays = dict(zip(storage.BUFFERS, state, strict=True))
         arrays |= {f"held_{name}": part for name, part in held._asdict().items()}
         for name, array in arrays.items():
@@ -337,7 +315,7 @@ class AdaptiveHead(Head):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         storage.upgrade(state, prefix)
-        buffers, self._row_buffers, self._begun = list(self.buffers()), None, None
+        buffers, self._row_buffers = list(self.buffers()), None
         super()._load_from_state_dict(state, prefix, *args)
         self._moved += [
             old for old, new in zip(buffers, self.buffers(), strict=True) if old is not new

@@ -1,11 +1,13 @@
-"""One row for the adaptive head's kernels, in arrays that are laid out once."""
+"""A table's single rows for the adaptive head's kernels, in arrays that are laid out once."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from bayesfly.common.batch import Categories
+from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import EPISTEMIC, LEARN, MEAN, NOISE, PREDICT, Rows, State
 from bayesfly.models import codes
@@ -13,77 +15,112 @@ from bayesfly.models.expansion import FlyExpansion
 
 
 class RowBuffers:
-    """They last as long as the head's arrays. A row is read once, to be predicted and learned.
+    """A row is read once, to be predicted and learned. For one that does not fit, all gives None.
 
-    Attributes:
+    Args:
+        outputs: The head's, of which ``targets`` are those of a regression, or else 1.
         slots: The most categories that a row may have.
+        moved: It gets an entry when the head's arrays are no longer its buffers.
     """
 
     def __init__(
         self,
-        sizes: storage.Sizes,
         state: State,
         held: Rows,
-        slots: int,
+        sizes: storage.Sizes,
+        outputs: int,
         targets: int,
+        slots: int,
+        expansion: FlyExpansion,
         kernel: Callable[..., None],
+        moved: list[object],
     ) -> None:
         from bayesfly.kernels.adaptive.arguments import KernelArguments
         from bayesfly.kernels.compiler import jit
 
-        self.slots, self._sizes, self._outputs = slots, sizes, 0
-        self._row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
-        self._arguments = KernelArguments(sizes, state, held, self._row, sizes.outputs)
+        self._sizes, self._outputs, self._slots, self._moved = sizes, outputs, slots, moved
+        self._row = row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
+        self._arguments = KernelArguments(sizes, state, held, row, outputs)
         self._kernel = jit.specialised(kernel, self._arguments.packed, 1, LEARN, True)
+        counters = state.counters[0]
+        self._regression, self._groups = bool(counters["regression"]), counters["groups"]
+        self._forgetting = float(counters["forgetting"])
+        encoder, self._gain = codes.encoder_for(expansion), expansion.gain
+        self._encode, self._version = None, 0
+        if encoder is not None and encoder.is_neutral and not self._gain.is_inference():
+            self._encode = encoder.bound_to(row.inputs, row.cells, row.values)
+            self._version = self._gain._version
         # Python reads and writes single numbers fastest through memory views.
         self._means: Any = self._arguments.answers[0, MEAN].data
-        self._targets: Any = self._row.targets[0].data
-        self._categories: tuple[bytes, bytes] | None = None
-        self._numbers: bytes | None = None
-        self._is_read = False  # whether the kernel has worked out the present row's readouts
+        self._targets: Any = row.targets[0].data
+        self._inputs: Any = row.inputs.data.cast("B")
+        self._categories: Categories | None = None  # a table's encoder never writes to its own
+        self._can_learn = False  # with those categories
+        self._numbers: bytes | None = None  # of a row whose readouts the kernel has worked out
 
-    def load(
-        self, x: np.ndarray, categories: Categories, expansion: FlyExpansion, outputs: int
-    ) -> bool:
-        """Returns False if the row does not fit. Ctrl-C may leave it at any point."""
+    def predict(self, batch: Batch, mode: int = PREDICT) -> list[float] | None:
+        """The probabilities, or the predicted targets. Ctrl-C may leave it at any point."""
+        x, _, _, categories, _, _ = batch
+        if (
+            self._moved
+            or categories is None
+            or (categories is not self._categories and not self._load(categories))
+        ):
+            return None
+        numbers, latest, self._numbers = x.tobytes(), self._numbers, None
+        if numbers != latest:
+            if (
+                not self._encode
+                or self._gain._version != self._version
+                or len(numbers) != len(self._inputs)
+            ):
+                return None
+            self._inputs[:] = numbers
+            self._encode()
+        if mode == LEARN and not self._can_learn:
+            return None
+        self._kernel(self._arguments.packed, self._outputs, mode, numbers == latest)
+        self._numbers = numbers
+        return self._means.tolist()
+
+    def learn(
+        self, batch: Batch, window: float, probs: np.ndarray | None
+    ) -> tuple[float, float] | None:
+        """The loss and the hit of what was predicted before, which also goes to ``probs``."""
+        _, y, weights, _, _, _ = batch
+        weight = 1.0 if weights is None else weights.item()
+        if (
+            not weight
+            or y.size > 1
+            or (y.ndim > 1) != self._regression
+            or 1 / window != self._forgetting
+        ):
+            return None
+        self._targets[0], self._targets[1] = weight, (target := y.item())
+        if (means := self.predict(batch, LEARN)) is None:
+            return None
+        if self._regression:
+            answers = self._arguments.answers
+            variance = answers.item(0, NOISE, 0) + answers.item(0, EPISTEMIC, 0)
+            loss = (target - means[0]) ** 2 / variance + math.log(2 * math.pi * variance)
+            return loss / 2, math.nan
+        if probs is not None:
+            probs[0] = means
+        return -math.log(means[target] or LEAST_PROBABILITY), means.index(max(means)) == target
+
+    def _load(self, categories: Categories) -> bool:
+        self._categories = self._numbers = None
+        if len(units := categories.units[0].tolist()) > self._slots:
+            return False
         row, sizes = self._row, self._sizes
-        numbers, listed = x.tobytes(), (categories.units.tobytes(), categories.amounts.tobytes())
-        if listed != self._categories:
-            self._categories, self._is_read = None, False
-            units = categories.units[0].tolist()
-            if units and not 0 <= min(units) <= max(units) < sizes.categories:
-                return False
-            row.categories[0, : len(units)], row.amounts[0, : len(units)] = (
-                units,
-                categories.amounts[0],
-            )
-            row.categories[0, len(units) :] = row.amounts[0, len(units) :] = 0
-            self._categories = listed
-        if numbers != self._numbers or outputs != self._outputs:
-            self._numbers, self._is_read = None, False
-            encoder = codes.encoder_for(expansion)
-            if encoder is None or not encoder.is_neutral or x.shape[1] != sizes.inputs:
-                return False
-            row.inputs[:], (row.cells[:], row.values[:]) = x, encoder.encode_one(x)
-            self._numbers, self._outputs = numbers, outputs
+        if units and not 0 <= min(units) <= max(units) < sizes.categories:
+            return False
+        if spare := self._slots - len(units):
+            row.categories[0, -spare:] = row.amounts[0, -spare:] = 0
+        row.categories[:, : len(units)], row.amounts[:, : len(units)] = categories[:2]
+        is_held = not sizes.delay or len(units) <= sizes.slots
+        self._categories, self._can_learn = (
+            categories,
+            is_held and categories.columns == self._groups,
+        )
         return True
-
-    def predict(self) -> list[float]:
-        """The probabilities, or the predicted targets."""
-        return self._run(PREDICT)
-
-    def learn(self, target: float, weight: float) -> list[float]:
-        """Learn a class number or a single target, and return what was predicted before."""
-        self._targets[0], self._targets[1] = weight, target
-        return self._run(LEARN)
-
-    def variance(self) -> float:
-        """Of the latest prediction's first target."""
-        answers = self._arguments.answers
-        return answers.item(0, NOISE, 0) + answers.item(0, EPISTEMIC, 0)
-
-    def _run(self, mode: int) -> list[float]:
-        again, self._is_read = self._is_read, False
-        self._kernel(self._arguments.packed, self._outputs, mode, again)
-        self._is_read = True
-        return self._means[: self._outputs].tolist()

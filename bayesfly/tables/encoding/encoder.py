@@ -66,38 +66,40 @@ class TableEncoder:
         done, _ = scale.standardise(self.scales, numbers, True, self.follows, x)
         return Batch(x[:done], categories=self._categories(events.rows(slice(done)), True))
 
-    def encode_one(self, x: Any, learning: bool) -> Batch | None:
-        """`learn` or `encode` for a dict, into arrays that the next call writes over.
+    def encode_one(self, x: Any, y: float | None = None) -> Batch | None:
+        """`encode` for a dict, or with a target `learn`, into arrays that the next call reuses.
 
         None if it is faulty, or would make anything grow. Ctrl-C may leave it at any point.
         """
-        single = self._single
+        single, learning = self._single, y is not None
         if (
             single is None
             or single.layout is not self.columns.layout
             or single.scales is not self.scales
         ):
-            single = self._single = _SingleRow(self.columns.layout, self.scales, self.width)
-        if not single.reader.read(x, learning):
+            regression = len(self.targets.centre) > 0
+            single = self._single = _SingleRow(
+                self.columns.layout, self.scales, self.width, regression
+            )
+        reader, (known, batch) = single.reader, single.latest
+        if not reader.read(x, learning):
             return None
-        keys = units = single.reader.keys
-        if keys:
+        if (keys := reader.keys) != known:
             vocabulary = self.vocabulary
             units = vocabulary.listed(keys, False)
-            if learning and units.count(UNKNOWN) > keys.count(0):
+            if (has_new := units.count(UNKNOWN) > keys.count(0)) and learning:
                 if vocabulary.room_with(keys) > vocabulary.room:
                     return None
                 units = vocabulary.listed(keys, True)
-        listed, batch = single.latest
-        if batch is None or (keys, units) != listed:
             amounts = np.array([[key != 0 for key in keys]], np.float32)
             categories = Categories(np.array([units], np.int32), amounts, single.layout.slots)
-            batch = Batch(single.x, categories=categories)
-            single.latest = (keys, units), batch
-        outcome = single.standardise(
-            self.scales, single.reader.numbers, learning, self.follows, single.x
-        )
-        self.scales_are_due = outcome[1] == scale.WANTS_MORE
+            batch = Batch(batch.x, batch.y, None, categories)
+            single.latest = None if has_new else keys, batch  # a key keeps its unit for good
+        outcome = single.standardise(self.scales, reader.numbers, learning, self.follows, batch.x)
+        if y is not None:
+            single.target[0], self.scales_are_due = y, outcome[1] == scale.WANTS_MORE
+            if y < 0:
+                self.targets.floor[0] = -np.inf
         return batch
 
     def add_scales(self, room: bool) -> None:
@@ -132,10 +134,14 @@ class TableEncoder:
 class _SingleRow:
     """The arrays of `encode_one`, which last until the columns or the scales grow."""
 
-    def __init__(self, layout: Layout, scales: np.ndarray, width: int) -> None:
+    def __init__(self, layout: Layout, scales: np.ndarray, width: int, regression: bool) -> None:
         self.layout, self.scales, self.reader = layout, scales, SingleRowReader(layout)
-        self.x = np.zeros((1, width), np.float32)
-        self.latest: tuple[object, Batch | None] = None, None  # keys and units, and their batch
+        x, y = (
+            np.zeros((1, width), np.float32),
+            np.zeros((1, 1)) if regression else np.zeros(1, np.int64),
+        )
+        self.target: Any = y.reshape(1).data
+        self.latest: tuple[list[int] | None, Batch] = None, Batch(x, y)  # with the keys that it has
         self.standardise = jit.specialised(
-            scale.standardise, scales, self.reader.numbers, True, True, self.x
+            scale.standardise, scales, self.reader.numbers, True, True, x
         )
