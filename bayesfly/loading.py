@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bayesfly.inference.checkpoint import container, snapshot, subclasses
+from bayesfly.inference.checkpoint import container, migrations, snapshot, subclasses
 from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
@@ -48,9 +48,10 @@ def load(
     """
     inner = None if model is None else unwrapped(model)
     with torch.inference_mode(False):
-        contents, tensors = container.read(path)
+        contents, tensors, version = container.read(path)
         with container.understood(path):
-            kind = subclasses.find(_base(contents), contents.get("subclass"))
+            migrations.upgrade(contents, tensors, version, inner)
+            kind = subclasses.find(_base(contents), contents["subclass"])
             module, state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
             if contents["kind"] == "learner":
                 return kind._from_state(module if model is None else model, state)
@@ -67,4 +68,4 @@ def _base(contents: dict[str, Any]) -> type:
     from bayesfly.tables.regressor import FlyRegressor
 
     kinds = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
-    return kinds[contents["estimator"].get("class", "FlyClassifier")]
+    return kinds[contents["estimator"]["class"]]

@@ -53,7 +53,7 @@ def test_no_code_outside_a_parts_folder_asks_which_one_it_has(folder, kinds, nam
     asking = [
         f"{path.name}:{node.lineno}"
         for path, node in nodes(outside, ast.Compare, ast.Call)
-        if path.name != "migrations.py"  # which reads what older files said
+        if "migrations" not in path.parts  # which reads what older files said
         if isinstance(node, ast.Compare) or ast.unparse(node.func) in ("isinstance", "issubclass")
         for part in ast.walk(node)
         if isinstance(part, ast.Name | ast.Attribute | ast.Constant)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.common.lock import ModelLock
+from bayesfly.common.state import LOAD_HOOKS
 from bayesfly.likelihoods import registry
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
@@ -153,6 +154,8 @@ class StatefulModel(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
+        for hook in LOAD_HOOKS:
+            hook(self, state, prefix)
         if (text := state.pop(prefix + COLUMNS_KEY, None)) is not None:
             training_state(self).columns = json.loads(bytes(text.to(torch.uint8).tolist()))
         elif COLUMNS_KEY in metadata:

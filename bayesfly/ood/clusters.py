@@ -192,14 +192,12 @@ class Clusters:
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Take a copy of stored arrays. Their shapes are checked, since the kernels do not."""
         clusters, drifts = len(arrays["stats"]), len(arrays["stats"]) // self.per_class
-        still = np.zeros((drifts, self.width * bool(self._work[1].size)))
-        arrays = {"drift": still, **arrays}  # which an older sketch lacks
         found = {name: np.array(arrays[name], kind, order="C") for name, kind in _ARRAYS.items()}
         wanted = {
             "vectors": (clusters, *self.vectors.shape[1:]),
             "stats": (clusters, self.stats.shape[1]),
             "clock": (2,),
-            "drift": still.shape,
+            "drift": (drifts, self.width * bool(self._work[1].size)),
             "history": (clusters, *found["history"].shape[1:2], layout.MEASURES),
         }
         if clusters % self.per_class or any(found[k].shape != wanted[k] for k in wanted):

@@ -155,15 +155,13 @@ class InputSketch:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history"}:
+        if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history", "drift"}:
             raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
-        _, labelled, of_features, *per_class = arrays["kind"].tolist()
+        _, labelled, of_features, per_class = arrays["kind"].tolist()
         sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
-        if not per_class:  # stored when their number was fixed
-            per_class = [8 if not labelled else 1 if of_features else 3 if sketch._wide else 4]
-        sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class[0]))
+        sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class))
         sketch._clusters.restore(arrays)
-        *hits, seen, power, since = arrays.get("conformal", [0, 1, 0])
+        *hits, seen, power, since = arrays["conformal"]
         sketch.conformal = ConformalScores(np.array(hits, "f4"), int(seen), power, int(since))
         if "targets" in arrays:
             sketch.targets = Moments(np.array(arrays["targets"]).reshape(5, -1))

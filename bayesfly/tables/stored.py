@@ -70,7 +70,7 @@ def restore(
     new = Stream(pipeline, parameters)
     new.numbers = {class_labels.from_json(label): n for n, label in enumerate(own["labels"])}
     new.announced, new.hits = announced, hits
-    new.flat, new.drifted = own.get("flat", True), own.get("drifted", False)
+    new.flat, new.drifted = own["flat"], own["drifted"]
     return new
 
 
@@ -93,15 +93,15 @@ def _arrays_of(pipeline: Pipeline) -> Arrays:
 
 
 def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
-    """Into a fresh pipeline. What a migrated file lacks stays as it is there."""
+    """Into a fresh pipeline."""
     encoder, model = pipeline.encoder, pipeline.model
     encoder.scales = np.zeros(len(arrays["scale_kind"]), scale.SCALE)
     for field in scale.SCALE.names or ():
-        encoder.scales[field] = arrays.get(f"scale_{field}", 0)
+        encoder.scales[field] = arrays[f"scale_{field}"]
     encoder.vocabulary = Vocabulary(encoder.vocabulary.limit, arrays["keys"].tolist())
     pipeline.total_weight = arrays["total_weight"].item()
     for name, array in vars(encoder.targets).items():
-        array[:] = arrays.get(f"target_{name}", array)
+        array[:] = arrays[f"target_{name}"]
     if "loudness" in arrays:
         parts = arrays["number_inputs"], arrays["cell_inputs"], arrays["loudness"].item()
         model.expansion._category_inputs = CategoryInputs(*parts)
@@ -111,7 +111,7 @@ def _restore_arrays(pipeline: Pipeline, arrays: Arrays) -> None:
         pipeline.warm_up = WarmUp(
             Batch(arrays["held_x"], arrays["held_y"], arrays["held_weights"], held)
         )
-    if (drift := pipeline.drift) is not None and "buckets" in arrays:
+    if (drift := pipeline.drift) is not None:
         drift.buckets[:], records.as_numbers(drift.alarm)[:] = arrays["buckets"], arrays["alarm"]
 
     # The kernels index by these without a check.

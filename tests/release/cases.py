@@ -1,13 +1,16 @@
 """What users store, as small cases. They use public names alone, so any release can write them.
 
-``python -m tests.release.cases FOLDER`` writes the fixtures of the release that is installed.
-A case's data and options must stay as they are, since the stored answers depend on them.
+``python -m tests.release.cases FOLDER [CASE ...]`` writes the fixtures of the release that is
+installed. A case's data and options must stay as they are, since the stored answers depend
+on them.
 """
 
 import functools
+import inspect
 import json
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +24,7 @@ from torch import nn
 
 import bayesfly
 from bayesfly import FlyClassifier, FlyRegressor, Learner, data, models
+from examples.own_head import ClassGaussians
 from tests.helpers import ROOT, RULES, blobs, fly, mlp, plain
 
 X, Y = blobs(60)
@@ -57,6 +61,24 @@ def behind_an_encoder():
     return nn.Sequential(plain((5, 5)).requires_grad_(False), small_fly("full"))
 
 
+def with_compartments(build):
+    """``build(**options)``, with ``compartments=2`` in the releases that have it."""
+    has_them = "compartments" in inspect.signature(models.FlyModel).parameters
+    return functools.partial(build, **{"compartments": 2} if has_them else {})
+
+
+def deterministic(**options):
+    return models.to_deterministic(small_fly(**options))
+
+
+def evaluating_behind_an_encoder(**options):
+    return nn.Sequential(plain((5, 5)).requires_grad_(False), small_fly(**options).eval())
+
+
+def own_architecture(**options):
+    return nn.Sequential(nn.Softsign(), small_fly(**options))
+
+
 REGRESSION = {"likelihood": "gaussian"}
 # name: how to build the model, the learner's options, and the options of each call.
 LEARNERS = {
@@ -68,7 +90,16 @@ LEARNERS = {
     "converted": (converted, {"batch_size": 6}, {}),
     "multihead": (multihead, {"N": 50, "samples": 2}, {"task": 1}),
     "mean_field": (small_fly, {"N": 100}, {}),
-    "compartments": (lambda: small_fly(compartments=2), {"N": 500}, {}),
+    "compartments": (with_compartments(small_fly), {"N": 500}, {}),
+    "compartments_adam": (with_compartments(small_fly), {"rule": "adam", "lr": 0.1}, {}),
+    "compartments_deterministic": (with_compartments(deterministic), {"rule": "sgd"}, {}),
+    "compartments_encoder": (with_compartments(evaluating_behind_an_encoder), {}, {}),
+    "compartments_own_architecture": (with_compartments(own_architecture), {}, {}),
+    "float64": (lambda: network().double(), {}, {}),
+    "weight_sampling": (lambda: mlp((5, 4, 3), sampling="weights"), {}, {}),
+    "own_head": (lambda: small_fly(ClassGaussians), {}, {}),
+    "own_architecture": (lambda: nn.Sequential(nn.Softsign(), *network()), {}, {}),
+    "wrapped": (lambda: nn.DataParallel(network()), {"rule": "adam"}, {}),
     "full": (lambda: small_fly("full"), {"N": 100}, {}),
     "dirichlet": (lambda: small_fly("dirichlet", balanced=True), {}, {}),
     "bernoulli": (lambda: mlp((5, 4, 2)), {"likelihood": "bernoulli"}, {}),
@@ -93,7 +124,9 @@ ADAPTIVE = [name for name in LEARNERS if name.startswith("adaptive")]
 STATE_DICTS = (
     *("mesu", "regression", "converted", "multihead", "mean_field", "full", "dirichlet"),
     *("bernoulli", "full_regression", *ADAPTIVE),
+    *("compartments", "compartments_deterministic", "compartments_encoder"),
 )
+NEED_A_MODEL = ("own_head", "own_architecture", "compartments_own_architecture", "wrapped")
 
 
 def inputs(name, rows):
@@ -193,7 +226,8 @@ def regressor(head, **options):
 # name: how to build the estimator, and its table.
 ESTIMATORS = {
     "estimator_warming": (classifier("full", warm_up=48), NUMBERS),
-    "estimator_warm": (classifier("mean-field", compartments=2, warm_up=16), NUMBERS),
+    "estimator_warm": (with_compartments(classifier("mean-field", warm_up=16)), NUMBERS),
+    "compartments_warming": (with_compartments(classifier("mean-field", warm_up=48)), NUMBERS),
     "estimator_dirichlet": (classifier("dirichlet", warm_up=16), NUMBERS),
     **{
         f"classifier_{head}_{stage}": (classifier(head, warm_up=rows), CLASSES)
@@ -218,6 +252,9 @@ ESTIMATORS = {
 }
 # name: the case that b80cdeb saved, which is loaded and saved again.
 SAVED_AGAIN = {"saved_again_warm": "estimator_warm", "saved_again_warming": "estimator_warming"}
+# Those that were stored with compartments, and load as one mean-field head.
+MERGED = [name for name in (*LEARNERS, *ESTIMATORS) if name.startswith("compartments")]
+MERGED += ["estimator_warm", "saved_again_warm"]
 
 
 def table_of(name):
@@ -243,33 +280,40 @@ def estimator_answers(name, estimator):
     return {field: values.tolist() for field, values in found.items()}
 
 
-def store(folder):
-    """Save every case, and return its answers."""
-    pinned = {}
-    for name in LEARNERS:
-        learner = trained(name)
-        learner.save(folder / f"{name}.safetensors")
-        if name in STATE_DICTS:
-            tensors = {key: value.clone() for key, value in learner.model.state_dict().items()}
-            safetensors.torch.save_file(tensors, folder / f"{name}.state_dict")
-        pinned[name] = {"stored": answers(name, learner.model)}
-        if name not in ADAPTIVE:
-            pinned[name]["further"] = answers(name, learn(name, learner, AFTER).model)
-    for name in (*ESTIMATORS, *SAVED_AGAIN):
-        estimator = fitted(name)
-        estimator.save(folder / f"{name}.safetensors")
-        pinned[name] = {"stored": estimator_answers(name, estimator)}
+def store(name, folder):
+    """Save a case, and return its answers."""
+    if name not in LEARNERS:
+        (estimator := fitted(name)).save(folder / f"{name}.safetensors")
+        return {"stored": estimator_answers(name, estimator)}
+    (learner := trained(name)).save(folder / f"{name}.safetensors")
+    if name in STATE_DICTS:
+        tensors = {key: value.clone() for key, value in learner.model.state_dict().items()}
+        safetensors.torch.save_file(tensors, folder / f"{name}.state_dict")
+    pinned = {"stored": answers(name, learner.model)}
+    if name not in ADAPTIVE:
+        pinned["further"] = answers(name, learn(name, learner, AFTER).model)
     return pinned
 
 
-def write(folder):
+def write(folder, names):
+    """Add these cases to the folder's. The files are mostly zeros, and so are kept packed."""
     folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as files:  # they are mostly zeros, and so are kept packed
-        pinned = store(Path(files))
+    path = folder / "answers.json"
+    pinned = json.loads(path.read_text()) if path.exists() else {}
+    with tempfile.TemporaryDirectory() as files:
+        unpack(folder, Path(files))
+        pinned |= {name: store(name, Path(files)) for name in names}
         shutil.make_archive(folder / "stored", "xztar", files)
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in pinned.items()]
-    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def unpack(folder, target):
+    if (path := folder / "stored.tar.xz").exists():
+        with tarfile.open(path) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                (target / member.name).write_bytes(archive.extractfile(member).read())
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(Path(sys.argv[1]), sys.argv[2:] or [*LEARNERS, *ESTIMATORS, *SAVED_AGAIN])

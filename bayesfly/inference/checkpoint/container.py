@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bayesfly.inference.checkpoint import files, migrations
+from bayesfly.inference.checkpoint import files
 from bayesfly.inference.checkpoint.files import FilePath
 
 VERSION = 3
@@ -73,8 +73,8 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
         yield copy.view(-1).view(torch.uint8).numpy().data
 
 
-def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The contents in the present format, and the tensors, which own their memory."""
+def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor], int]:
+    """The contents, the tensors, which own their memory, and the version of their format."""
     with Path(path).expanduser().open("rb") as file, understood(path):
         start, size = file.read(9), os.fstat(file.fileno()).st_size
         end = 8 + int.from_bytes(start[:8], "little")
@@ -99,7 +99,7 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if digest.hexdigest() != metadata["sha256"]:
             raise CheckpointError(f"{path} is truncated or damaged: its checksum does not match")
         contents, tensors = json.loads(metadata["contents"]), safetensors.torch.load(data)
-        return migrations.upgrade(contents, tensors, int(metadata["version"])), tensors
+        return contents, tensors, int(metadata["version"])
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def understood(path: FilePath) -> Iterator[None]:
     """Turn every failure to make sense of a file into one kind of error that names the file."""
     try:
         yield
-    except (CheckpointError, OSError):
+    except (CheckpointError, OSError, Warning):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:300]}"

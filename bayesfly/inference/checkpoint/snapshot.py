@@ -87,23 +87,21 @@ def restore(
     stored_records, stored_own = contents["records"], contents["likelihood"]
     records = {name: _record(stored, likelihood) for name, stored in stored_records.items()}
     own = records[""].likelihood if stored_own is None else _likelihood(stored_own, likelihood)
-    rehearsal = memories.restore_rehearsal(contents.get("replay"), tensors, replay)
+    rehearsal = memories.restore_rehearsal(contents["replay"], tensors, replay)
     sketch = pop_sketch(dict(tensors), memories.SKETCH)
     if model is None:
         model = _build(contents, sum(tensor.numel() for tensor in weights.values()))
     else:
         _check_configuration(model, contents["configuration"])
-    prefix = _wrapper_prefix(model, weights)
-    weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
     _check_fits(model, weights)
 
     with training_state(model).lock:
         model.load_state_dict(weights)
         frozen, evaluating = set(contents["frozen"]), set(contents["evaluating"])
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(prefix + name not in frozen)
+            parameter.requires_grad_(name not in frozen)
         for name, module in model.named_modules():
-            module.training = (prefix + name).rstrip(".") not in evaluating
+            module.training = name not in evaluating
         for name, record in _records(model).items():
             for field in ("steps", "likelihood", "columns"):
                 setattr(record, field, getattr(records[name], field))
@@ -115,7 +113,7 @@ def restore(
     for key, tensor in tensors.items():
         if key.startswith("rule/"):
             _, slot, name = key.split("/", 2)
-            slots.setdefault(name.removeprefix(prefix), {})[slot] = tensor
+            slots.setdefault(name, {})[slot] = tensor
     task_samples: Counter[str] = Counter(contents["task_samples"])
     progress = task_samples, contents["position"], contents["tasks"]
     return model, LearnerState(
@@ -176,14 +174,6 @@ def _build(contents: Contents, stored: int) -> nn.Module:
     return model.double() if contents["float64"] else model
 
 
-def _wrapper_prefix(model: nn.Module, weights: dict[str, Tensor]) -> str:
-    """Format 1 stored a model that was inside one of torch's wrappers under the wrapper's names."""
-    for name in ("module", "_orig_mod"):
-        if name not in model._modules and all(key.startswith(f"{name}.") for key in weights):
-            return f"{name}."
-    return ""
-
-
 def _check_configuration(model: nn.Module, stored: dict[str, Contents]) -> None:
     for path, options in architecture.configuration(model).items():
         for name, here in plain(options).items():
@@ -206,7 +196,7 @@ def _check_fits(model: nn.Module, weights: dict[str, Tensor]) -> None:
     )
     for name in sorted(own.keys() | weights.keys()):
         here, there = (tuple(side[name].shape) if name in side else None for side in (own, weights))
-        resizes = name.endswith(("mu_prior", "_extra_state", ".past", ".stacks")) and None not in (
+        resizes = name.endswith(("mu_prior", "_extra_state")) and None not in (
             here,
             there,
         )

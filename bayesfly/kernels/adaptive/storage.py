@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from bayesfly.common.wiring import mixed_wiring
 from bayesfly.kernels.adaptive import state as layout
 from bayesfly.kernels.adaptive.state import FILTERS, HIDDEN, READOUTS, Rows, State, Work
 from bayesfly.kernels.memory import aligned_zeros
-from bayesfly.kernels.records import ALARM, as_records
+from bayesfly.kernels.records import ALARM
 
 MOST_OUTPUTS = 64  # in regression
 # The names under which the fields of a `State` are buffers, and so are stored.
@@ -106,17 +105,6 @@ def grown(state: State, held: Rows, before: Sizes, after: Sizes) -> tuple[State,
             old = old[: -before.categories]
         _fill_corner(new, old)
     return new_state, new_held
-
-
-def upgrade(tensors: dict[str, torch.Tensor], prefix: str) -> None:
-    """Give stored records the fields that format 2 lacks, and erase the first targets."""
-    for name in ("past", "stacks"):
-        stored, kind = tensors.get(prefix + name), RECORDS[name]
-        if stored is not None and (missing := kind.itemsize // 8 - stored.shape[-1]) > 0:
-            tensors[prefix + name] = stored = torch.nn.functional.pad(stored.cpu(), (0, missing))
-            if name == "past":
-                past = as_records(stored.numpy(), kind)
-                past["first"][past["weight"] >= layout.FIRST_TARGETS] = 0
 
 
 def work_for(sizes: Sizes, slots: int) -> Work:

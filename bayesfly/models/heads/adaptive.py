@@ -314,7 +314,6 @@ class AdaptiveHead(Head):
         return self  # its arrays stay in host memory, and keep their types
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        storage.upgrade(state, prefix)
         buffers, self._row_buffers = list(self.buffers()), None
         super()._load_from_state_dict(state, prefix, *args)
         self._moved += [

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.state import LOAD_HOOKS
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
 from bayesfly.models.expansion import FlyExpansion
@@ -184,6 +185,8 @@ class Head(nn.Module):
                 del state[prefix + name]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for hook in LOAD_HOOKS:
+            hook(self, state, prefix)
         if any(key.startswith(prefix) for key in state):  # else the head is left as it is
             for name in self._buffers.keys() & self._optional_state:
                 state.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))

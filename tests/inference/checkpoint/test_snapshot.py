@@ -1,5 +1,3 @@
-import copy
-import json
 import os
 import subprocess
 import sys
@@ -51,7 +49,10 @@ def test_resuming_in_a_new_process_is_bit_for_bit(tmp_path):
                 learner.save(tmp_path / name)
 
         learner.fit(SCENARIO, callback=save, every=37)
-    python("-c", f"from tests.inference.test_checkpoint import resume; resume({str(tmp_path)!r})")
+    python(
+        "-c",
+        f"from tests.inference.checkpoint.test_snapshot import resume; resume({str(tmp_path)!r})",
+    )
     for name, learner in whole.items():
         resumed, task = bayesfly.load(tmp_path / name), 0 if name == "heads" else None
         assert_same(resumed.model, learner.model)
@@ -137,7 +138,7 @@ def test_a_newer_format_is_refused(saved):
 @pytest.mark.parametrize("size", ["kenyon_cells", "n_classes", "in_features"])
 def test_sizes_that_the_header_only_claims_are_refused(tmp_path, size):
     Learner(fly("full")).save(path := tmp_path / "file")
-    contents, tensors = container.read(path)
+    contents, tensors, _ = container.read(path)
     part = contents["architecture"]["children"]["expansion" if size == "in_features" else "head"]
     part["arguments"][size] = 20_000 if size == "kenyon_cells" else 10**11
     container.write(path, contents, tensors)
@@ -167,40 +168,24 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(saved):
     assert bayesfly.load(saved).extra == {"offset": 3}
 
 
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "tests/fixtures").glob("*.safetensors")), ids=lambda path: path.stem
-)
-def test_stored_files_of_every_format_version_open_whole(path):
-    loaded, (_, tensors) = bayesfly.load(path), container.read(path)
-    learner = getattr(loaded, "learner_", loaded)
-    expected = json.loads(path.with_suffix(".json").read_text())
-    for name, tensor in tensors.items():
-        part, _, rest = name.partition("/")
-        if part == "model":
-            assert torch.equal(learner.model.state_dict()[rest], tensor)
-        elif part == "rule":
-            assert torch.equal(learner.state[rest.split("/")[1]][rest.split("/")[0]], tensor)
-    assert learner.steps == expected["steps"]
-    if learner is loaded:
-        assert loaded.predict(expected["x"]).labels.tolist() == expected["labels"]
-        assert copy.deepcopy(loaded).fit((expected["x"], expected["labels"])).steps == len(
-            expected["x"]
-        )
-    else:
-        assert loaded.predict(expected["x"]).tolist() == expected["labels"]
-        assert (
-            loaded.partial_fit(expected["x"], expected["labels"]).n_samples_seen_
-            > expected["steps"]
-        )
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    """The files of a learner and of an estimator, with as many parts as they can have."""
+    learner = Learner(fly(), "si", replay="gaussian", budget=0.5, seed=0)
+    learner.fit((X, Y))
+    estimator = bayesfly.FlyClassifier(kenyon_cells=40, random_state=0).fit(X, Y)
+    paths = [tmp_path_factory.mktemp("samples") / name for name in ("learner", "estimator")]
+    learner.save(paths[0])
+    estimator.save(paths[1])
+    return paths
 
 
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from([None, -1, 0, 10**13, 1.5, "text", [], {}, [10**9, 10**9], True]))
 def test_a_forged_header_with_a_valid_checksum_loads_or_is_refused(
-    tmp_path_factory, choices, value
+    tmp_path_factory, samples, choices, value
 ):
-    name = choices.draw(st.sampled_from(["v1_learner", "v1_estimator"]))
-    contents, tensors = container.read(ROOT / f"tests/fixtures/{name}.safetensors")
+    contents, tensors, _ = container.read(samples[choices.draw(st.integers(0, 1))])
     node, key = contents, choices.draw(st.sampled_from(sorted(contents)))
     while isinstance(node[key], dict) and node[key] and choices.draw(st.integers(0, 9)):
         node, key = node[key], choices.draw(st.sampled_from(sorted(node[key])))

@@ -169,7 +169,7 @@ def test_a_subclass_loads_as_itself_or_is_refused(path):
 
 def test_a_subclass_is_found_in_another_module_and_asked_for_if_it_is_nowhere(path):
     Learner(mlp()).save(path)
-    contents, tensors = container.read(path)
+    contents, tensors, _ = container.read(path)
     for name in ("Verbose", "Absent"):
         subclass = {"module": "__main__", "name": name}
         container.write(path.with_name(name), contents | {"subclass": subclass}, tensors)

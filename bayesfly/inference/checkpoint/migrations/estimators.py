@@ -7,11 +7,19 @@ import torch
 
 _PREFIX = "estimator/"
 _OWN, _GIVEN, _LINEAR = 0, 1, 3  # kinds of scale
+# The fields of a scale that came with format 3, and start at 0.
+_NEW_FIELDS = (
+    *("muted", "reach", "sampled", "size", "values", "repeats", "checksums", "low", "high"),
+    *("stay", "ranges", "wanted", "sentinels", "suspect", "recurred", "variety"),
+)
 
 Arrays = dict[str, np.ndarray]
 
 
 def upgrade(own: dict[str, Any], tensors: dict[str, torch.Tensor], version: int) -> None:
+    own["parameters"].pop("compartments", None)
+    if version >= 3:
+        return
     names = [name for name in tensors if name.startswith(_PREFIX)]
     arrays = {name.removeprefix(_PREFIX): tensors.pop(name).numpy() for name in names}
     for step in (_from_1, _from_2)[version - 1 :]:
@@ -46,6 +54,8 @@ def _from_1(own: dict[str, Any], arrays: Arrays) -> None:
 
 def _from_2(own: dict[str, Any], arrays: Arrays) -> None:
     """The scales lose the values that they held. What they apply stays as it was."""
+    own |= {"class": "FlyClassifier", "flat": True, "drifted": False} | own
+    arrays |= {"buckets": np.zeros(()), "alarm": np.zeros(())} | arrays
     layout = own["input"]["layout"]
     own["input"]["layout"] = [[*c, "verbatim" if c[1] == "category" else ""] for c in layout]
     if own["parameters"].get("delay") == 0:  # it was the default
@@ -69,13 +79,15 @@ def _from_2(own: dict[str, Any], arrays: Arrays) -> None:
         _inverse(gain),
     )
     arrays |= {f"scale_{field}": column.astype(np.float64) for field, column in new.items()}
+    arrays |= {f"scale_{field}": np.zeros(()) for field in _NEW_FIELDS}
 
-    if own.get("class") == "FlyRegressor":  # whether a target was ever negative is not known
-        arrays["target_floor"] = np.array([-np.inf])
-        arrays["target_largest"] = 3 * arrays.get("target_spread", np.zeros(1))[:, None]
-    else:
-        for name in ("target_centre", "target_spread"):
-            arrays.pop(name, None)
+    # A single number stands for every output.
+    targets: dict[str, Any] = {"centre": 0, "spread": 1, "constant": 0, "floor": 0, "largest": 0}
+    if own["class"] == "FlyRegressor":  # whether a target was ever negative is not known
+        centre, spread = arrays.get("target_centre", 0), arrays.get("target_spread", 1)
+        largest = 3 * arrays.get("target_spread", np.zeros(1))[:, None]
+        targets |= {"centre": centre, "spread": spread, "floor": -np.inf, "largest": largest}
+    arrays |= {f"target_{name}": np.array(value, np.float64) for name, value in targets.items()}
 
 
 def _inverse(gain: np.ndarray) -> np.ndarray:

@@ -1,31 +1,32 @@
-"""Bring the contents of an older checkpoint up to the present format."""
+"""Bring a learner's part of a checkpoint from format 1 to format 2."""
 
 from typing import Any
 
-from torch import Tensor
-
-from bayesfly.inference.checkpoint import table_migrations
+from torch import Tensor, nn
 
 Contents = dict[str, Any]
 
 
-def upgrade(contents: Contents, tensors: dict[str, Tensor], version: int) -> Contents:
-    """The tensors are changed in place."""
-    for step in (_from_1,)[version - 1 :]:
-        step(contents)
-    if contents["kind"] == "estimator" and version < 3:
-        table_migrations.upgrade(contents["estimator"], tensors, version)
-    return contents
-
-
-def _from_1(contents: Contents) -> None:
+def from_1(contents: Contents, tensors: dict[str, Tensor], model: nn.Module | None) -> None:
     """Likelihoods became objects, and a fly model is now described by its two parts."""
-    for record in contents["records"].values():
-        name, noise = record["likelihood"], record.pop("noise")
-        record["likelihood"] = {"name": name, "own": False, "state": noise}
-    contents |= {"likelihood": None, "budget": None, "configuration": {}}
+    for training in contents["records"].values():
+        name, noise = training["likelihood"], training.pop("noise")
+        training["likelihood"] = {"name": name, "own": False, "state": noise}
+    contents |= {"likelihood": None, "budget": None, "replay": None, "configuration": {}}
     if contents["architecture"] is not None:
         _split_fly_models(contents["architecture"], "", contents["configuration"])
+    for wrapper in ("module", "_orig_mod"):
+        inside = all(k.startswith(f"model/{wrapper}.") for k in tensors if k.startswith("model/"))
+        if inside and model is not None and wrapper not in model._modules:
+            _unwrap(contents, tensors, wrapper)
+
+
+def _unwrap(contents: Contents, tensors: dict[str, Tensor], wrapper: str) -> None:
+    """A model that was inside one of torch's wrappers was stored under the wrapper's names."""
+    for key in list(tensors):
+        tensors[key.replace(f"/{wrapper}.", "/", 1)] = tensors.pop(key)
+    for flag in ("frozen", "evaluating"):
+        contents[flag] = [name.partition(".")[2] for name in contents[flag] if name]
 
 
 def _split_fly_models(spec: Contents, path: str, configuration: Contents) -> None:
@@ -33,14 +34,11 @@ def _split_fly_models(spec: Contents, path: str, configuration: Contents) -> Non
         given = spec.pop("arguments")
         kind, cells = given.pop("head"), given["kenyon_cells"]
         head = {"kenyon_cells": cells, "n_classes": given.pop("n_classes")}
-        prior, balanced, compartments = (
-            given.pop(k) for k in ("prior", "balanced", "compartments")
-        )
+        prior, balanced = given.pop("prior"), given.pop("balanced")
+        del given["compartments"]  # whose readouts are merged later
         if kind != "mean-field":
             name = {"full": "FullHead", "dirichlet": "DirichletHead"}[kind]
             head |= {"prior": prior, "balanced": balanced}
-        elif compartments > 1:
-            name, head = "CompartmentHead", head | {"compartments": compartments, "sigma": prior}
         else:
             name, head = "MBONHead", head | {"sigma": prior}
         wiring = given | {"subtract_kth": True, "unit_length": True}
