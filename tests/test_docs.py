@@ -1,3 +1,6 @@
+import dataclasses
+import importlib
+import inspect
 import re
 
 import huggingface_hub.errors
@@ -9,8 +12,53 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_api_reference_is_current():
-    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.render(), "run `make docs`"
+@pytest.fixture(scope="module")
+def reference():
+    return build_api.render()
+
+
+@pytest.fixture(scope="module")
+def exported():
+    modules = map(importlib.import_module, build_api.MODULES)
+    things = (getattr(module, name) for module in modules for name in module.__all__)
+    return set(filter(inspect.isclass, things))
+
+
+def with_bases(kinds):
+    return {
+        base for kind in kinds for base in kind.__mro__ if base.__module__.startswith("bayesfly")
+    }
+
+
+def public(names):
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_the_api_reference_is_current(reference):
+    assert build_api.PAGE.read_text(encoding="utf-8") == reference, "run `make docs`"
+
+
+def test_the_exported_classes_define_few_public_names(exported):
+    assert sum(len(public(vars(kind))) for kind in with_bases(exported)) <= 250
+
+
+def test_each_public_name_of_a_class_is_in_the_api_reference(exported, reference):
+    sections = dict(part.split("\n", 1) for part in reference.split("\n### ")[1:])
+    listed = {
+        kind: set(re.findall(r"(?:\*\*`\.|^- `)(\w+)", sections[kind.__name__], re.MULTILINE))
+        for kind in exported
+    }
+    missing = []
+    for kind in with_bases(exported):
+        # An override may stand under an exported base, and a hidden base's name under any heir.
+        heirs = {other for other in exported if issubclass(other, kind) and kind not in exported}
+        places = heirs | (exported & set(kind.__mro__))
+        names = public(vars(kind))
+        if dataclasses.is_dataclass(kind):
+            names |= public(inspect.get_annotations(kind))
+        shown = set().union(*(listed[place] for place in places))
+        missing += [f"{kind.__name__}.{name}" for name in names - shown]
+    assert not missing, " ".join(sorted(missing))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
