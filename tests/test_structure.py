@@ -14,7 +14,7 @@ PACKAGE = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("bayes
 SCRIPTS = {
     path: ast.parse(path.read_text("utf-8"))
     for folder in ("examples", "evaluation", "inference", "models")
-    for path in (ROOT / folder).glob("*.py")
+    for path in (ROOT / folder).rglob("*.py")
 }
 PUBLIC = {"models", "data", "evaluation", "inference", "inference.rules"}
 

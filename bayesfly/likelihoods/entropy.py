@@ -6,7 +6,13 @@ import numpy as np
 
 
 class Uncertainty(NamedTuple):
-    """Entropies in nats, one a row, with ``total = aleatoric + epistemic``."""
+    """Entropies in nats, one a row, with ``total = aleatoric + epistemic``.
+
+    Attributes:
+        total: That of the mean prediction.
+        aleatoric: The part that lies in the data.
+        epistemic: The part that comes from not knowing the weights.
+    """
 
     total: np.ndarray
     aleatoric: np.ndarray

@@ -8,7 +8,6 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.common.numerics import IGNORED
-from bayesfly.likelihoods.conformal import sets_by_mass
 from bayesfly.likelihoods.outputs import IntervalScale
 
 Fields = dict[str, np.ndarray]
@@ -206,6 +205,20 @@ def _padded(arrays: list[np.ndarray], filler: float) -> np.ndarray:
             edges = [(0, 0), *((0, n) for n in missing)]
             arrays[index] = np.pad(array, edges, constant_values=filler)
     return np.concatenate(arrays)
+
+
+def sets_by_mass(probs: np.ndarray, level: float) -> np.ndarray:
+    """The likeliest classes, up to ``level`` of each row's probability (Romano et al., 2020).
+
+    The class that crosses the level is taken at the rate which makes that exact. The chance comes
+    from the low digits of the row's probabilities, so that an answer repeats.
+    """
+    order = np.argsort(-probs, axis=-1, kind="stable")
+    ranked = np.take_along_axis(probs, order, -1).astype(np.float64)
+    chance = 1000 * np.log(ranked[..., 1:2] + 1e-300).sum(-1, keepdims=True) % 1
+    found = np.empty(probs.shape, bool)
+    np.put_along_axis(found, order, ranked.cumsum(-1) - (1 - chance) * ranked <= level, -1)
+    return found
 
 
 def _check_level(level: float) -> None:

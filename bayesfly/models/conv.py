@@ -40,6 +40,8 @@ class BayesianConv2d(GaussianLayer):
     padding_mode: str
     _reversed_padding_repeated_twice: list[int]
 
+    _sizes = GEOMETRY
+
     def __init__(
         self,
         in_channels: int,
@@ -72,6 +74,3 @@ class BayesianConv2d(GaussianLayer):
             x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
             padding = 0, 0
         return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*GEOMETRY, "sampling"))

@@ -33,8 +33,6 @@ class GaussianParameter(nn.Module):
 
     mu_prior: Tensor
     sigma_prior: Tensor
-    converted: bool = False
-    temperature: float = 1.0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         new = super().__new__(cls)  # copies and unpickled ones pass through here too
@@ -69,7 +67,7 @@ class GaussianParameter(nn.Module):
         self.sigma = nn.Parameter(own(spread.expand_as(mu)))
         self.register_buffer("mu_prior", own(centre.expand_as(mu) if centre.ndim else centre))
         self.register_buffer("sigma_prior", like_mu(checks.positive("sigma_prior", sigma_prior)))
-        self.stochastic = True
+        self.stochastic, self.converted, self.temperature = True, False, 1.0
 
     def sample(self, seed: int | None = None) -> Tensor:
         """One draw of the weights, differentiable in ``mu`` and ``sigma``."""

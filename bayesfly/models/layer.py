@@ -36,6 +36,8 @@ def initial_posterior(
 class GaussianLayer(nn.Module, ABC):
     """A map that is linear in its Gaussian weight and bias."""
 
+    _sizes: tuple[str, ...]  # the attributes that say what kind of map
+
     def __init__(self, posterior: Posterior, sampling: str) -> None:
         super().__init__()
         self.posterior = posterior
@@ -79,6 +81,9 @@ class GaussianLayer(nn.Module, ABC):
         if bias is None:
             return self._map(x, drawn, None)
         return self._map(x, drawn, passes.pass_for(bias, self.training).read(bias))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*self._sizes, "sampling"))
 
 
 def _full_precision(device: torch.device) -> AbstractContextManager[object]:

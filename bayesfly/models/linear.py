@@ -33,6 +33,7 @@ class BayesianLinear(GaussianLayer):
     torch.Size([3, 2])
     """
 
+    _sizes = "in_features", "out_features"
     _optional_state: tuple[str, ...] = SCALES
 
     def __init__(
@@ -82,6 +83,3 @@ class BayesianLinear(GaussianLayer):
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, sampling={self.sampling!r}"

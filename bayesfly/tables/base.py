@@ -71,6 +71,30 @@ class FlyEstimator(BaseEstimator, ABC):
         with self._lock:
             return self._fitted().pipeline.encoder.transform(X)
 
+    def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
+        """Learn from one dict and its label or target."""
+        with self._lock:
+            stream, hit, weight = (
+                self._stream,
+                None,
+                1.0 if sample_weight is None else sample_weight,
+            )
+            plain = isinstance(weight, (float, int)) and WEIGHTS[0] <= weight <= WEIGHTS[1]
+            if stream and plain and (target := self._plain_target(stream, y)) is not None:
+                if not stream.checked:
+                    self._follow_parameters(stream)
+                hit = stream.pipeline.learn_one(x, target, weight)
+            if stream is None or hit is None:
+                self._learn_row(as_dict(x), y, sample_weight)
+                return
+            alarms = stream.pipeline.alarms
+            stream.drifted, stream.alarms = alarms > stream.alarms, alarms
+            stream.hits += 0 if self._regression else hit
+
+    def predict_one(self, x: Any) -> Any:
+        """One dict's most probable label or its target. None before anything has been learned."""
+        return self._lock.read(self._answer_of_one, x)
+
     def uncertainty(self, X: Any) -> Uncertainty:
         """Each row's ``total``, ``aleatoric`` and ``epistemic`` uncertainty.
 
@@ -118,11 +142,13 @@ class FlyEstimator(BaseEstimator, ABC):
 
     @property
     def n_features_in_(self) -> int:
+        """The number of columns that it has seen."""
         columns = self._fitted().columns
         return len(columns.names) or columns.width
 
     @property
     def feature_names_in_(self) -> np.ndarray:
+        """Their names, if they have any."""
         columns = self._fitted().columns
         if not columns.named_by_text:
             raise AttributeError("the columns that this estimator has learned have no names")
@@ -240,17 +266,13 @@ class FlyEstimator(BaseEstimator, ABC):
                 more = next(feed, False)
         stream.warn_of_ambiguous_text()
 
-    def _learn_one(self, stream: Stream, x: Any, target: float, weight: Any) -> float | None:
-        """Learn a plain dict, and say whether it was predicted. None if it needs a closer look."""
-        if weight is None:
-            weight = 1.0
-        elif not isinstance(weight, float | int) or not WEIGHTS[0] <= weight <= WEIGHTS[1]:
-            return None
-        if not stream.checked:
-            self._follow_parameters(stream)
-        hit = stream.pipeline.learn_one(x, target, weight)
-        stream.note_alarms(stream.alarms)
-        return hit
+    @abstractmethod
+    def _plain_target(self, stream: Stream, y: Any) -> float | None:
+        """A known label's number, or one clean target. None if it needs a closer look."""
+
+    @abstractmethod
+    def _learn_row(self, x: Mapping[Any, Any], y: Any, weight: Any) -> None:
+        """`partial_fit` on one row."""
 
     def _follow_parameters(self, stream: Stream) -> None:
         stream.checked = True
@@ -287,6 +309,10 @@ class FlyEstimator(BaseEstimator, ABC):
     @abstractmethod
     def _means(self, X: Any) -> np.ndarray:
         """Probabilities in the order of the classes' numbers, or targets, (rows, outputs)."""
+
+    @abstractmethod
+    def _answer_of_one(self, x: Any) -> Any:
+        """`predict_one`, under the lock."""
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
         return stream.pipeline.predict_one(x) or self._means([as_dict(x)])[0].tolist()

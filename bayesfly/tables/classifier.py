@@ -1,6 +1,6 @@
 """A scikit-learn classifier for tables that keep arriving."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +8,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import column_or_1d
 
 from bayesfly.tables import labels as class_labels
-from bayesfly.tables.base import FlyEstimator, as_dict
+from bayesfly.tables.base import FlyEstimator
 from bayesfly.tables.stream import Stream
 
 
@@ -118,20 +118,12 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
             sets = self._predict(X, lambda found: found.sets(level))
             return sets[:, class_labels.order(self._labels())]
 
-    def learn_one(self, x: Any, y: Hashable, sample_weight: float | None = None) -> None:
-        """Learn from one dict and its label."""
-        with self._lock:
-            stream = self._stream
-            number: Any = stream.numbers.get(y) if stream and type(y).__hash__ is not None else None
-            known = stream and number is not None and number < stream.pipeline.head.out_features
-            if (
-                stream
-                and known
-                and (hit := self._learn_one(stream, x, number, sample_weight)) is not None
-            ):
-                stream.hits += hit
-                return
-            self.partial_fit([as_dict(x)], np.fromiter([y], object), sample_weight=sample_weight)
+    def _plain_target(self, stream: Stream, y: Any) -> float | None:
+        number = stream.numbers.get(y) if type(y).__hash__ is not None else None
+        return number if number is not None and number < stream.pipeline.head.out_features else None
+
+    def _learn_row(self, x: Mapping[Any, Any], y: Any, weight: Any) -> None:
+        self.partial_fit([x], np.fromiter([y], object), sample_weight=weight)
 
     def predict_proba_one(self, x: Any) -> dict[Any, float]:
         """Each label's probability for one dict. It is empty before anything has been learned."""
@@ -142,11 +134,7 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
             return {}
         return dict(zip(stream.numbers, self._means_of_one(stream, x), strict=False))
 
-    def predict_one(self, x: Any) -> Any:
-        """The most probable label of one dict, or None before anything has been learned."""
-        return self._lock.read(self._label_of_one, x)
-
-    def _label_of_one(self, x: Any) -> Any:
+    def _answer_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:
             return None
         probs = self._means_of_one(stream, x)[: len(stream.numbers)]

@@ -92,7 +92,8 @@ def feed(
             events = events if kept.all() else events.rows(kept)
             _learn(stream, layout, events, y[here][kept], weights[here][kept], wanted > 1)
         done, layout = here.stop, stream.columns.layout
-        stream.note_alarms(alarms)
+        stream.alarms = stream.pipeline.alarms
+        stream.drifted = stream.alarms > alarms
         yield done < len(y)
         if stream.columns.layout is not layout:  # another thread has added columns meanwhile
             blocks = _after(rows.blocks(stream.columns, stream.pipeline.seen, True), done)

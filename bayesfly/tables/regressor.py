@@ -1,5 +1,6 @@
 """A scikit-learn regressor for tables that keep arriving."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.utils import Tags
 from bayesfly.common import checks
 from bayesfly.common.batch import BadInputError
 from bayesfly.likelihoods.entropy import Uncertainty
-from bayesfly.tables.base import FlyEstimator, as_dict
+from bayesfly.tables.base import FlyEstimator
 from bayesfly.tables.columns import values
 from bayesfly.tables.columns.text import LARGEST
 from bayesfly.tables.stream import Stream
@@ -110,25 +111,14 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
             columns = (part.reshape(len(part), len(spread)) for part in parts)
             return Uncertainty(*(self._shaped(column * spread**2) for column in columns))
 
-    def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
-        """Learn from one dict and its target."""
-        with self._lock:
-            stream = self._stream
-            plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
-            if (
-                plain
-                and stream
-                and stream.flat
-                and self._learn_one(stream, x, float(y), sample_weight) is not None
-            ):
-                return
-            self.partial_fit([as_dict(x)], [y], sample_weight=sample_weight)
+    def _plain_target(self, stream: Stream, y: Any) -> float | None:
+        plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
+        return float(y) if plain and stream.flat else None
 
-    def predict_one(self, x: Any) -> Any:
-        """The target of one dict, or None before anything has been learned."""
-        return self._lock.read(self._target_of_one, x)
+    def _learn_row(self, x: Mapping[Any, Any], y: Any, weight: Any) -> None:
+        self.partial_fit([x], [y], sample_weight=weight)
 
-    def _target_of_one(self, x: Any) -> Any:
+    def _answer_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:
             return None
         means = self._means_of_one(stream, x)

@@ -78,11 +78,6 @@ class Stream:
             pipeline.config, self.parameters = config, self.parameters | possible
         return [name for name in changed if name not in possible]
 
-    def note_alarms(self, before: int) -> None:
-        """After rows have been learned, given the alarms from before their call."""
-        self.alarms = alarms = self.pipeline.alarms
-        self.drifted = alarms > before
-
     def warn_of_ambiguous_text(self) -> None:
         layout = self.columns.layout
         new = {c.name for c in layout.columns if c.reading == fields.AMBIGUOUS} - self._warned

@@ -5,4 +5,4 @@ from bayesfly.inference.backends.base import Backend
 from bayesfly.inference.backends.closed_form import ClosedFormBackend
 from bayesfly.inference.backends.compiled import CompiledBackend
 
-BACKENDS: list[type[Backend]] = [ClosedFormBackend, CompiledBackend, AutogradBackend]
+BACKENDS: list[type[Backend]] = [CompiledBackend, ClosedFormBackend, AutogradBackend]

@@ -41,7 +41,7 @@ class AutogradBackend(Backend):
 
     def learn(self, batch: Batch, steps: Steps) -> None:
         binding, size, likelihood = self.binding, steps.size, self.binding.likelihood
-        _, device, dtype = binding.model.caller
+        training, (_, device, dtype) = binding.model.training, binding.model.caller
         clocks = {name: clock.steps for name, clock in binding.clocks(batch.task)}
         x, y = (calling.to_device(part, device, dtype) for part in (batch.x, batch.y))
         scores = torch.full(
@@ -59,7 +59,8 @@ class AutogradBackend(Backend):
             ):
                 for step in range(len(scores)):
                     rows = slice(step * size, (step + 1) * size)
-                    reseed(binding.seed, clocks[""] + step)
+                    training.steps = clocks[""] + step  # in case the module or a hook asks
+                    reseed(binding.seed, training.steps)
                     statistics = [buffer.clone() for buffer in changing]
                     # Copied, since BLAS rounds differently at different alignments in memory.
                     part = tree_map(lambda tensor, rows=rows: tensor[rows].clone(), x)
@@ -83,6 +84,7 @@ class AutogradBackend(Backend):
                         likelihood._observe(outputs, y[rows], healthy)
                         scores[step] = torch.where(healthy, score, torch.nan)
         finally:  # a user's module may raise after some steps have been taken
+            training.steps = clocks[""]
             steps.scores[:] = scores.numpy(force=True)
             steps.done = int(np.isfinite(steps.scores[:, 0]).sum())
             if (

@@ -69,7 +69,7 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        if "name" not in own:
+        if "name" not in own and cls.update is not Rule.update:  # else it is a base of others
             cls.name = cls.__name__
         # These are promises about one formula, so a new formula has to make them again.
         if "update" in own or "forget" in own:

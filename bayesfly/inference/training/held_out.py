@@ -11,7 +11,7 @@ from bayesfly.common.batch import BadRowError, Batch, Bundle, are_class_labels
 from bayesfly.inference.prediction import Predictor
 from bayesfly.inference.prepared.model import PreparedModel, rows_in_one_pass
 from bayesfly.likelihoods.base import Likelihood
-from bayesfly.likelihoods.conformal import ConformalScores
+from bayesfly.ood.detector import ConformalScores
 
 _DRAWS = 16
 _GOLDEN = 0.6180339887498949  # its multiples fall evenly on any periodic stream

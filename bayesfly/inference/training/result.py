@@ -2,7 +2,6 @@
 
 import html
 import math
-from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -75,7 +74,6 @@ class _HasRule(Protocol):
 LearnerT = TypeVar("LearnerT", bound=_HasRule)
 
 
-@dataclass(repr=False, eq=False)
 class FitResult(Generic[LearnerT]):
     """The outcome of one call of ``fit`` or ``fit_stream``.
 
@@ -94,18 +92,14 @@ class FitResult(Generic[LearnerT]):
         online_accuracy: The mean predict-then-learn accuracy on each of those tasks.
     """
 
-    learner: LearnerT
-    engine: str = "none"
-    steps: int = 0
-    samples: int = 0
-    skipped: int = 0
-    seconds: float = 0.0
-    history: History = field(default_factory=History)
-    task_names: list[str] = field(default_factory=list)
-    online_accuracy: list[float] = field(default_factory=list)
-    unlabelled: int = 0
-    task_ends: list[int] = field(default_factory=list)
-    _tested: dict[tuple[int, int], float] = field(default_factory=dict)
+    def __init__(self, learner: LearnerT, engine: str = "none") -> None:
+        self.learner, self.engine, self.history = learner, engine, History()
+        self.steps = self.samples = self.skipped = self.unlabelled = 0
+        self.seconds = 0.0
+        self.task_names: list[str] = []
+        self.task_ends: list[int] = []
+        self.online_accuracy: list[float] = []
+        self._tested: dict[tuple[int, int], float] = {}
 
     @property
     def accuracy_matrix(self) -> np.ndarray | None:

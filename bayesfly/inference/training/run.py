@@ -293,7 +293,7 @@ class Run:
         if done := steps.done:
             result.steps, result.samples = result.steps + done, result.samples + done * size
             result.history.add(scores := steps.scores[:done], size)
-            self._rows_by_engine[self._trainer._backend(size).name] += done * size
+            self._rows_by_engine[self._trainer._chosen[size].name] += done * size
             self._task_hits += scores.item(0, 1) if done == 1 else scores[:, 1].sum()
         return done
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -23,7 +23,7 @@ from bayesfly.inference.training.scale_check import ScaleCheck
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.scaling import Scaler, rows_to_check
-from bayesfly.models.training_state import training_state
+from bayesfly.models.training_state import TrainingState, training_state
 from bayesfly.ood.detector import Source
 from bayesfly.ood.scoring import StepScorer
 
@@ -37,7 +37,17 @@ OVERFLOW = (
 # and later more rarely.
 _EARLY_ROWS, _EARLY_PERIOD, _LATE_PERIOD = 16_384, 4, 16
 
-Learn = Callable[[Batch, Steps], None]
+
+class _Method(NamedTuple):
+    """How some steps are taken and counted.
+
+    Attributes:
+        rows: Of a step. Rehearsed ones count, since the rules divide their sums by it.
+    """
+
+    learn: Callable[[Batch, Steps], None]
+    clocks: list[tuple[str, TrainingState]]
+    rows: int
 
 
 class Trainer:
@@ -54,7 +64,6 @@ class Trainer:
         self._scale_check = ScaleCheck() if self._sets_scale else None
         self._loads = self._training.loads
         self._binding: Binding | None = None
-        self._backends: list[Backend] = []  # that can run the binding
         self._chosen: dict[int, Backend] = {}  # by the size of a step
         self._block_steps: dict[int, int] = {}  # by that size too: as many as a `Run` takes at once
         self._backlog: Backlog | None = None
@@ -80,15 +89,16 @@ class Trainer:
             model, state.rule, loss, state.slots, settings.engine, samples, settings.seed
         )
         model.check(state.likelihood)
-        self._backends, self._chosen, self._block_steps = _backends_for(binding), {}, {}
+        self._chosen, self._block_steps = {1: _choose(binding, 1)}, {}
         self._binding, state.slots = binding, state.slots | binding.slots
         return binding
 
-    def _backend(self, size: int) -> Backend:
+    def _backend(self, binding: Binding, size: int) -> Backend:
         """The choice depends on sizes alone, never on timing, so that runs repeat."""
         if (backend := self._chosen.get(size)) is None:
-            suited = (backend for backend in self._backends if backend.suits(size))
-            backend = self._chosen[size] = next(suited, self._backends[-1])
+            backend = _choose(binding, size)  # which shares its memory with one of its kind
+            alike = (known for known in self._chosen.values() if type(known) is type(backend))
+            backend = self._chosen[size] = next(alike, backend)
         return backend
 
     def _leave_on_model(self) -> None:
@@ -158,11 +168,11 @@ class Trainer:
             self._form, backlog = form, self._open_backlog(binding, batch) if form else None
             if backlog is None:
                 return self._learn(binding, batch, 1, scorer=scorer)
-        steps, (learn, rows) = backlog.steps, self._next_row
+        steps, method = backlog.steps, self._next_row
         steps.done, steps.keep_outputs, steps.outputs = 0, scorer is not None, None
-        learn(batch, steps)
+        method.learn(batch, steps)
         if steps.done:
-            self._count(binding, batch, steps, rows)
+            self._count(binding, batch, steps, method)
             backlog.add(batch, scorer)
             if backlog.room <= 0:  # also if a signal handler has closed it while a kernel compiled
                 training.backlog = backlog
@@ -185,7 +195,7 @@ class Trainer:
             room = min(room, rehearsal.rows_ahead(binding, batch, steps))
         source = Source(outputs, binding.window, model.gain, False)
         book = partial(_book, model.scaler, rehearsal, binding.window, binding.seed, 1)
-        self._next_row = self._method(1, 1, rehearsal)
+        self._next_row = self._method(binding, batch.task, 1, rehearsal, live=True)
         self._backlog = training.backlog = Backlog(model, batch, steps, room, source, book)
         return self._backlog
 
@@ -203,8 +213,7 @@ class Trainer:
             Steps(size, np.empty((len(y) // size, 2))),
             binding.model.structure.closed_form,
         )
-        if not closed_form:
-            likelihood._begin(y, outputs)
+        likelihood._begin(y, outputs)
         if len(outputs) == 1 and (not closed_form or batch.categories is not None):
             if likelihood._classifies:
                 steps.probs = np.full((len(y), *outputs), np.nan, np.float32)
@@ -239,13 +248,14 @@ class Trainer:
         early = self._training.steps // _LATE_PERIOD * _LATE_PERIOD * size < _EARLY_ROWS
         return _EARLY_PERIOD if early else _LATE_PERIOD
 
-    def _method(self, rows: int, size: int, rehearsal: Rehearsal | None) -> tuple[Learn, int]:
-        """What learns so many rows in steps of ``size``, and a step's rows with rehearsed ones."""
-        backend = self._backend(size)
+    def _method(
+        self, binding: Binding, task: TaskKey, size: int, rehearsal: Rehearsal | None, live: bool
+    ) -> _Method:
+        backend, clocks = self._backend(binding, size), binding.clocks(task)
         if rehearsal is None or rehearsal.drawn is None:
-            return backend.learn_one if rows == 1 else backend.learn, size
+            return _Method(backend.learn_one if live else backend.learn, clocks, size)
         learn = partial(rehearsal.learn, backend, self._state.likelihood)
-        return learn, size * (1 + rehearsal.replay._rehearsed)
+        return _Method(learn, clocks, size * (1 + rehearsal.replay._rehearsed))
 
     def _take(
         self,
@@ -259,10 +269,8 @@ class Trainer:
     ) -> None:
         """One call of the backend, and then the books."""
         model, likelihood, size = binding.model, self._state.likelihood, steps.size
-        (learn, rows), steps.keep_outputs = (
-            self._method(len(batch.y), size, rehearsal),
-            scorer is not None,
-        )
+        method = self._method(binding, batch.task, size, rehearsal, live=False)
+        learn, steps.keep_outputs = method.learn, scorer is not None
         if repeated:
             learn = likelihood._holding_state()(learn)
         scales, estimates = model.scaler.scales(), likelihood.state
@@ -288,7 +296,7 @@ class Trainer:
                     sketched[0] if sketched else None,
                     self._training.detector,
                 )
-                self._count(binding, batch, steps, rows, repeated)
+                self._count(binding, batch, steps, method, repeated)
                 scaler = None if checks_scale else model.scaler
                 _book(scaler, rehearsal, binding.window, binding.seed, size, batch, steps.probs)
                 if scorer is not None:
@@ -306,16 +314,13 @@ class Trainer:
                 likelihood.state = estimates
 
     def _count(
-        self, binding: Binding, batch: Batch, steps: Steps, rows: int, repeated: bool = False
+        self, binding: Binding, batch: Batch, steps: Steps, method: _Method, repeated: bool = False
     ) -> None:
-        """Note what the next step depends on: the clocks, and the head's calibration.
-
-        ``rows`` are those of a step. Rehearsed ones count, since the rules divide their sums by it.
-        """
+        """Note what the next step depends on: the clocks, and the head's calibration."""
         state, training, structure = self._state, self._training, binding.model.structure
-        for name, clock in binding.clocks(batch.task):
+        for name, clock in method.clocks:
             clock.steps += steps.done
-            state.task_samples[name] += steps.done * rows
+            state.task_samples[name] += steps.done * method.rows
         training.likelihood, training.learner = state.likelihood, state
         training.columns = training.columns or batch.columns
         if (
@@ -365,7 +370,7 @@ class Trainer:
     def __getstate__(self) -> dict[str, Any]:
         self._training.settle()
         derived = dict.fromkeys(("_binding", "_backlog", "_next_row"))
-        return vars(self) | derived | {"_backends": [], "_chosen": {}}
+        return vars(self) | derived | {"_chosen": {}}
 
 
 def _checked(settings: Settings) -> Settings:
@@ -380,15 +385,22 @@ def _checked(settings: Settings) -> Settings:
     )
 
 
-def _backends_for(binding: Binding) -> list[Backend]:
-    reasons = {kind: kind.why_unsupported(binding.model, binding) for kind in BACKENDS}
-    able = [kind(binding) for kind, reason in reasons.items() if reason is None]
-    if named := [backend for backend in able if binding.engine in ("auto", backend.name)]:
-        return named
-    reason = {kind.name: reason for kind, reason in reasons.items()}[binding.engine]
-    raise ValueError(
-        f"the {binding.engine} engine cannot run this model: {reason}. Use engine='autograd'"
-    )
+def _choose(binding: Binding, size: int) -> Backend:
+    """The first backend that the engine's name allows and that suits the size, or else the last."""
+    chosen, reasons = None, {}
+    for kind in BACKENDS:
+        if reason := kind.why_unsupported(binding.model, binding):
+            reasons.setdefault(kind.name, reason)
+        elif binding.engine in ("auto", (backend := kind(binding)).name):
+            chosen = backend
+            if backend.suits(size):
+                break
+    if chosen is None:
+        raise ValueError(
+            f"the {binding.engine} engine cannot run this model: {reasons[binding.engine]}. "
+            "Use engine='autograd'"
+        )
+    return chosen
 
 
 def _book(

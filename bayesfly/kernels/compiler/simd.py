@@ -23,8 +23,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from bayesfly.kernels.compiler.jit import cpu_features
+from bayesfly.kernels.memory import LANES
 
-LANES = 8  # of a sum along a row. It is the same on every CPU, and so is the order of the terms
 WIDE = 16 if "avx512bw" in cpu_features() else 8  # where the result does not depend on the width
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

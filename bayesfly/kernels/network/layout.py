@@ -9,7 +9,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
-from bayesfly.kernels.compiler.simd import F32, I64, LANES, Emitter, Pointer, Value
+from bayesfly.kernels.compiler.simd import F32, I64, Emitter, Pointer, Value
+from bayesfly.kernels.memory import padded
 from bayesfly.kernels.network import MAX_SLOTS
 
 
@@ -63,11 +64,6 @@ class Plan(IntEnum):
     SCORE = 12  # address of its float64 results
     PROJECT = 13  # addresses of the tasks that all rules share
     PROPAGATE = 14
-
-
-def padded(width: Any) -> Any:
-    """``width`` rounded up to whole vectors."""
-    return (width + (LANES - 1)) & -LANES
 
 
 class Layer:

@@ -9,7 +9,7 @@ import numpy as np
 from bayesfly.common import threads
 from bayesfly.kernels.compiler import jit
 from bayesfly.kernels.compiler.simd import LANES
-from bayesfly.kernels.memory import aligned_zeros
+from bayesfly.kernels.memory import aligned_zeros, padded
 from bayesfly.kernels.network import (
     RuleForm,
     by_cell,
@@ -20,7 +20,7 @@ from bayesfly.kernels.network import (
     updates,
     worker_pool,
 )
-from bayesfly.kernels.network.layout import Field, Plan, padded
+from bayesfly.kernels.network.layout import Field, Plan
 from bayesfly.kernels.network.sparse import Narrowing
 
 _NO_PROBS = np.zeros((0, 0), np.float32)

@@ -1,6 +1,5 @@
 """The base class of all heads, and the codes that they read."""
 
-from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +14,6 @@ from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, re
 from bayesfly.models.expansion import FlyExpansion
 
 
-@dataclass(frozen=True)
 class CodeBlock:
     """The sparse codes of some rows, as NumPy arrays.
 
@@ -29,13 +27,18 @@ class CodeBlock:
         probs: May receive what the head predicted for each row before it learned, (n, classes).
     """
 
-    cells: np.ndarray
-    values: np.ndarray
-    inputs: np.ndarray | None = None
-    weights: np.ndarray | None = None
-    categories: Categories | None = None
-    together: bool = False
-    probs: np.ndarray | None = None
+    def __init__(
+        self,
+        cells: np.ndarray,
+        values: np.ndarray,
+        inputs: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+        categories: Categories | None = None,
+        together: bool = False,
+        probs: np.ndarray | None = None,
+    ) -> None:
+        self.cells, self.values, self.inputs, self.weights = cells, values, inputs, weights
+        self.categories, self.together, self.probs = categories, together, probs
 
     def dense(self, kenyon_cells: int) -> np.ndarray:
         """The codes with their zeros, (n, kenyon_cells)."""
@@ -47,10 +50,11 @@ class CodeBlock:
         return len(self.cells)
 
     def __getitem__(self, rows: slice) -> "CodeBlock":
-        arrays: dict[str, Any] = {
-            name: part[rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)
+        parts: dict[str, Any] = {
+            name: part[rows] if isinstance(part, np.ndarray) else part
+            for name, part in vars(self).items()
         }
-        return replace(self, **arrays, categories=self.categories and self.categories.rows(rows))
+        return CodeBlock(**parts | {"categories": self.categories and self.categories.rows(rows)})
 
 
 class Defaults(NamedTuple):

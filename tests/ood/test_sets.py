@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import bayesfly
-from bayesfly.likelihoods.conformal import ConformalScores, sets_by_mass
+from bayesfly.likelihoods.prediction import sets_by_mass
+from bayesfly.ood.detector import ConformalScores
 from tests.helpers import HEADS, blobs, fly, mlp
 
 

@@ -22,7 +22,7 @@ X, Y = blobs(150)
 
 
 def test_the_table_holds_every_head():
-    assert {type(fly(**options).head) for options in TABLE.values()} >= set(registry.KINDS)
+    assert {type(fly(**options).head) for options in TABLE.values()} >= set(registry.HEADS.values())
 
 
 @every_head

@@ -52,4 +52,4 @@ print(bayesfly.__file__)
 def test_numba_without_its_compiler_is_named_as_the_cause(monkeypatch):
     monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
     with pytest.raises(RuntimeError, match="unset NUMBA_DISABLE_JIT"):
-        runpy.run_path(ROOT / "bayesfly/common/jit.py")
+        runpy.run_path(ROOT / "bayesfly/kernels/compiler/jit.py")

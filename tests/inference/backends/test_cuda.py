@@ -38,7 +38,7 @@ def test_codes_equal_the_cpus_ties_included():
 def test_synchronisations_do_not_grow_with_the_steps():
     learner = bayesfly.Learner(nn.Sequential(nn.BatchNorm1d(5), *mlp()).cuda(), N=10)
     learner.fit(blobs(8), batch_size=4)
-    backend, counts = learner._backend(4), []
+    backend, counts = learner._chosen[4], []
     torch.cuda.set_sync_debug_mode("warn")
     try:
         for rows in (8, 80):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bayesfly
 from bayesfly import fit_stream, models, predict
 from bayesfly.common.moments import Moments
-from bayesfly.likelihoods.conformal import ConformalScores
+from bayesfly.ood.detector import ConformalScores
 from tests.helpers import assert_same, blobs, fly, mlp
 
 REGRESSION = {"likelihood": "gaussian", "seed": 0}
