@@ -20,8 +20,7 @@ from bayesfly.inference.rules import (
     ShrinkPerturb,
     StreamingEWC,
 )
-from bayesfly.inference.training.fit import fit_stream
-from bayesfly.inference.training.learner import Learner
+from bayesfly.inference.training.learner import Learner, fit_stream
 from bayesfly.inference.training.posterior import fit_posterior
 from bayesfly.inference.training.result import FitResult
 from bayesfly.likelihoods.base import Likelihood

@@ -387,7 +387,8 @@ def _checked(settings: Settings) -> Settings:
 
 def _choose(binding: Binding, size: int) -> Backend:
     """The first backend that the engine's name allows and that suits the size, or else the last."""
-    chosen, reasons = None, {}
+    chosen = None
+    reasons: dict[str, str] = {}
     for kind in BACKENDS:
         if reason := kind.why_unsupported(binding.model, binding):
             reasons.setdefault(kind.name, reason)

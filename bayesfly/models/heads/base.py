@@ -54,7 +54,8 @@ class CodeBlock:
             name: part[rows] if isinstance(part, np.ndarray) else part
             for name, part in vars(self).items()
         }
-        return CodeBlock(**parts | {"categories": self.categories and self.categories.rows(rows)})
+        parts["categories"] = self.categories and self.categories.rows(rows)
+        return CodeBlock(**parts)
 
 
 class Defaults(NamedTuple):
