@@ -1,11 +1,13 @@
 """Read a checkpoint, of a learner or of the estimator."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from bayesfly.inference.checkpoint import container, migrations, snapshot, subclasses
+from bayesfly.common.state import State
+from bayesfly.inference.checkpoint import container, parts, snapshot, subclasses
 from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.learner import Learner
@@ -46,26 +48,22 @@ def load(
     >>> back.rule.N, back.extra
     (1000, {'day': 3})
     """
-    inner = None if model is None else unwrapped(model)
-    with torch.inference_mode(False):
-        contents, tensors, version = container.read(path)
-        with container.understood(path):
-            migrations.upgrade(contents, tensors, version, inner)
-            kind = subclasses.find(_base(contents), contents["subclass"])
-            module, state = snapshot.restore(contents, tensors, inner, rule, likelihood, replay)
-            if contents["kind"] == "learner":
-                return kind._from_state(module if model is None else model, state)
-            own = contents["estimator"]
-            if isinstance(own["parameters"].get("head"), dict):  # a class, not a name
-                own["parameters"]["head"] = type(module.head)
-            return kind._restore(module, state, own, tensors)
+    inner, replay = None if model is None else unwrapped(model), replays.resolve(replay)
+    path = Path(path)  # here, where a wrong type does not count as damage
+    with torch.inference_mode(False), container.understood(path):
+        state = parts.read(path, inner)
+        kind = subclasses.find(_base_class(state), state["subclass"])
+        module, learner = snapshot.from_state_dict(state, inner, rule, likelihood, replay)
+        if state["kind"] == "learner":
+            return kind._from_state(module if model is None else model, learner)
+        return kind._from_state_dict(state["estimator"], module, learner)
 
 
-def _base(contents: dict[str, Any]) -> type:
-    if contents["kind"] == "learner":
+def _base_class(state: State) -> type:
+    if state["kind"] == "learner":
         return Learner
     from bayesfly.tables.classifier import FlyClassifier
     from bayesfly.tables.regressor import FlyRegressor
 
     kinds = {"FlyClassifier": FlyClassifier, "FlyRegressor": FlyRegressor}
-    return kinds[contents["estimator"]["class"]]
+    return kinds[state["estimator"]["class"]]

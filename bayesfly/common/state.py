@@ -17,6 +17,10 @@ State = dict[str, Any]
 LOAD_HOOKS: list[Callable[[nn.Module, State, str], None]] = []
 
 
+class CheckpointError(ValueError):
+    """A file that is not a whole checkpoint which this release can read, or that does not fit."""
+
+
 def prefixed(prefix: str, state: Mapping[str, Any]) -> State:
     return {prefix + name: value for name, value in state.items()}
 

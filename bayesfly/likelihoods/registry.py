@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.common.state import CheckpointError, State
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.bernoulli import Bernoulli
 from bayesfly.likelihoods.categorical import Categorical
@@ -15,17 +16,14 @@ from bayesfly.likelihoods.gaussian import Gaussian
 LIKELIHOODS: dict[str, type[Likelihood]] = {
     kind.name: kind for kind in (Categorical, Gaussian, Bernoulli)
 }
-_OWN = -1
 
 Choice = str | Likelihood | type[Likelihood] | None
 
 
-class MismatchError(ValueError):
-    """The likelihood that was given is not the one that was stored."""
-
-
-class _Unknown(Likelihood):
+class Unknown(Likelihood):
     """Stands for a user's likelihood, whose code a ``state_dict`` cannot bring along."""
+
+    name = "_Unknown"  # as checkpoints spell it
 
     def distribution(self, outputs: Any) -> NoReturn:
         raise ValueError("these weights were trained with your own likelihood: pass likelihood=")
@@ -44,7 +42,7 @@ def resolve(choice: Choice, noise: float | None, present: Likelihood) -> Likelih
             choice if is_class else LIKELIHOODS[checks.one_of("likelihood", choice, LIKELIHOODS)]
         )
         chosen = present if type(present) is kind else kind()
-    if isinstance(present, _Unknown) and not _is_built_in(chosen):
+    if isinstance(present, Unknown) and not _is_built_in(chosen):
         chosen.state = present.state.copy()
     if noise is None:
         return chosen
@@ -55,41 +53,24 @@ def resolve(choice: Choice, noise: float | None, present: Likelihood) -> Likelih
     return Gaussian(noise)
 
 
-def describe(likelihood: Likelihood) -> dict[str, Any]:
-    """For a checkpoint. A user's likelihood is marked, since its class is not stored."""
+def state_dict(likelihood: Likelihood) -> State:
+    """A user's likelihood is marked, since its class is not stored."""
     own = not _is_built_in(likelihood)
     return {"name": likelihood.name, "own": own, "state": likelihood.state}
 
 
-def build(stored: dict[str, Any], given: Choice) -> Likelihood:
-    """Undo `describe`, given the user's likelihood if it was one."""
+def from_state_dict(stored: State, given: Choice) -> Likelihood:
+    """``given`` is the user's likelihood, which counts only if one was stored."""
     if given is None and stored["own"]:
-        raise MismatchError(
+        raise CheckpointError(
             f"the checkpoint has your own likelihood {stored['name']!r}: pass it as likelihood="
         )
-    likelihood = resolve(given or stored["name"], None, _Unknown())
-    if likelihood.name != stored["name"] and stored["name"] != _Unknown.name:
-        raise MismatchError(
+    likelihood = resolve(given if stored["own"] else stored["name"], None, Unknown())
+    if likelihood.name != stored["name"] and stored["name"] != Unknown.name:
+        raise CheckpointError(
             f"the checkpoint's likelihood is {stored['name']!r}, and likelihood= is {likelihood!r}"
         )
     likelihood.state = np.array(stored["state"], dtype=np.float64).ravel()
-    return likelihood
-
-
-def to_numbers(likelihood: Likelihood) -> list[float]:
-    """For a ``state_dict``: the position in the table, then the state."""
-    position = list(LIKELIHOODS).index(likelihood.name) if _is_built_in(likelihood) else _OWN
-    return [position, *likelihood.state]
-
-
-def from_numbers(numbers: list[float], present: Likelihood) -> Likelihood:
-    """Undo `to_numbers`. A user's likelihood comes back only on a model that has it already."""
-    position, *state = numbers
-    if position != _OWN:
-        likelihood = list(LIKELIHOODS.values())[int(position)]()
-    else:
-        likelihood = _Unknown() if _is_built_in(present) else copy.copy(present)
-    likelihood.state = np.array(state, dtype=np.float64)
     return likelihood
 
 

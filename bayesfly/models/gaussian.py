@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 
+_FLAGS_KEY = "_extra_state"  # in a state_dict
 _alive: "weakref.WeakSet[GaussianParameter]" = weakref.WeakSet()
 
 
@@ -83,15 +84,17 @@ class GaussianParameter(nn.Module):
         noise = torch.randn(mu.shape, generator=generator, dtype=mu.dtype, device=mu.device)
         return torch.addcmul(mu, self.sigma, noise, value=scale)
 
-    def get_extra_state(self) -> Tensor:
-        stochastic = float(self.stochastic)
-        return torch.tensor([stochastic, 1.0] if self.converted else stochastic)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        stochastic, *converted = state.reshape(-1).tolist()
-        self.stochastic, self.converted = bool(stochastic), any(converted)
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        flags = [float(self.stochastic), 1.0] if self.converted else float(self.stochastic)
+        state[prefix + _FLAGS_KEY] = torch.tensor(flags)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        if (flags := state.pop(prefix + _FLAGS_KEY, None)) is not None:
+            stochastic, *converted = flags.reshape(-1).tolist()
+            self.stochastic, self.converted = bool(stochastic), any(converted)
+        else:
+            args[2].append(prefix + _FLAGS_KEY)  # torch's list of missing keys
         prior = state.get(f"{prefix}mu_prior")  # one number, or one a weight
         if (
             prior is not None

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bayesfly.common.batch import Batch, are_class_labels
+from bayesfly.common.state import State
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import GaussianParameter
@@ -45,12 +46,14 @@ class RunningScale(NamedTuple):
     def of(cls, width: int) -> "RunningScale":
         return cls(np.eye(8)[_GAIN, :, None].repeat(width, 1))
 
-    @classmethod
-    def from_array(cls, array: np.ndarray) -> "RunningScale":
-        return cls(array[3:].reshape(8, -1).copy(), int(array[0]), int(array[1]), bool(array[2]))
+    def state_dict(self) -> State:
+        """One array, whose key is just the prefix that its owner gives it."""
+        return {"": np.r_[self.seen, self.label, self.applied, self.table.ravel()]}
 
-    def array(self) -> np.ndarray:
-        return np.r_[self.seen, self.label, self.applied, self.table.ravel()]
+    @classmethod
+    def from_state_dict(cls, state: State) -> "RunningScale":
+        (seen, label, applied), table = np.split(state[""], [3])
+        return cls(table.reshape(8, -1).copy(), int(seen), int(label), bool(applied))
 
     @property
     def affine(self) -> np.ndarray:

@@ -3,13 +3,14 @@
 import copy
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from bayesfly.common import checks
 from bayesfly.common.lock import ModelLock
-from bayesfly.common.state import LOAD_HOOKS
+from bayesfly.common.state import LOAD_HOOKS, State, prefixed, section
 from bayesfly.likelihoods import registry
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.categorical import Categorical
@@ -17,9 +18,10 @@ from bayesfly.models.scaling import RunningScale
 from bayesfly.ood.detector import InputSketch, OODDetector
 
 _ATTRIBUTE = "_bayesfly_state"
-COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
-SKETCH_KEY = "_sketch_"  # how the keys of its sketch begin, if it has one
-SCALE_KEY = "_scale_of_"
+_STEPS_KEY = "_extra_state"
+_COLUMNS_KEY = "_columns"  # in a state_dict, and only if the model has learned from a table
+_SKETCH_KEY = "_sketch_"  # how the keys of its sketch begin, if it has one
+_SCALE_KEY = "_scale_of_"
 
 
 @dataclass(eq=False)
@@ -80,30 +82,30 @@ class TrainingState:
         elif other.steps:
             self.sketch = None if self.steps else copy.deepcopy(other.sketch)
 
-    def sketch_tensors(self, prefix: str) -> dict[str, Tensor]:
-        arrays = {} if self.sketch is None else self.sketch.arrays()
-        return {prefix + name: torch.tensor(array) for name, array in arrays.items()}
+    def state_dict(self) -> State:
+        """What is plain data. The sketch and the scales are stored beside the weights."""
+        likelihood = registry.state_dict(self.likelihood)
+        return {"steps": self.steps, "likelihood": likelihood, "columns": self.columns}
 
-
-def pop_sketch(tensors: dict[str, Any], prefix: str) -> InputSketch | None:
-    """Take out of ``tensors`` what `TrainingState.sketch_tensors` put there."""
-    keys = [key for key in tensors if key.startswith(prefix)]
-    arrays = {key.removeprefix(prefix): tensors.pop(key).cpu().double().numpy() for key in keys}
-    return InputSketch.from_arrays(arrays) if arrays else None
+    @classmethod
+    def from_state_dict(cls, state: State, likelihood: registry.Choice) -> Self:
+        steps = checks.count("steps", state["steps"], minimum=0)
+        likelihood = registry.from_state_dict(state["likelihood"], likelihood)
+        return cls(steps, likelihood, state["columns"])
 
 
 def training_state(model: nn.Module) -> TrainingState:
-    """The record of any module. It is a plain attribute, so a ``state_dict`` keeps its keys.
+    """That of any module. It is a plain attribute, so a ``state_dict`` keeps its keys.
 
-    A module that only puts frozen layers around a fly model shares that model's record.
+    A module that only puts frozen layers around a fly model shares that model's.
     """
-    record: TrainingState | None = vars(model).get(_ATTRIBUTE)
-    if record is None:
+    training: TrainingState | None = vars(model).get(_ATTRIBUTE)
+    if training is None:
         lender = _lender(model)
-        record = vars(model).setdefault(
+        training = vars(model).setdefault(
             _ATTRIBUTE, training_state(lender) if lender else TrainingState()
         )
-    return record
+    return training
 
 
 def training_states(model: nn.Module) -> list[TrainingState]:
@@ -121,50 +123,68 @@ def _lender(model: nn.Module) -> nn.Module | None:
 
 
 class StatefulModel(nn.Module):
-    """Base of the package's own networks, whose ``state_dict`` carries their record too."""
+    """Base of the package's own networks, whose ``state_dict`` carries their training state too."""
 
     _shares_state = False
     # How keys begin that may come and go.
-    _optional_state: tuple[str, ...] = (COLUMNS_KEY, SKETCH_KEY, SCALE_KEY)
+    _optional_state: tuple[str, ...] = (_COLUMNS_KEY, _SKETCH_KEY, _SCALE_KEY)
 
-    def get_extra_state(self) -> Tensor:
-        record = training_state(self)
-        numbers = [record.steps, *registry.to_numbers(record.likelihood)]
-        return torch.tensor(numbers, dtype=torch.float64)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        record, (steps, *numbers) = training_state(self), state.tolist()
-        record.steps = int(steps)
-        record.likelihood = registry.from_numbers(numbers, record.likelihood)
-        record.loads += 1
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        training_state(self).settle()
+    def _save_to_state_dict(self, state: State, prefix: str, keep_vars: bool) -> None:
+        (training := training_state(self)).settle()
         super()._save_to_state_dict(state, prefix, keep_vars)
-        columns = training_state(self).columns
+        state.setdefault(prefix + _STEPS_KEY, _steps_and_likelihood(training))
+        columns = training.columns
         if columns and columns != list(map(str, range(len(columns)))):
             text = bytearray(json.dumps(columns), "ascii")
-            state[prefix + COLUMNS_KEY] = torch.frombuffer(text, dtype=torch.uint8).clone()
+            state[prefix + _COLUMNS_KEY] = torch.frombuffer(text, dtype=torch.uint8).clone()
         elif columns:  # a table without names gives the same tensors as an array
-            getattr(state, "_metadata", {}).setdefault(prefix[:-1], {})[COLUMNS_KEY] = columns
-        state.update(training_state(self).sketch_tensors(prefix + SKETCH_KEY))
-        for name, scale in training_state(self).scales.items():
-            state[prefix + SCALE_KEY + name] = torch.from_numpy(scale.array())
+            getattr(state, "_metadata", {}).setdefault(prefix[:-1], {})[_COLUMNS_KEY] = columns
+        parts = {_SKETCH_KEY: training.sketch} | prefixed(_SCALE_KEY, training.scales)
+        for key, part in parts.items():
+            for name, array in ({} if part is None else part.state_dict()).items():
+                state[prefix + key + name] = torch.tensor(array)
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
-    ) -> None:
+    def _load_from_state_dict(self, state: State, prefix: str, metadata: State, *args: Any) -> None:
         for hook in LOAD_HOOKS:
             hook(self, state, prefix)
-        if (text := state.pop(prefix + COLUMNS_KEY, None)) is not None:
-            training_state(self).columns = json.loads(bytes(text.to(torch.uint8).tolist()))
-        elif COLUMNS_KEY in metadata:
-            training_state(self).columns = list(metadata[COLUMNS_KEY])
+        training, key = training_state(self), prefix + _STEPS_KEY
         # A sketch belongs to the weights that it came with, so an old one goes when they do.
-        if (sketch := pop_sketch(state, prefix + SKETCH_KEY)) or f"{prefix}_extra_state" in state:
-            training_state(self).sketch = sketch
-            keys = {name: prefix + SCALE_KEY + name for name in ("inputs", "targets")}
-            (scales := training_state(self).scales).clear()  # in place, since a `Scaler` holds it
-            for name in (name for name, key in keys.items() if key in state):
-                scales[name] = RunningScale.from_array(state.pop(keys[name]).cpu().double().numpy())
+        if (sketch := _pop_arrays(state, prefix + _SKETCH_KEY)) or key in state:
+            training.sketch = InputSketch.from_state_dict(sketch) if sketch else None
+            training.scales.clear()  # in place, since a `Scaler` holds it
+            for name in ("inputs", "targets"):
+                if scale := _pop_arrays(state, prefix + _SCALE_KEY + name):
+                    training.scales[name] = RunningScale.from_state_dict(scale)
+        if (text := state.pop(prefix + _COLUMNS_KEY, None)) is not None:
+            training.columns = json.loads(bytes(text.to(torch.uint8).tolist()))
+        elif _COLUMNS_KEY in metadata:
+            training.columns = list(metadata[_COLUMNS_KEY])
+        if type(self).set_extra_state is nn.Module.set_extra_state:  # else a subclass has the key
+            if key in state:
+                _set_steps_and_likelihood(training, state.pop(key))
+            else:
+                args[1].append(key)  # torch's list of missing keys
         super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def _steps_and_likelihood(training: TrainingState) -> Tensor:
+    """The steps, the likelihood's position in its table or -1, and the likelihood's state."""
+    stored = registry.state_dict(training.likelihood)
+    position = -1 if stored["own"] else list(registry.LIKELIHOODS).index(stored["name"])
+    return torch.tensor([training.steps, position, *stored["state"]], dtype=torch.float64)
+
+
+def _set_steps_and_likelihood(training: TrainingState, numbers: Tensor) -> None:
+    """A user's likelihood comes back only on a model that has it already."""
+    (steps, position, *state), present = numbers.tolist(), training.likelihood
+    name = registry.Unknown.name if position < 0 else list(registry.LIKELIHOODS)[int(position)]
+    given = present if registry.state_dict(present)["own"] else registry.Unknown
+    stored = {"name": name, "own": position < 0, "state": state}
+    training.steps, training.likelihood = int(steps), registry.from_state_dict(stored, given)
+    training.loads += 1
+
+
+def _pop_arrays(state: State, prefix: str) -> State:
+    return {
+        name: state.pop(prefix + name).cpu().double().numpy() for name in section(prefix, state)
+    }

@@ -1,10 +1,10 @@
 """Running low-rank Gaussians, one or a few for each class, that forget with the memory window."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from bayesfly.common.state import State
 from bayesfly.kernels.ood import layout
 from bayesfly.kernels.ood.layout import AGE, MASS, PICKED, REST, SEEN, TOTAL, VARIANCES
 
@@ -185,24 +185,26 @@ class Clusters:
         order = np.argsort(np.concatenate(places), kind="stable")
         self.history[target] = np.concatenate(both)[order[: len(both[0])]]
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> State:
         """All that has been learned. These are the live arrays."""
         return {name: getattr(self, name) for name in _ARRAYS}
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take a copy of stored arrays. Their shapes are checked, since the kernels do not."""
-        clusters, drifts = len(arrays["stats"]), len(arrays["stats"]) // self.per_class
-        found = {name: np.array(arrays[name], kind, order="C") for name, kind in _ARRAYS.items()}
+    @classmethod
+    def from_state_dict(cls, state: State, *sizes: int) -> Self:
+        """With copies of the arrays. Their shapes are checked, since the kernels do not."""
+        new, clusters = cls(*sizes), len(state["stats"])
+        found = {name: np.array(state[name], kind, order="C") for name, kind in _ARRAYS.items()}
         wanted = {
-            "vectors": (clusters, *self.vectors.shape[1:]),
-            "stats": (clusters, self.stats.shape[1]),
+            "vectors": (clusters, *new.vectors.shape[1:]),
+            "stats": (clusters, new.stats.shape[1]),
             "clock": (2,),
-            "drift": (drifts, self.width * bool(self._work[1].size)),
+            "drift": (clusters // new.per_class, new.drift.shape[1]),
             "history": (clusters, *found["history"].shape[1:2], layout.MEASURES),
         }
-        if clusters % self.per_class or any(found[k].shape != wanted[k] for k in wanted):
+        if clusters % new.per_class or any(found[k].shape != wanted[k] for k in wanted):
             raise ValueError("the stored sketch is damaged: its arrays do not fit one another")
-        vars(self).update(found)
+        vars(new).update(found)
+        return new
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the latest row, which is still in the kernels' working space."""
@@ -210,6 +212,5 @@ class Clusters:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied, since joblib may have mapped the arrays read-only."""
-        vars(self).update(state)
-        self._work, self._latest = tuple(map(np.array, self._work)), np.array(self._latest)  # type: ignore[assignment]
-        self.restore(state)
+        copies = {name: np.array(state[name]) for name in (*_ARRAYS, "_latest")}
+        vars(self).update(state, **copies, _work=tuple(map(np.array, state["_work"])))

@@ -4,7 +4,6 @@
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
@@ -15,6 +14,7 @@ import numpy as np
 from bayesfly.common import checks
 from bayesfly.common.batch import Shape, are_class_labels
 from bayesfly.common.moments import Moments
+from bayesfly.common.state import State
 from bayesfly.kernels.ood.layout import BEST, ERROR_PROB, MISS, ROWS, SEEN, UNKNOWN, VOID
 from bayesfly.likelihoods.outputs import Calibration, IntervalScale
 from bayesfly.ood.clusters import Clusters, Pace
@@ -22,6 +22,7 @@ from bayesfly.ood.ranks import Ranks
 
 _RANK = 16
 _WIDE = 4 * _RANK  # features, from which on most of a row lies outside a cluster's directions
+_SHORTLISTS = 8, 3  # the clusters that a narrow row is measured against, and a wide one
 _MOST_CLASSES, _MOST_NUMBERS = 512, 2**24  # past either, classes share their clusters
 _MOST_PER_CLASS = 16  # regimes that are kept apart. A further one replaces the stalest.
 _FEW_HELD_OUT = 100  # rows
@@ -149,7 +150,7 @@ class InputSketch:
         pace = pace if labelled else pace._replace(seeds=8)
         per_class = max(pace.seeds, 1)
         self._pace = np.array(pace, np.float64)
-        self._clusters = Clusters(width, _RANK, per_class, shortlist=3 if self._wide else 8)
+        self._clusters = Clusters(width, _RANK, per_class, _SHORTLISTS[self._wide])
         most = _MOST_NUMBERS // ((1 + _RANK) * width)
         self._most_classes = max(1, min(_MOST_CLASSES, most // max(per_class, 3)))
         self._ones = np.ones(width, np.float32)
@@ -244,25 +245,26 @@ class InputSketch:
         self.conformal, self.targets = ConformalScores(), self.targets or other.targets
         self._ranks = None
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> State:
         kind = np.array([*self.kind, self._clusters.per_class], np.float64)
-        found = {"kind": kind, **self._clusters.arrays()}
+        found = {"kind": kind, **self._clusters.state_dict()}
         found |= {} if self.targets is None else {"targets": self.targets.sums}
         return found | {"conformal": np.hstack(self.conformal, dtype=np.float64)}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        if not arrays.keys() >= {"kind", "vectors", "stats", "clock", "history", "drift"}:
-            raise ValueError(f"the stored sketch is incomplete: it has only {sorted(arrays)}")
-        _, labelled, of_features, per_class = arrays["kind"].tolist()
-        sketch = cls(arrays["vectors"].shape[-1], bool(labelled), bool(of_features))
-        sketch._clusters.per_class = checks.count("the stored clusters a class", int(per_class))
-        sketch._clusters.restore(arrays)
-        *hits, seen, power, since = arrays["conformal"]
-        sketch.conformal = ConformalScores(np.array(hits, "f4"), int(seen), power, int(since))
-        if "targets" in arrays:
-            sketch.targets = Moments(np.array(arrays["targets"]).reshape(5, -1))
-        return sketch
+    def from_state_dict(cls, state: State) -> Self:
+        if not state.keys() >= {"kind", "vectors", "stats", "clock", "history", "drift"}:
+            raise ValueError(f"the stored sketch is incomplete: it has only {sorted(state)}")
+        _, labelled, of_features, per_class = state["kind"].tolist()
+        new = cls(state["vectors"].shape[-1], bool(labelled), bool(of_features))
+        per_class = checks.count("the stored clusters a class", int(per_class))
+        sizes = new.width, _RANK, per_class, _SHORTLISTS[new._wide]
+        new._clusters = Clusters.from_state_dict(state, *sizes)
+        *hits, seen, power, since = state["conformal"]
+        new.conformal = ConformalScores(np.array(hits, "f4"), int(seen), power, int(since))
+        if "targets" in state:
+            new.targets = Moments(np.array(state["targets"]).reshape(5, -1))
+        return new
 
     def _gain(self, gain: np.ndarray | None) -> np.ndarray:
         return self._ones if gain is None else gain

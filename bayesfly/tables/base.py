@@ -14,16 +14,18 @@ from sklearn.utils import Tags
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch
 from bayesfly.common.lock import ModelLock
-from bayesfly.inference.checkpoint import container, subclasses
+from bayesfly.common.state import State
+from bayesfly.inference.checkpoint import container, parts
 from bayesfly.inference.prediction import SAMPLES
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.tables import feeding, stored
+from bayesfly.tables import feeding
 from bayesfly.tables.columns.layout import ParsedRows
 from bayesfly.tables.columns.reader import Input
 from bayesfly.tables.feeding import LONG_HORIZON, WEIGHTS
+from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.stream import Stream
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
@@ -158,21 +160,24 @@ class FlyEstimator(BaseEstimator, ABC):
         """Write a checkpoint with the scale and all names, for `bayesfly.load`."""
         with self._lock:
             stream, extra = self._fitted(), self.extra_ if extra is None else extra
-            parameters = self.get_params(deep=False)
-            contents, tensors = stored.take(stream, extra, self._stored_as, parameters)
-            container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
+            stream.pipeline.share_target_scale()
+            stream.change(self.get_params(deep=False))
+            own = {
+                "kind": "estimator",
+                "estimator": stream.state_dict() | {"class": self._stored_as},
+            }
+            parts.write(path, stream.pipeline.learner._state_dict(extra) | own, self)
             self.extra_ = extra
 
     @classmethod
-    def _restore(
-        cls, model: Any, state: LearnerState, own: dict[str, Any], tensors: dict[str, Any]
-    ) -> Self:
-        new = cls(**own["parameters"])
+    def _from_state_dict(cls, state: State, model: Any, learner: LearnerState) -> Self:
+        parameters = state["parameters"]
+        if isinstance(parameters["head"], dict):  # a class, not a name
+            parameters["head"] = type(model.head)
+        new, bound = cls(**parameters), TableLearner._from_state(model, learner)
         parameters = new.get_params(deep=False)
-        new._stream = stored.restore(
-            model, state, own, tensors, parameters, cls._regression, new._lock
-        )
-        new.extra_ = state.extra
+        new._stream = Stream.from_state_dict(state, parameters, cls._regression, bound, new._lock)
+        new.extra_ = learner.extra
         return new
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -4,9 +4,12 @@ It follows the errors of a crude model of its own: random ferns. Each fern sorts
 buckets, by four columns or by a category, and remembers each bucket's usual class or mean target.
 """
 
+from typing import Self
+
 import numpy as np
 
 from bayesfly.common.batch import Batch
+from bayesfly.common.state import State
 from bayesfly.kernels import records
 from bayesfly.kernels.tables import ferns
 
@@ -28,3 +31,12 @@ class DriftDetector:
         y = batch.y if batch.y.ndim == 1 else batch.y[:, 0]
         groups = np.ascontiguousarray(batch.categories.units[:, : batch.categories.columns])
         ferns.update(self.buckets, self.alarm, batch.x, groups, y.astype(float), batch.y.ndim == 1)
+
+    def state_dict(self) -> State:
+        return {"buckets": self.buckets, "alarm": records.as_numbers(self.alarm)}
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        new = cls()
+        new.buckets[:], records.as_numbers(new.alarm)[:] = state["buckets"], state["alarm"]
+        return new

@@ -7,10 +7,12 @@ import numpy as np
 from bayesfly.common import checks
 from bayesfly.common.batch import BadRowError, Batch, Categories
 from bayesfly.common.lock import ModelLock
+from bayesfly.common.state import State, prefixed, section
 from bayesfly.inference.prediction import SAMPLES
 from bayesfly.inference.training.trainer import OVERFLOW
 from bayesfly.kernels.tables import scale
 from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.models.categories import CategoryInputs
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads.adaptive import AdaptiveHead
 from bayesfly.models.training_state import training_state
@@ -81,6 +83,39 @@ class Pipeline:
         self.head, self.expansion = self.model.head, self.model.expansion
         self._detector: Any = self.drift or self.head
         training_state(self.model).lock = lock
+
+    def state_dict(self) -> State:
+        """Without the learner's own, and the count of rows."""
+        encoder = self.encoder
+        state = {"input": encoder.columns.state_dict(), **encoder.state_dict()}
+        state["total_weight"] = np.array([self.total_weight])
+        if (inputs := self.expansion._category_inputs) is not None:
+            state |= {"number_inputs": inputs.numbers, "cell_inputs": inputs.units}
+            state["loudness"] = np.array([inputs.loudness])
+        if self.warm_up is not None:
+            state |= prefixed("held_", self.warm_up.state_dict(encoder.columns.layout))
+        return state if self.drift is None else state | self.drift.state_dict()
+
+    @classmethod
+    def from_state_dict(
+        cls, state: State, config: Config, learner: TableLearner, lock: ModelLock
+    ) -> Self:
+        new = cls(config, Columns.from_state_dict(state["input"]), learner, lock)
+        blank, held = new.encoder, section("held_", state)
+        new.encoder = TableEncoder.from_state_dict(
+            state, blank.columns, blank.vocabulary.limit, blank.follows, len(blank.targets.centre)
+        )
+        new.total_weight = state["total_weight"].item()
+        if "loudness" in state:
+            inputs = state["number_inputs"], state["cell_inputs"], state["loudness"].item()
+            new.expansion._category_inputs = CategoryInputs(*inputs)
+        new.warm_up = WarmUp.from_state_dict(held) if held else None
+        new.drift = new.drift and DriftDetector.from_state_dict(state)
+        new.adopt(learner, lock)
+        numbers, categories = new.model._room()
+        if numbers != new.encoder.width or categories < new.encoder.vocabulary.room:
+            raise ValueError("the columns do not fit the model")
+        return new
 
     @property
     def seen(self) -> int:

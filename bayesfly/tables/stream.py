@@ -4,13 +4,18 @@ import itertools
 from collections.abc import Hashable
 from typing import Any, Self
 
+import numpy as np
 from sklearn.utils import check_random_state
 
 from bayesfly.common import checks
 from bayesfly.common.lock import ModelLock
+from bayesfly.common.state import State
+from bayesfly.inference.checkpoint import architecture
+from bayesfly.tables import labels
 from bayesfly.tables.columns import fields
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.tables import Blocks
+from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.pipeline import Config, Pipeline
 
 _FIXED_AT_THE_START = ("random_state", "categorical", "delay")
@@ -89,6 +94,37 @@ class Stream:
                 "or a unit. Such values count as categories. Parse them first, or name the column "
                 "in categorical=."
             )
+
+    def state_dict(self) -> State:
+        pipeline, parameters = self.pipeline, dict(self.parameters)
+        parameters["categorical"] = sorted(self.columns.coded) or None
+        if not isinstance(parameters["random_state"], int | np.integer | None):
+            parameters["random_state"] = pipeline.config.seed
+        parameters["head"] = architecture.head_argument(parameters["head"], pipeline.model)
+        return pipeline.state_dict() | {
+            "parameters": parameters,
+            "labels": [labels.to_json(label) for label in self.numbers],
+            "counters": [pipeline.config.seed, pipeline.seen, self.announced, self.hits],
+            "flat": self.flat,
+            "drifted": self.drifted,
+        }
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        state: State,
+        parameters: Parameters,
+        regression: bool,
+        learner: TableLearner,
+        lock: ModelLock,
+    ) -> Self:
+        seed, seen, announced, hits = state["counters"]
+        config = Config.of(parameters, regression, seed)
+        new = cls(Pipeline.from_state_dict(state, config, learner, lock), parameters)
+        new.numbers = {labels.from_json(label): n for n, label in enumerate(state["labels"])}
+        new.pipeline.encoder.rows, new.announced, new.hits = seen, announced, hits
+        new.flat, new.drifted = state["flat"], state["drifted"]
+        return new
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"checked": False}

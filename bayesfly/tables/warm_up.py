@@ -4,11 +4,12 @@ Each time their number doubles they set the scales anew, and a fresh model relea
 """
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.state import State
 from bayesfly.tables.columns.layout import Layout, padded
 
 
@@ -32,3 +33,19 @@ class WarmUp:
         numbers = padded([*x, np.zeros((0, layout.numbers))], np.nan)
         joined = Categories(padded(units, 0), padded(amounts, 0), layout.slots)
         return Batch(numbers, np.concatenate(y), np.concatenate(weights), joined)
+
+    def state_dict(self, layout: Layout) -> State:
+        held: Any = self.rows(layout)
+        cells, amounts, _ = held.categories
+        return {
+            "x": held.x,
+            "y": held.y,
+            "weights": held.weight,
+            "cells": cells,
+            "amounts": amounts,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        categories = Categories(state["cells"], state["amounts"], 0)
+        return cls(Batch(state["x"], state["y"], state["weights"], categories))

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from bayesfly.common.state import CheckpointError
 from bayesfly.inference.checkpoint import files
 from bayesfly.inference.checkpoint.files import FilePath
 
@@ -23,14 +25,10 @@ _BLANK = "0" * 64
 _CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
 
 
-class CheckpointError(ValueError):
-    """A file that is not a whole checkpoint which this release can read."""
-
-
 def write(path: FilePath, contents: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Replace ``path`` in one step. If anything fails on the way, the old file is untouched."""
     metadata = {"format": "bayesfly", "version": str(VERSION), "sha256": _BLANK}
-    metadata["contents"] = json.dumps(contents)
+    metadata["contents"] = json.dumps(contents, default=_as_plain)
     header, names = _header(metadata, tensors)
     if len(header) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -46,6 +44,12 @@ def write(path: FilePath, contents: dict[str, Any], tensors: dict[str, Tensor]) 
                 file.write(piece)
         file.seek(mark.start(1))
         file.write(digest.hexdigest().encode())
+
+
+def _as_plain(item: Any) -> Any:
+    if isinstance(item, np.generic | np.ndarray | Tensor):
+        return item.tolist()
+    raise TypeError(f"a checkpoint holds only JSON data, and no {type(item).__name__}")
 
 
 def _header(metadata: dict[str, str], tensors: dict[str, Tensor]) -> tuple[bytes, list[str]]:
@@ -75,7 +79,7 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor], int]:
     """The contents, the tensors, which own their memory, and the version of their format."""
-    with Path(path).expanduser().open("rb") as file, understood(path):
+    with Path(path).expanduser().open("rb") as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
         end = 8 + int.from_bytes(start[:8], "little")
         if start[8:] != b"{" or end > min(size, MAX_HEADER_BYTES):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bayesfly.inference.checkpoint.container import CheckpointError
+from bayesfly.common.state import CheckpointError
 
 Name = dict[str, str]
 

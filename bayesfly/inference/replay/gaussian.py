@@ -65,7 +65,7 @@ class GaussianReplay(Replay):
         ones = np.ones(rows.shape[1], np.float32)
         pace = Pace(class_rows=256, stream_rows=0, least=self._least_share, recency=2)
         clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), np.array(pace))
-        self.memory = clusters.arrays() | {"shape": np.array(learned.x.shape[1:], np.int64)}
+        self.memory = clusters.state_dict() | {"shape": np.array(learned.x.shape[1:], np.int64)}
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         from bayesfly.kernels.ood.combining import combine
@@ -89,8 +89,10 @@ class GaussianReplay(Replay):
         """The clusters whose arrays are ``memory``, which a checkpoint may have replaced."""
         clusters = self._clusters
         if clusters is None or clusters.vectors is not self.memory.get("vectors"):
-            clusters = self._clusters = Clusters(width, self.rank, per_class=1, shortlist=0)
-            if self.memory:
-                clusters.restore(self.memory)
-                self.memory |= clusters.arrays()
+            sizes = width, self.rank, 1, 0  # one cluster a class, and no shortlist
+            if not self.memory:
+                clusters = self._clusters = Clusters(*sizes)
+            else:
+                clusters = self._clusters = Clusters.from_state_dict(self.memory, *sizes)
+                self.memory |= clusters.state_dict()
         return clusters

@@ -3,15 +3,19 @@
 import math
 import sys
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 
+from bayesfly.common import checks
 from bayesfly.common.batch import Batch, are_class_labels
 from bayesfly.common.numerics import LEAST_PROBABILITY
+from bayesfly.common.state import CheckpointError, State, prefixed, section
 from bayesfly.inference.backends.base import Backend, Steps
 from bayesfly.inference.backends.binding import Binding
 from bayesfly.inference.prepared.model import PreparedModel
+from bayesfly.inference.replay import registry
 from bayesfly.inference.replay.base import Learned, Replay
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Outputs
@@ -30,6 +34,29 @@ class Rehearsal:
 
     replay: Replay
     drawn: Batch | None = None  # None while the replay rests
+
+    def state_dict(self) -> State:
+        replay = self.replay
+        options = replay.options() if type(replay) in registry.BUILT_IN.values() else None
+        state = {"name": replay.name, "options": options, "seen": replay.seen}
+        drawn = {} if self.drawn is None else {"x": self.drawn.x, "y": self.drawn.y}
+        return state | prefixed("memory/", replay.memory) | prefixed("drawn/", drawn)
+
+    @classmethod
+    def from_state_dict(cls, state: State, replay: Replay | None) -> Self:
+        """``replay`` is the user's, which is needed only if it is not built in."""
+        name, options, drawn = state["name"], state["options"], section("drawn/", state)
+        if replay is not None and replay.name != name:
+            raise CheckpointError(f"the checkpoint's replay is {name!r}, and replay= is {replay!r}")
+        if options is not None:  # the memory has the sizes of the stored options
+            replay = registry.BUILT_IN[name](**options)
+        if replay is None:
+            raise CheckpointError(
+                f"the checkpoint used your own replay {name!r}: pass it as replay="
+            )
+        replay.seen = checks.count("seen", state["seen"], minimum=0)
+        replay.memory = section("memory/", state)
+        return cls(replay, Batch(drawn["x"], drawn["y"]) if drawn else None)
 
     @staticmethod
     def suits(model: PreparedModel) -> bool:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from bayesfly.common import checks
+from bayesfly.common.state import State
 
 _RECENT_LABELS = 10  # a row is compared with as many rows as bring this many labels
 _MOST_RECENT_ROWS = 2000
@@ -45,6 +46,13 @@ class Budget:
 
     def copy(self) -> Self:
         return copy.copy(self)  # `recent` is replaced, and never written to
+
+    def state_dict(self) -> State:
+        return dict(vars(self))
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        return cls(**state)
 
     def _wants(self, value: float, seed: int) -> bool:
         chance = random.Random(seed << 64 | self.seen).random

@@ -11,8 +11,9 @@ from torch import nn
 
 from bayesfly.common import checks
 from bayesfly.common.batch import BadRowError, Batch, TaskKey
+from bayesfly.common.state import State
 from bayesfly.inference.backends import fisher
-from bayesfly.inference.checkpoint import container, snapshot, subclasses
+from bayesfly.inference.checkpoint import container, parts, snapshot, subclasses
 from bayesfly.inference.prediction import MAX_SAMPLES, SAMPLES
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay import registry as replays
@@ -319,12 +320,15 @@ class Learner(Trainer):
                 "keep them in its `extra`, or use pickle"
             )
         with self._training.lock:
-            self._training.settle()
-            self._bind()  # the rule's state follows a model that has grown
-            contents, tensors = snapshot.take(self._module, self._state, extra)
-            container.write(path, contents | {"subclass": subclasses.describe(type(self))}, tensors)
+            parts.write(path, self._state_dict(extra), self)
             if extra is not None:
                 self.extra = extra
+
+    def _state_dict(self, extra: Any) -> State:
+        self._training.settle()
+        self._bind()  # the rule's state follows a model that has grown
+        state = snapshot.state_dict(self._module, self._state)
+        return state if extra is None else state | {"extra": extra}
 
     def __repr__(self) -> str:
         return f"Learner({type(self._model).__name__}, {self.rule.name!r}, steps={self.steps})"

@@ -59,7 +59,7 @@ class Trainer:
     _sets_scale: ClassVar[bool] = True  # false if the rows come scaled
 
     def __init__(self, module: nn.Module, state: LearnerState) -> None:
-        state.settings = _checked(state.settings)
+        state.settings = checked_settings(state.settings)
         self._module, self._state, self._training = module, state, training_state(module)
         self._scale_check = ScaleCheck() if self._sets_scale else None
         self._loads = self._training.loads
@@ -373,7 +373,7 @@ class Trainer:
         return vars(self) | derived | {"_chosen": {}}
 
 
-def _checked(settings: Settings) -> Settings:
+def checked_settings(settings: Settings) -> Settings:
     samples, size = settings.samples, settings.batch_size
     checks.one_of("engine", settings.engine, dict.fromkeys(["auto", *(b.name for b in BACKENDS)]))
     checks.one_of("on_bad", settings.on_bad, ("raise", "skip"))

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from bayesfly.common import checks
 from bayesfly.common.batch import BadInputError
+from bayesfly.common.state import State
 from bayesfly.tables.columns import containers, dicts, tables
 from bayesfly.tables.columns.containers import Table
 from bayesfly.tables.columns.fields import Column
@@ -45,13 +46,13 @@ class Columns:
         """Those of the first rows, and then those that later rows have added."""
         return list(dict.fromkeys(self.first_names + self.layout.names))
 
-    def describe(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return vars(self) | {"coded": sorted(self.coded), "layout": self.layout.columns}
 
     @classmethod
-    def restore(cls, stored: dict[str, Any]) -> "Columns":
+    def from_state_dict(cls, stored: State) -> "Columns":
         layout = Layout(Column(*column) for column in stored["layout"])
-        fields: dict[str, Any] = stored | {"coded": frozenset(stored["coded"]), "layout": layout}
+        fields: State = stored | {"coded": frozenset(stored["coded"]), "layout": layout}
         return cls(**fields)
 
     def under(self, layout: Layout) -> "Columns":

@@ -1,11 +1,12 @@
 """The one way from a table's rows to a model's, whatever its head."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.state import State, prefixed, section
 from bayesfly.kernels.compiler import jit
 from bayesfly.kernels.tables import scale
 from bayesfly.models.meaning import Meaning
@@ -126,6 +127,26 @@ class TableEncoder:
     def _categories(self, events: ParsedRows, learning: bool) -> Categories:
         units = self.vocabulary.cells(events.keys, learning)
         return Categories(units, events.amounts, self.columns.layout.slots)
+
+    def state_dict(self) -> State:
+        state = {f"scale_{field}": self.scales[field] for field in scale.SCALE.names or ()}
+        return state | self.vocabulary.state_dict() | prefixed("target_", self.targets.state_dict())
+
+    @classmethod
+    def from_state_dict(
+        cls, state: State, columns: Columns, most_categories: int, follows: bool, outputs: int
+    ) -> Self:
+        new = cls(columns, most_categories, follows, outputs)
+        new.vocabulary = Vocabulary.from_state_dict(state, most_categories)
+        new.targets = TargetScale.from_state_dict(section("target_", state), outputs)
+        new.scales = scales = np.zeros(len(state["scale_kind"]), scale.SCALE)
+        for field in scale.SCALE.names or ():
+            scales[field] = state[f"scale_{field}"]
+        # The kernels index by these without a check.
+        known = (scales["source"] >= 0) & (scales["source"] < columns.layout.numbers)
+        if not (known & (scales["size"] >= 0) & (scales["size"] < scales["values"].shape[1])).all():
+            raise ValueError("the scales do not fit the columns")
+        return new
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_single": None}

@@ -1,7 +1,10 @@
 """A regression's targets on the way to the model, and its answers on the way back."""
 
+from typing import Self
+
 import numpy as np
 
+from bayesfly.common.state import State
 from bayesfly.kernels.tables import outliers
 
 _FEWEST = 32  # targets, among which one can be called a stray
@@ -56,3 +59,13 @@ class TargetScale:
     def restored(self, answers: np.ndarray) -> np.ndarray:
         """In the targets' own units, (..., outputs)."""
         return np.maximum(self.centre + self.spread * answers, self.floor)
+
+    def state_dict(self) -> State:
+        return dict(vars(self))
+
+    @classmethod
+    def from_state_dict(cls, state: State, outputs: int) -> Self:
+        new = cls(outputs)
+        for name, array in vars(new).items():
+            array[:] = state[name]
+        return new

@@ -1,8 +1,11 @@
 """Give each key of a stream a cell, up to a limit, beyond which keys share cells."""
 
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
+
+from bayesfly.common.state import State
 
 UNKNOWN = 0  # the cell of an empty slot, and of a key that has never been learned from
 
@@ -44,6 +47,13 @@ class Vocabulary:
     def listed(self, keys: list[int], learning: bool) -> list[int]:
         known = self._cells
         return [known[key] if key in known else self._new(key, learning) for key in keys]
+
+    def state_dict(self) -> State:
+        return {"keys": self.keys}
+
+    @classmethod
+    def from_state_dict(cls, state: State, limit: int) -> Self:
+        return cls(limit, state["keys"].tolist())
 
     def _new(self, key: int, learning: bool) -> int:
         if len(self._cells) == self.limit:

@@ -80,7 +80,7 @@ for build in (
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures memory as Linux does")
 def test_saving_adds_less_than_half_of_the_models_memory(path):
     added = [float(share) for share in python("-c", MEASURE, path).split()]
-    assert len(added) == 4 and max(added) < 0.5
+    assert len(added) == 3 and max(added) < 0.5
 
 
 def test_the_safetensors_library_reads_every_kind_of_tensor_as_it_was_written(path):
