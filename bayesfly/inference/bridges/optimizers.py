@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.inference.backends.binding import Weights, forgetting_period
+from bayesfly.inference.checkpoint import migrations
 from bayesfly.inference.rules.adaptive import PlainStep
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.bayesian import BayesianRule
@@ -105,8 +106,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
         self._owners = owners(tensor for group in self.param_groups for tensor in group["params"])
         self._plain_rules = {}
         for group in (self.defaults, *self.param_groups):
-            # What was stored before these options existed goes on with the paper's step.
-            group.update({"temperature": 1.0, "adaptive": False, "betas": (0.9, 0.999)} | group)
+            migrations.upgrade_optimizer_group(group)
         for group in self.param_groups:
             for gaussian in owners(group["params"]).values():
                 gaussian.temperature = group["temperature"]

@@ -9,8 +9,9 @@ from torch import nn
 
 import bayesfly
 from bayesfly import Learner
+from bayesfly.inference import MESUOptimizer
 from bayesfly.inference.checkpoint import container
-from tests.helpers import ROOT, assert_same, fly, weights
+from tests.helpers import ROOT, assert_same, fly, mlp, weights
 from tests.release import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model was stored with compartments")
@@ -103,3 +104,12 @@ def test_an_adaptive_head_by_itself_takes_an_older_state_and_erases_the_first_ta
     head.load_state_dict(own)
     assert own["past"][..., 3:23].any() and not head.past[..., 3:23].any()
     assert torch.equal(head.past[..., 23:33], own["past"][..., 23:])
+
+
+def test_an_optimizer_from_before_the_adaptive_step_goes_on_with_the_papers():
+    optimizer = MESUOptimizer(mlp().parameters(), reduction="sum", batch_size=1, adaptive=True)
+    state = optimizer.state_dict()
+    for option in ("temperature", "adaptive", "betas"):
+        del state["param_groups"][0][option]
+    optimizer.load_state_dict(state)
+    assert optimizer.param_groups[0]["adaptive"] is False

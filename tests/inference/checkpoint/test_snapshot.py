@@ -146,6 +146,48 @@ def test_sizes_that_the_header_only_claims_are_refused(tmp_path, size):
         bayesfly.load(path)
 
 
+@pytest.mark.parametrize(
+    ("part", "key", "value"),
+    [
+        ("settings", "engine", "steam"),
+        ("settings", "samples", 0),
+        ("budget", "share", 2),
+        ("replay", "seen", -1),
+        ("rule", "name", "none"),
+        ("records", "", None),
+    ],
+)
+def test_a_file_that_is_refused_leaves_the_users_model_alone(samples, tmp_path, part, key, value):
+    contents, tensors, _ = container.read(samples[0])
+    contents[part][key] = value
+    container.write(tmp_path / "forged", contents, tensors)
+    model = fly()
+    with pytest.raises(ValueError, match="damaged"):
+        bayesfly.load(tmp_path / "forged", model)
+    assert_same(model, fly())
+
+
+@pytest.mark.parametrize("key", ["_extra_state", "0.posterior.weight._extra_state"])
+def test_a_state_dict_without_the_steps_or_a_gaussians_flags_lacks_a_key(key):
+    state = weights(mlp())
+    del state[key]
+    assert mlp().load_state_dict(state, strict=False) == ([key], [])
+
+
+def test_a_subclass_of_a_network_keeps_its_own_extra_state():
+    class Noted(models.BayesianMLP):
+        def get_extra_state(self):
+            return {"note": self.note}
+
+        def set_extra_state(self, state):
+            self.note = state["note"]
+
+    first, second = Noted([5, 3]), Noted([5, 3])
+    first.note = "kept"
+    second.load_state_dict(first.state_dict())
+    assert second.note == "kept"
+
+
 def test_a_failed_save_leaves_the_previous_checkpoint(saved, monkeypatch):
     good, learner = saved.read_bytes(), Learner(mlp())
     with pytest.raises(TypeError, match="only JSON"):

@@ -20,3 +20,8 @@ def upgrade(
     for path in compartments.merge(model, stored, "model/"):
         compartments.describe_as_merged(contents, stored, path)
     tensors.complete(stored)
+
+
+def upgrade_optimizer_group(group: dict[str, Any]) -> None:
+    """What an optimizer stored before it had these options goes on with the paper's step."""
+    group.update({"temperature": 1.0, "adaptive": False, "betas": (0.9, 0.999)} | group)
