@@ -107,7 +107,8 @@ def test_an_adaptive_head_by_itself_takes_an_older_state_and_erases_the_first_ta
 
 
 def test_an_optimizer_from_before_the_adaptive_step_goes_on_with_the_papers():
-    optimizer = MESUOptimizer(mlp().parameters(), reduction="sum", batch_size=1, adaptive=True)
+    model = mlp()
+    optimizer = MESUOptimizer(model.parameters(), reduction="sum", batch_size=1, adaptive=True)
     state = optimizer.state_dict()
     for option in ("temperature", "adaptive", "betas"):
         del state["param_groups"][0][option]
