@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from bayesfly import models
+from bayesfly.models.heads import registry
 
 ROOT = Path(__file__).parents[1]
 # Options under which every term of each rule matters within a few dozen steps.
@@ -25,7 +26,7 @@ RULES = {
     "cbp": {"lr": 0.1, "replacement_rate": 0.005, "maturity": 5},
 }
 FUSED_RULES = [name for name in RULES if name not in ("adam", "cbp")]
-HEADS = ["mean-field", "dirichlet", "full"]
+HEADS = list(registry.HEADS)  # first the one that a rule trains
 
 
 def blobs(rows=60, features=5, classes=3, seed=0):

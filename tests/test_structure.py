@@ -2,13 +2,16 @@
 
 import ast
 import graphlib
+import sys
+from functools import partial
 
 import grimp
 import pytest
 
+import bayesfly
 from bayesfly.likelihoods.registry import LIKELIHOODS
 from bayesfly.models.heads import registry
-from tests.helpers import ROOT
+from tests.helpers import ROOT, blobs
 
 PACKAGE = {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("bayesfly/**/*.py")}
 SCRIPTS = {
@@ -60,3 +63,28 @@ def test_no_code_outside_a_parts_folder_asks_which_one_it_has(folder, kinds, nam
         if ast.unparse(part).rpartition(".")[2] in words
     ]
     assert asking == []
+
+
+def files_that_run(work):
+    """Those of the package, on the second call: the first may import and compile."""
+    found, package = set(), str(ROOT / "bayesfly")
+    work()()
+    again = work()
+    sys.setprofile(lambda frame, event, _: event == "call" and found.add(frame.f_code.co_filename))
+    try:
+        again()
+    finally:
+        sys.setprofile(None)
+    return {name for name in found if name.startswith(package)}
+
+
+def test_a_row_passes_through_few_files(mnist):
+    def main_job():
+        model = bayesfly.models.BayesianMLP([784, 50, 10])
+        return lambda: bayesfly.fit_stream(model, mnist.train, rule="mesu", N=300000)
+
+    (x, y), estimator = blobs(600), bayesfly.FlyClassifier()
+    estimator.fit(x, y).learn_one(dict(enumerate(x[0].tolist())), int(y[0]))
+    event = partial(estimator.learn_one, dict(enumerate(x[1].tolist())), int(y[1]))
+    assert 10 < len(files_that_run(main_job)) <= 25
+    assert 10 < len(files_that_run(lambda: event)) <= 20

@@ -97,7 +97,7 @@ class _HeldSignals:
 class ModelLock:
     """A re-entrant lock, under which the main thread's signal handlers wait too.
 
-    A thread that has just had its turn queues behind one that is waiting, so a long ``fit`` cannot
+    A thread that has just held it queues behind one that is waiting, so a long ``fit`` cannot
     starve the threads that predict. A copy, a pickle or a forked process gets a free lock.
     """
 
@@ -133,7 +133,7 @@ class ModelLock:
             signals.release()
 
     def read(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call, in a turn, a function that Ctrl-C can leave at any point without harm.
+        """Call, under the lock, a function that Ctrl-C can leave at any point without harm.
 
         Holding signals back takes system calls, which this saves unless a handler of the user's
         could run. The locks' own ``with`` releases them wherever a KeyboardInterrupt falls.

@@ -41,7 +41,7 @@ class Likelihood:
     """
 
     name: ClassVar[str] = "likelihood"
-    _fusable: ClassVar[bool] = False  # whether `_kernel` names its loss in the fused engine
+    _fusable: ClassVar[bool] = False  # whether `_kernel` names its loss in `kernels`
     _needs_standard_targets: ClassVar[bool] = False
     _classifies: ClassVar[bool] = False  # whether a target is one of the outputs, by its number
     _reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
@@ -83,7 +83,7 @@ class Likelihood:
         return reshaped(y, (*found.batch_shape, *found.event_shape)[1:])
 
     def _clean_targets(self, y: np.ndarray, outputs: Shape, dtype: type) -> np.ndarray:
-        # A block that engines can trust, or a BadRowError at its first fault.
+        # A block that backends can trust, or a BadRowError at its first fault.
         y = clean_numbers(y, dtype, "target")
         support = self.distribution(torch.ones(1, *outputs)).support
         assert support is not None
@@ -119,7 +119,7 @@ class Likelihood:
         return float(1 - np.mean((mean - y) ** 2) / y.var(axis=0).mean())
 
     def _kernel(self, y: np.ndarray) -> str:
-        # The name of the loss in the fused engine, for these clean targets.
+        # The name of its loss among the kernels, for these clean targets.
         return self.name
 
     def _begin(self, y: np.ndarray, outputs: Shape) -> None:

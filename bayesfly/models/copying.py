@@ -23,5 +23,5 @@ def copy_of(module: _Module) -> _Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     # A rule's state and a replay's memory are of no use to a copy that is about to be changed.
-    copied |= {id(record.learner): None for record in training_states(module)}
+    copied |= {id(training.learner): None for training in training_states(module)}
     return copy.deepcopy(module, copied)

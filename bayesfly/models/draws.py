@@ -28,7 +28,7 @@ def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
     >>> torch.equal(function(x), function(x))
     True
     """
-    rng, record = np.random.default_rng(checks.draw_seed(seed)), training_state(model)
+    rng, training = np.random.default_rng(checks.draw_seed(seed)), training_state(model)
     heads = {
         name: part
         for name, part in model.named_modules()
@@ -39,10 +39,10 @@ def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
             "the model has no posterior to draw from: it needs a full head, or Gaussian layers "
             "that a Bayesian rule trains. models.bayesianize converts a plain network"
         )
-    with record.lock:
+    with training.lock:
         function = copy_of(model)
         for name, head in heads.items():
-            head._check(record.likelihood)
+            head._check(training.likelihood)
             if not name:
                 return head.draw(rng).eval()
             function.set_submodule(name, head.draw(rng))

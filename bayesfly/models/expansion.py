@@ -32,7 +32,7 @@ class Code(NamedTuple):
         return zeros.scatter(1, self.cells.long(), self.values)
 
 
-# An engine's faster way to the same winners and activations. It returns None where it has none.
+# A kernel's faster way to the same winners and activations. It returns None where it has none.
 Search = Callable[["FlyExpansion", Tensor], Code | None]
 search: ContextVar[Search | None] = ContextVar("search", default=None)
 
@@ -42,7 +42,7 @@ class FlyExpansion(nn.Module):
 
     By default this is the layer of Zou, Zang and Ji: each cell sums ``synaptic_degree`` distinct
     inputs, and the winners keep their activations. Ties go to the lower cell. Sums run in a fixed
-    order, so every engine and device finds the same cells. Gradients reach the input.
+    order, so every backend and device finds the same cells. Gradients reach the input.
 
     Args:
         in_features: Width of the input. Images are flattened.

@@ -146,9 +146,9 @@ class FlyModel(Chain):
         This is refused once learning has begun, since it would move every code. The sample must
         not hold future or test data.
         """
-        record, expansion = training_state(self), self.expansion
-        # An optimizer leaves no steps on the record, but it does move the means off zero.
-        if record.steps or any(g.mu.any() for g in gaussians(self).values()):
+        training, expansion = training_state(self), self.expansion
+        # An optimizer leaves no steps on the clock, but it does move the means off zero.
+        if training.steps or any(g.mu.any() for g in gaussians(self).values()):
             raise ValueError(
                 "adapt is refused once learning has begun: it would move the old codes"
             )
@@ -164,7 +164,7 @@ class FlyModel(Chain):
         centre, gain = centre_and_gain(rows, may_share=expansion.in_features >= WIDE)
         expansion.centre.copy_(torch.from_numpy(centre))
         expansion.gain.copy_(torch.from_numpy(gain))
-        record.columns = names
+        training.columns = names
         return self
 
     def merge(self, other: "FlyModel") -> "FlyModel":
@@ -184,15 +184,15 @@ class FlyModel(Chain):
                 "the shards' codes differ: give them the same seed, sizes and adapt, "
                 "or copy one model before training"
             )
-        record, added = training_state(self), training_state(other)
-        if record.columns and added.columns and record.columns != added.columns:
-            raise ValueError(f"the shards' columns differ: {record.columns} and {added.columns}")
-        first, second = sorted((record.lock, added.lock), key=id)  # one order, so no deadlock
+        training, added = training_state(self), training_state(other)
+        if training.columns and added.columns and training.columns != added.columns:
+            raise ValueError(f"the shards' columns differ: {training.columns} and {added.columns}")
+        first, second = sorted((training.lock, added.lock), key=id)  # one order, so no deadlock
         with first, second:
             self.head.merge(other.head)
-            if not record.steps:
-                record.likelihood = added.likelihood
-            record.merge_sketch(added)
-            record.steps += added.steps
-            record.columns = record.columns or added.columns
+            if not training.steps:
+                training.likelihood = added.likelihood
+            training.merge_sketch(added)
+            training.steps += added.steps
+            training.columns = training.columns or added.columns
         return self

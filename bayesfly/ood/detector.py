@@ -221,7 +221,7 @@ class InputSketch:
         entries[:, ERROR_PROB] = 1 - probs.max(1)
         entries[:, MISS] = best // clusters.per_class != labels % len(clusters.drift)
         present, masses = self.ranks().present, clusters.masses
-        # Too few to rank against alone, so the first pass's distances stay, without its doubts.
+        # Too few to rank against alone, so the first pass's distances stay, and only those.
         keeps = len(measures) < _FEW_HELD_OUT and not self.kind[2]
         groups = 2 * (np.arange(len(masses)) // clusters.per_class) + present
         of_rows = 2 * (labels % len(clusters.drift)) + present[best]

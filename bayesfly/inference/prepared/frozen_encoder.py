@@ -1,4 +1,4 @@
-"""Run what stands around a fly circuit, so that the circuit itself can keep its fast path."""
+"""Run what stands around a fly model, so that the fly model itself can keep its fast path."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -35,7 +35,7 @@ class Learned(NamedTuple):
 
 
 class Replay(ABC):
-    """What is remembered of the stream, and what is rehearsed. It knows no rule and no engine.
+    """What is remembered of the stream, and what is rehearsed. It knows no rule and no backend.
 
     Subclass it and write `remember` and `draw`. Keep what you remember in ``memory``, which
     checkpoints store. Rehearsed rows join the step of the real ones, so they do not age the window.
@@ -123,7 +123,7 @@ class Replay(ABC):
         pass
 
     def _loss(self, likelihood: Likelihood) -> Likelihood:
-        # What the engines descend.
+        # What the backends descend.
         return likelihood
 
     def _join_targets(

@@ -92,7 +92,7 @@ class Rule:
 
     @property
     def needs_grad_sigma(self) -> bool:
-        """Whether `update` reads ``grad_sigma``. If not, an engine may leave it out."""
+        """Whether `update` reads ``grad_sigma``. If not, a backend may leave it out."""
         return self.bayesian
 
     def start(self, p: Synapses) -> Changes:

@@ -1,7 +1,7 @@
 """The functions, beside arithmetic, in which rules are written.
 
-Each takes Python numbers, torch tensors, or the symbolic values from which the fused engine
-builds its kernels. That is why one formula serves both engines.
+Each takes Python numbers, torch tensors, or the symbolic values from which the compiled backend
+builds its kernels. That is why one formula serves both backends.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-# A Python number, a tensor, or a symbolic value of the fused engine.
+# A Python number, a tensor, or a symbolic value of the compiled backend.
 Elements = Any
 
 
@@ -20,7 +20,7 @@ def clip(x: Elements, low: Elements, high: Elements) -> Elements:
 
 
 def limit(x: Elements, bound: Elements) -> Elements:
-    """Hold ``x`` within ``bound`` of zero. The fused engine does this faster than `clip`."""
+    """Hold ``x`` within ``bound`` of zero. Compiled, it is faster than `clip`."""
     return clip(x, -bound, bound) if isinstance(x, Real | torch.Tensor) else x.limit(bound)
 
 

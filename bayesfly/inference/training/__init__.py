@@ -1,1 +1,1 @@
-"""The learner, and how a stream reaches an engine."""
+"""The learner, and how a stream reaches a backend."""

@@ -27,6 +27,7 @@ class Backlog:
         steps: For one row. It serves them all.
         room: The rows after which something is due, such as a check of the scale.
         book: Takes a block of learned rows, and what was predicted for them.
+        books_at_once: Whether to call it for each row, so that only the detector waits.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class Backlog:
         room: int,
         source: Source,
         book: Callable[[Batch, np.ndarray | None], None],
+        books_at_once: bool,
     ) -> None:
         self.steps, self.room, self._source, self._book = steps, room, source, book
         self._detector, self._lock = model.training.detector, model.training.lock
+        self._books_at_once = books_at_once
         self._transform = model.input_transform()
         self._by_row = steps.errors if steps.probs is None else steps.probs
         self._forms = [
@@ -59,6 +62,8 @@ class Backlog:
         by_row = b"" if self._by_row is None else self._by_row.tobytes()
         self._rows.append((batch.x.tobytes(), batch.y.tobytes(), by_row))
         self.room -= 1
+        if self._books_at_once:
+            self._book(batch, self.steps.probs)
 
     def feed_detector(self) -> None:
         """Each scorer that is still wanted reads the sketch just before its own row joins it."""
@@ -79,7 +84,7 @@ class Backlog:
 
     def close(self) -> None:
         self.feed_detector()
-        if self._rows:
+        if self._rows and not self._books_at_once:
             x, y, probs, _ = self._arrays(0)
             self._book(Batch(x, y), probs)
         self._rows, self._fed, self.room = [], 0, 0

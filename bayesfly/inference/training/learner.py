@@ -221,7 +221,7 @@ class Learner(Trainer):
                 batch = batch or validator.clean(
                     validator.pair(x, y, batched, task, likelihood), likelihood
                 )
-                if len(batch.y) == 1:
+                if len(batch.y) == 1 and type(batch.x) is np.ndarray:
                     steps = self._learn_one(binding, batch, scorer)
                 else:
                     steps = self._learn(binding, batch, len(batch.y), scorer=scorer)

@@ -91,6 +91,7 @@ class Run:
                 self._fit_part(stream, options.task)
                 self._call_back_at_end()
         finally:
+            self._trainer._training.settle()
             _running.reset(token)
             for run in outer:
                 run._advance(0)
@@ -283,7 +284,7 @@ class Run:
         """Returns the number of steps taken. ``alone`` says that no other row is at hand."""
         trainer = self._trainer
         batch = binding.model.validator.clean(batch, trainer._state.likelihood)
-        if alone and not self._repeated:
+        if alone and not self._repeated and type(batch.x) is np.ndarray:
             return self._gather(trainer._learn_one(binding, batch))
         return self._gather(trainer._learn(binding, batch, size, repeated=self._repeated))
 

@@ -79,6 +79,7 @@ class Trainer:
         if binding is not None and binding.model.is_current():
             return binding
         training.settle()
+        self._backlog = self._next_row = None
         self._binding, model, settings = None, prepare(self._module), state.settings
         loss = state.likelihood
         if state.rehearsal is not None:
@@ -150,22 +151,21 @@ class Trainer:
         return steps
 
     def _learn_one(self, binding: Binding, batch: Batch, scorer: StepScorer | None = None) -> Steps:
-        """`_learn` for a live stream's single row. The result holds until the next call.
+        """`_learn` for a live stream's single row in an array. The result holds until the next.
 
         What `_bind` and `_plan` find for one row serves those that share its `Backlog`.
         """
-        training, backlog, (x, y, _, categories, task, _) = self._training, self._backlog, batch
-        form = type(x) is np.ndarray and (
-            x.shape,
-            x.dtype,
-            y.shape,
-            y.dtype,
-            task,
-            categories is None,
-        )
-        if backlog is None or training.backlog is not backlog or form != self._form:
+        training, backlog = self._training, self._backlog
+        x, y, _, categories, task, _ = batch
+        form = x.shape, x.dtype, y.shape, y.dtype, task, categories is None
+        if (
+            backlog is None
+            or training.backlog is not backlog
+            or backlog.room < 1
+            or form != self._form
+        ):
             binding = self._bind()
-            self._form, backlog = form, self._open_backlog(binding, batch) if form else None
+            self._form, backlog = form, self._open_backlog(binding, batch)
             if backlog is None:
                 return self._learn(binding, batch, 1, scorer=scorer)
         steps, method = backlog.steps, self._next_row
@@ -173,10 +173,10 @@ class Trainer:
         method.learn(batch, steps)
         if steps.done:
             self._count(binding, batch, steps, method)
-            backlog.add(batch, scorer)
-            if backlog.room <= 0:  # also if a signal handler has closed it while a kernel compiled
-                training.backlog = backlog
+            if training.backlog is not backlog:  # a hook or a signal handler has had it closed
                 training.settle()
+                training.backlog = backlog
+            backlog.add(batch, scorer)
         return steps
 
     def _open_backlog(self, binding: Binding, batch: Batch) -> Backlog | None:
@@ -196,7 +196,9 @@ class Trainer:
         source = Source(outputs, binding.window, model.gain, False)
         book = partial(_book, model.scaler, rehearsal, binding.window, binding.seed, 1)
         self._next_row = self._method(binding, batch.task, 1, rehearsal, live=True)
-        self._backlog = training.backlog = Backlog(model, batch, steps, room, source, book)
+        # A user may hold any replay but the automatic one, and look at it between two steps.
+        at_once = rehearsal is not None and rehearsal.replay._period == 1
+        self._backlog = training.backlog = Backlog(model, batch, steps, room, source, book, at_once)
         return self._backlog
 
     def _plan(
@@ -209,10 +211,8 @@ class Trainer:
             rehearsal = None
         if self._scale_check is not None:
             self._check_scale(self._scale_check, binding, batch)
-        steps, closed_form = (
-            Steps(size, np.empty((len(y) // size, 2))),
-            binding.model.structure.closed_form,
-        )
+        steps = Steps(size, np.empty((len(y) // size, 2)))
+        closed_form = binding.model.structure.closed_form
         likelihood._begin(y, outputs)
         if len(outputs) == 1 and (not closed_form or batch.categories is not None):
             if likelihood._classifies:
@@ -291,11 +291,8 @@ class Trainer:
         finally:  # a user's module may raise after some steps have been taken
             if done := steps.done:
                 batch, steps = _part(batch, steps, 0, done)
-                steps.done, seen, detector = (
-                    done,
-                    sketched[0] if sketched else None,
-                    self._training.detector,
-                )
+                steps.done, detector = done, self._training.detector
+                seen = sketched[0] if sketched else None
                 self._count(binding, batch, steps, method, repeated)
                 scaler = None if checks_scale else model.scaler
                 _book(scaler, rehearsal, binding.window, binding.seed, size, batch, steps.probs)
@@ -303,9 +300,8 @@ class Trainer:
                     scorer.read(detector.sketch, model.gain, seen)
                 # Of rows that come again it wants only the features, since those move.
                 if seen is not None and due and (of_features or not repeated):
-                    source = Source(
-                        outputs, binding.window * size / period, model.gain, of_features
-                    )
+                    window = binding.window * size / period
+                    source = Source(outputs, window, model.gain, of_features)
                     probs = None if repeated else steps.probs
                     detector.learn(source, seen[: len(batch.y)], batch.y, probs, steps.errors)
             elif checks_scale:
@@ -323,17 +319,13 @@ class Trainer:
             state.task_samples[name] += steps.done * method.rows
         training.likelihood, training.learner = state.likelihood, state
         training.columns = training.columns or batch.columns
-        if (
-            not structure.closed_form
-            and structure.head
-            and steps.probs is not None
-            and not repeated
-        ):
+        head = None if structure.closed_form or repeated else structure.head
+        if head is not None and steps.probs is not None:
             probs, classes = steps.probs, batch.y
             if classes.ndim > 1:  # soft labels tell nothing
                 classes = state.likelihood._class_numbers(classes)
                 probs, classes = probs[classes >= 0], classes[classes >= 0]
-            structure.head._observe(probs, classes)
+            head._observe(probs, classes)
 
     def _predict(
         self, x: Any, samples: int, seed: int, task: TaskKey = None, scored: bool = True
@@ -424,6 +416,5 @@ def _part(batch: Batch, steps: Steps, start: int, stop: int) -> tuple[Batch, Ste
     """Some of the steps. Their results land in the arrays of the whole."""
     rows = slice(start * steps.size, stop * steps.size)
     probs, errors = (None if part is None else part[rows] for part in (steps.probs, steps.errors))
-    return batch.rows(rows), Steps(
-        steps.size, steps.scores[start:stop], probs, errors, steps.together
-    )
+    part = Steps(steps.size, steps.scores[start:stop], probs, errors, steps.together)
+    return batch.rows(rows), part

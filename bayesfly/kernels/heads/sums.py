@@ -1,8 +1,8 @@
 """Add codes z to the sums of the conjugate heads: z y^T, and for the full head z z^T.
 
 The latter is a lower triangle that is packed by rows. Each entry receives its terms one at a time,
-in the stream's order and with the same rounding, by either of two routes. So the sums do not depend
-on the size of a block or on the number of threads.
+in the stream's order and with the same rounding, by either of two methods. So the sums do not
+depend on the size of a block or on the number of threads.
 
 Scattering visits only the pairs of active cells, one at a time. Panels multiply each active cell
 with a dense strip of the code, zeros included, on whole vectors. That is several times faster for
@@ -73,8 +73,8 @@ def add_outer_products(
         samples, active = cells[rows].shape
         scattered = samples * active**2 / 2 * _SCATTERED
         panelled = width / 2 * (samples * active * _PANELLED + width * _SWEPT)
-        route = by_scattering if scattered < panelled else by_panels
-        route(gram, width, cells[rows], values[rows], weights[rows], min(scattered, panelled))
+        method = by_scattering if scattered < panelled else by_panels
+        method(gram, width, cells[rows], values[rows], weights[rows], min(scattered, panelled))
 
 
 def by_scattering(
