@@ -100,12 +100,13 @@ class FlyEstimator(BaseEstimator, ABC):
     def uncertainty(self, X: Any) -> Uncertainty:
         """Each row's ``total``, ``aleatoric`` and ``epistemic`` uncertainty.
 
-        For classes they are entropies in nats, and in regression variances.
+        For classes they are entropies in nats, and in regression variances in the targets' units.
         """
-        parts = self._predict(
-            X, lambda found: np.stack([getattr(found, f) for f in Uncertainty._fields], 1)
-        )
-        return Uncertainty(*parts.swapaxes(0, 1))
+        with self._lock:
+            parts = self._predict(
+                X, lambda found: np.stack([getattr(found, f) for f in Uncertainty._fields], 1)
+            )
+            return Uncertainty(*map(self._in_own_units, parts.swapaxes(0, 1)))
 
     def novelty(self, X: Any) -> np.ndarray:
         """The head's own score for unfamiliar rows. Higher is less familiar."""
@@ -318,6 +319,9 @@ class FlyEstimator(BaseEstimator, ABC):
     @abstractmethod
     def _answer_of_one(self, x: Any) -> Any:
         """`predict_one`, under the lock."""
+
+    def _in_own_units(self, uncertainty: np.ndarray) -> np.ndarray:
+        return uncertainty
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
         return stream.pipeline.predict_one(x) or self._means([as_dict(x)])[0].tolist()

@@ -10,7 +10,6 @@ from sklearn.utils import Tags
 
 from bayesfly.common import checks
 from bayesfly.common.batch import BadInputError
-from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.tables.base import FlyEstimator
 from bayesfly.tables.columns import values
 from bayesfly.tables.columns.text import LARGEST
@@ -104,12 +103,9 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
             low, high = pipeline.encoder.targets.restored(ends).swapaxes(0, 1)
             return self._shaped(low), self._shaped(high)
 
-    def uncertainty(self, X: Any) -> Uncertainty:
-        """Each row's ``total``, ``aleatoric`` and ``epistemic`` variance, in the targets' units."""
-        with self._lock:
-            parts, spread = super().uncertainty(X), self._fitted().pipeline.encoder.targets.spread
-            columns = (part.reshape(len(part), len(spread)) for part in parts)
-            return Uncertainty(*(self._shaped(column * spread**2) for column in columns))
+    def _in_own_units(self, uncertainty: np.ndarray) -> np.ndarray:
+        spread = self._fitted().pipeline.encoder.targets.spread
+        return self._shaped(uncertainty.reshape(len(uncertainty), len(spread)) * spread**2)
 
     def _plain_target(self, stream: Stream, y: Any) -> float | None:
         plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
