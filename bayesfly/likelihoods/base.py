@@ -41,7 +41,7 @@ class Likelihood:
     """
 
     name: ClassVar[str] = "likelihood"
-    _fusable: ClassVar[bool] = False  # whether `_kernel` names its loss in `kernels`
+    _losses: ClassVar[tuple[str, ...]] = ()  # the names that `_kernel` may give, if it is compiled
     _needs_standard_targets: ClassVar[bool] = False
     _classifies: ClassVar[bool] = False  # whether a target is one of the outputs, by its number
     _reads_logits: ClassVar[bool] = False  # whether it squashes the outputs into probabilities
@@ -53,7 +53,7 @@ class Likelihood:
     def __init_subclass__(cls) -> None:
         own = vars(cls)
         cls.name = own.get("name", cls.__name__)
-        cls._fusable = own.get("_fusable", False)  # a promise about one formula
+        cls._losses = own.get("_losses", ())  # a promise about one formula
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The distribution of the targets, given the model's outputs, (..., outputs)."""

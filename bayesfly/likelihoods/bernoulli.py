@@ -24,7 +24,7 @@ class Bernoulli(Likelihood):
     """
 
     name = "bernoulli"
-    _fusable = True
+    _losses = ("bernoulli",)
     _reads_logits = True
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Categorical(Likelihood):
     """
 
     name = "categorical"
-    _fusable = True
+    _losses: ClassVar[tuple[str, ...]] = "categorical", "soft labels"
     _classifies = _reads_logits = _shift_invariant = True
 
     def __init__(self, axis: int | None = None) -> None:

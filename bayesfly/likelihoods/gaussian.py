@@ -28,7 +28,7 @@ class Gaussian(Likelihood):
     """
 
     name = "gaussian"
-    _fusable = True
+    _losses = ("gaussian",)
     _needs_standard_targets = True
 
     def __init__(self, noise: float | None = None) -> None:

@@ -106,7 +106,15 @@ class Weights:
         mask: Tensor | None = None,
         factor: float = 1.0,
     ) -> None:
-        """One step on the gradients times ``factor``. Where ``mask`` is false, nothing changes."""
+        """One step. Call it under ``torch.no_grad``.
+
+        Args:
+            grads: By parameter tensor: of the summed loss under a Bayesian rule, else of the mean.
+            squares: Likewise the mean of single rows' squared gradients, if the rule wants them.
+            batch: The rows of the step.
+            mask: Where it is false, nothing changes.
+            factor: Scales the gradients.
+        """
         slots = list(self.slots.values())
         grad, sweep = grads.get(slots[0]), None
         if grad is not None and mask is None and not self.frozen and _are_flat([grad, *slots]):
@@ -191,6 +199,7 @@ class Binding:
 
     Attributes:
         weights: Every trainable tensor, with the rule's state for it.
+        recycler: Continual backprop's work on whole units, which a backend has to do or refuse.
         window: The rule's, in steps.
         period: The steps between two applications of forgetting, or 0 for never.
     """

@@ -52,7 +52,7 @@ class CompiledBackend(Backend):
             return f"the rule {rule.name!r} has no fused form with these options"
         if rule.bayesian and rule.needs_fisher:
             return "it has no squared gradients under a Bayesian rule"
-        if not binding.likelihood._fusable:
+        if not binding.likelihood._losses:
             return f"the likelihood {binding.likelihood.name!r} has no fused form"
         if isinstance(stack, str):
             return stack

@@ -52,13 +52,12 @@ class DarkExperience(Reservoir):
         super()._check(x, y)
 
     def _loss(self, likelihood: Likelihood) -> Likelihood:
-        loss, labels = DarkLoss(), np.zeros(1, np.int64)
-        if not likelihood._fusable or likelihood._kernel(labels) != loss._kernel(labels):
+        if "categorical" not in likelihood._losses:
             raise ValueError(
                 f"replay='der++' needs the categorical likelihood, not {likelihood.name!r}: "
                 "use replay='reservoir'"
             )
-        return loss
+        return DarkLoss()
 
     def remember(self, learned: Learned) -> None:
         assert learned.probs is not None
@@ -90,7 +89,7 @@ class DarkLoss(Categorical):
     """The loss above on packed targets, in which a logit that is NaN is not compared."""
 
     name = "categorical"
-    _fusable = True
+    _losses = "categorical", "dark experience"
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         if not y.is_floating_point():

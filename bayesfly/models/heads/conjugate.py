@@ -54,7 +54,10 @@ class ConjugateHead(Head):
     def update(
         self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int
     ) -> np.ndarray | None:
-        """Add the rows to the sums in place, each times its weight. It may return their scores."""
+        """Add the rows to the sums in place, each times its weight.
+
+        It may return the scores of `Head.learn`. If it does not, online loss and accuracy are NaN.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:

@@ -9,6 +9,7 @@ from bayesfly import Learner, models
 from bayesfly.common.batch import Batch
 from bayesfly.inference.backends import BACKENDS
 from bayesfly.inference.backends.base import Steps
+from bayesfly.inference.replay.registry import REPLAYS
 from bayesfly.likelihoods.outputs import DeferredOutputs
 from tests.helpers import HEADS, assert_same, blobs, fly, mlp, plain, weights
 
@@ -83,3 +84,16 @@ def test_a_prediction_repeats_and_changes_nothing(kind):
         np.testing.assert_allclose(whole.draws[:, 7:9], part.draws, rtol=1e-4, atol=1e-5)
         assert_same(binding.module, before)
         assert torch.equal(generator, torch.get_rng_state())
+
+
+@every_backend
+@pytest.mark.parametrize("replay", REPLAYS)
+def test_under_a_replay_it_learns_or_says_why_not(kind, replay):
+    for build, options in MODELS.values():
+        try:
+            learner = Learner(build(), engine=kind.name, seed=0, **options | {"replay": replay})
+        except ValueError as error:
+            assert "cannot run this model" in str(error) or "needs no replay" in str(error)
+        else:
+            learner.fit((X, Y), batch_size=3)
+            assert np.mean(learner.predict(X).labels == Y) > 0.8
