@@ -39,7 +39,10 @@ def test_the_api_reference_is_current(reference):
 
 
 def test_the_exported_classes_define_few_public_names(exported):
-    assert sum(len(public(vars(kind))) for kind in with_bases(exported)) <= 250
+    members = [item for kind in with_bases(exported) for item in vars(kind).items()]
+    # torch copies `step` into an optimizer's class when it is first used, and marks it as hooked.
+    ours = [name for name, member in members if not getattr(member, "hooked", False)]
+    assert sum(not name.startswith("_") for name in ours) <= 250
 
 
 def test_each_public_name_of_a_class_is_in_the_api_reference(exported, reference):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bayesfly import Learner, data, evaluation, fit_stream, models, predict
-from bayesfly.models.heads import full
+from bayesfly.models.heads.full import solver
 from tests.helpers import HEADS, assert_same, blobs, fly
 
 CONJUGATE = ["dirichlet", "full"]
@@ -127,8 +127,10 @@ def test_merged_shards_equal_one_pass(head):
 
 @pytest.mark.parametrize(("window", "most_solves"), [(np.inf, 1), (500, 6)])
 def test_alternating_steps_update_the_solution_by_rank_one(monkeypatch, window, most_solves):
-    solves, solution = [], full.Solution
-    monkeypatch.setattr(full, "Solution", lambda *given: solves.append(1) or solution(*given))
+    solves, build = [], solver.Solution.__init__
+    monkeypatch.setattr(
+        solver.Solution, "__init__", lambda *a, **k: solves.append(1) or build(*a, **k)
+    )
     (x, y), learner = blobs(150), Learner(fly("full"), N=window)
     for row, label in zip(x, y, strict=True):
         before = learner.predict(row, samples=10).probs

@@ -17,7 +17,7 @@ from tests.helpers import HEADS, assert_same, blobs
 
 X, Y = blobs(90)
 FRAME = pd.DataFrame(X * [1e-6, 1e6, 0, 1, 1] + [0, 0, 7, 1.7e9, 0], columns=list("abcde"))
-SETTINGS = [{"head": head} for head in HEADS]
+SETTINGS = [{"head": head} | ({"delay": 0} if head == "adaptive" else {}) for head in HEADS]
 
 # They demand that shuffled, weighted rows give exactly the model of repeated rows.
 ORDER_FREE_CHECKS = [f"check_sample_weight_equivalence_on_{x}_data" for x in ("dense", "sparse")]
@@ -91,7 +91,7 @@ def test_cuts_and_checkpoints_change_nothing(options, tmp_path):
     assert cut.extra_ == 90 and cut._stream.pipeline.warm_up is None
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", [head for head in HEADS if head != "adaptive"])  # it has none
 @pytest.mark.parametrize("change", [{"kenyon_cells": 100}, {"coding_level": 0.3}], ids=str)
 def test_a_parameter_changed_in_the_warm_up_is_built_at_the_next_rescale(head, change):
     changed = small(head=head).partial_fit(X[:10], Y[:10]).set_params(**change)

@@ -150,7 +150,7 @@ def test_classes_added_one_by_one_seldom_move_the_tables(head):
     for _ in range(149):
         grown.add_classes(1)
         tensors = [*grown.head.buffers(), *grown.head.parameters()]
-        table = next(t for t in tensors if t.ndim == 2 and 200 in t.shape)
+        table = next(t for t in tensors if t.ndim >= 2 and 200 <= max(t.shape) < 210)
         moves, place = moves + (table.data_ptr() != place), table.data_ptr()
     assert moves < 25
     for model in (grown, whole):
