@@ -184,7 +184,12 @@ class Pipeline:
             weight = weight * (encoder.rows + 1) / self.total_weight
         if weight != 1:
             batch = batch._replace(weight=np.array([weight], float))
-        hit = self._take(batch, False).item()
+        if self.drift is None and (binding := self.learner._binding) is not None:
+            # Such a head holds no addresses, and so is not bound anew for each row.
+            hit = self.learner._learn_one(binding, batch).scores.item(1)
+            encoder.rows += 1
+        else:
+            hit = self._take(batch, False).item()
         if encoder.scales_are_due:
             self.add_inputs()
         return hit
@@ -253,37 +258,27 @@ class Pipeline:
         return weights * (self.seen + 1 + np.arange(len(weights))) / totals
 
     def _take(self, batch: Batch, together: bool) -> np.ndarray:
-        encoder, drift = self.encoder, self.drift
-        if drift is None:
-            hits = self._teach(batch, together)
-        else:
-            kept = None
-            if self.config.regression:
-                kept, batch = (
-                    encoder.targets.observe(batch.y, encoder.rows),
-                    self._standardised(batch),
-                )
-            hits = self._teach_some(batch, kept, together)
-            drift.update(batch)
+        encoder, kept = self.encoder, None
+        if self.config.regression and not encoder.follows:
+            kept, batch = encoder.targets.observe(batch.y, encoder.rows), self._standardised(batch)
+        hits = self._teach(batch, kept, together)
+        if self.drift is not None:
+            self.drift.update(batch)
         encoder.rows += len(hits)
         return hits
 
-    def _teach_some(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
-        """Those rows that are ``kept``, by default all."""
-        batch = self.learner._bind().model.with_categories(batch)
-        if kept is None or kept.all():
-            return self._teach(batch, together)
-        hits = np.zeros(len(kept))
-        if kept.any():
-            hits[kept] = self._teach(batch.rows(kept), together)
-        return hits
-
-    def _teach(self, batch: Batch, together: bool) -> np.ndarray:
-        """Hand the learner rows that are clean already."""
-        learner, binding, rows = self.learner, self.learner._binding, len(batch.y)
-        if rows > 1 or together or binding is None:
-            steps = learner._learn(learner._bind(), batch, 1, together=together)
-        else:  # a head that follows drift holds no addresses, and so is not bound for each row
+    def _teach(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
+        """Hand the learner the rows that are ``kept``, by default all. They are clean already."""
+        if kept is not None and not kept.all():
+            hits = np.zeros(len(kept))
+            if kept.any():
+                hits[kept] = self._teach(batch.rows(kept), None, together)
+            return hits
+        learner, binding, rows = self.learner, self.learner._bind(), len(batch.y)
+        batch = binding.model.with_categories(batch)
+        if rows > 1 or together:
+            steps = learner._learn(binding, batch, 1, together=together)
+        else:
             steps = learner._learn_one(binding, batch)
         if steps.done < rows:
             raise BadRowError(steps.done, OVERFLOW).located(0)
@@ -310,7 +305,7 @@ class Pipeline:
             held = self._standardised(held)
         self.adopt(learner, self.lock)
         self._grow(encoder.width)
-        self._teach_some(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
+        self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:
             self.warm_up = None
 

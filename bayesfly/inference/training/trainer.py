@@ -18,7 +18,7 @@ from bayesfly.inference.prediction import MAX_SAMPLES, Predictor
 from bayesfly.inference.prepared.activation_cache import extra_pass
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay.rehearsal import Rehearsal
-from bayesfly.inference.training.backlog import MOST_ROWS, Backlog
+from bayesfly.inference.training.backlog import MOST_BYTES, MOST_ROWS, Backlog
 from bayesfly.inference.training.scale_check import ScaleCheck
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods.prediction import Prediction
@@ -184,7 +184,7 @@ class Trainer:
         training, model = self._training, binding.model
         training.settle()
         scales = model.scaler.scales()
-        room = int(min(rows_to_check(scales) - 1, MOST_ROWS))
+        room = int(min(rows_to_check(scales) - 1, MOST_ROWS, 1 + MOST_BYTES // batch.x.nbytes))
         is_own = all(training.scales.get(name) is scale for name, scale in scales.items())
         is_early = not training.steps or self._scale_check is not None
         if not room or not is_own or is_early or model.encoder or model.sketches_features(batch.x):

@@ -39,7 +39,7 @@ class RowBuffers:
         from bayesfly.kernels.compiler import jit
 
         self._sizes, self._outputs, self._slots, self._moved = sizes, outputs, slots, moved
-        self._row = row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
+        row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
         self._arguments = KernelArguments(sizes, state, held, row, outputs)
         self._kernel = jit.specialised(kernel, self._arguments.packed, 1, LEARN, True)
         counters = state.counters[0]
@@ -54,6 +54,7 @@ class RowBuffers:
         self._means: Any = self._arguments.answers[0, MEAN].data
         self._targets: Any = row.targets[0].data
         self._inputs: Any = row.inputs.data.cast("B")
+        self._listed: list[Any] = [a.data.cast("B") for a in (row.categories, row.amounts) if slots]
         self._categories: Categories | None = None  # a table's encoder never writes to its own
         self._can_learn = False  # with those categories
         self._numbers: bytes | None = None  # of a row whose readouts the kernel has worked out
@@ -110,14 +111,15 @@ class RowBuffers:
 
     def _load(self, categories: Categories) -> bool:
         self._categories = self._numbers = None
+        if (categories.units.dtype.char, categories.amounts.dtype.char) != ("i", "f"):
+            return False
         if len(units := categories.units[0].tolist()) > self._slots:
             return False
-        row, sizes = self._row, self._sizes
+        sizes = self._sizes
         if units and not 0 <= min(units) <= max(units) < sizes.categories:
             return False
-        if spare := self._slots - len(units):
-            row.categories[0, -spare:] = row.amounts[0, -spare:] = 0
-        row.categories[:, : len(units)], row.amounts[:, : len(units)] = categories[:2]
+        for memory, given in zip(self._listed, categories[:2], strict=False):
+            memory[:] = given.tobytes().ljust(4 * self._slots, b"\0")
         is_held = not sizes.delay or len(units) <= sizes.slots
         self._categories, self._can_learn = (
             categories,
