@@ -39,6 +39,7 @@ def compile_kernels(rules: Sequence[str] | None = None) -> Path:
 
     names = [rules] if isinstance(rules, str) else list(RULES if rules is None else rules)
     fusable = [name for name in names if RULES[checks.one_of("rule", name, RULES)].fusable]
+    fusable = [name for name in fusable if not RULES[name]._has_matrices]
     folder = jit.writable_cache_folder()
     with jit.notice.silenced(), torch.random.fork_rng(devices=[]):
         for name in fusable:

@@ -1,7 +1,7 @@
 """What runs a model: the learner, prediction and the rules."""
 
 from bayesfly.inference.adapt import adapt
-from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MESUOptimizer
+from bayesfly.inference.bridges.optimizers import FOOVBOptimizer, MatrixMESUOptimizer, MESUOptimizer
 from bayesfly.inference.bridges.pyro_export import to_pyro
 from bayesfly.inference.prediction import predict
 from bayesfly.inference.prepared.calling import step_seed
@@ -16,6 +16,7 @@ from bayesfly.inference.rules import (
     ContinualBackprop,
     Exact,
     L2Init,
+    MatrixMESU,
     Rule,
     ShrinkPerturb,
     StreamingEWC,
@@ -45,6 +46,8 @@ __all__ = [
     "Learner",
     "Likelihood",
     "MESUOptimizer",
+    "MatrixMESU",
+    "MatrixMESUOptimizer",
     "Prediction",
     "Replay",
     "Reservoir",

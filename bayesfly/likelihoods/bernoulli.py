@@ -59,6 +59,10 @@ class Bernoulli(Likelihood):
         fields = {k: v.reshape(shape) for k, v in (fields | {"probs": probs[:, 1]}).items()}
         return fields | {"novelty": novelty.reshape(shape).mean(tuple(range(1, len(shape))))}
 
+    def _curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        deviation = (outputs.sigmoid() * (-outputs).sigmoid()).sqrt()
+        return torch.randn_like(outputs).sign() * deviation * (y != IGNORED)
+
     def _label_value(self, prediction: Prediction) -> np.ndarray:
         return prediction.total.reshape(len(prediction), -1).mean(1)
 

@@ -77,6 +77,10 @@ class Gaussian(Likelihood):
         fields = moment_fields(mean, np.broadcast_to(noise, mean.shape).astype(float), epistemic)
         return fields if outputs.novelty is None else fields | {"novelty": outputs.novelty}
 
+    def _curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # Signs give each row just its curvature, where normal noise would give it on average.
+        return torch.randn_like(outputs).sign() * self._variances(outputs[None]).to(outputs).rsqrt()
+
     def _begin(self, y: np.ndarray, outputs: Shape) -> None:
         self.state = self._widened(_noises(outputs))
 

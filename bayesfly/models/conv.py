@@ -74,3 +74,19 @@ class BayesianConv2d(GaussianLayer):
             x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
             padding = 0, 0
         return functional.conv2d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def _output_rows(self, output: Tensor) -> Tensor:
+        return output.movedim(-3, -1).reshape(-1, output.shape[-3])
+
+    def _input_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Groups share one covariance, so a row's patch is that of a group chosen by chance."""
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        patches = x if x.ndim == 4 else x[None]
+        patches = functional.pad(patches, self._reversed_padding_repeated_twice, mode)
+        for axis, size in enumerate(self.posterior.weight.mu.shape[2:]):
+            reach, every = self.dilation[axis] * (size - 1) + 1, self.dilation[axis]
+            patches = patches.unfold(2 + axis, reach, self.stride[axis])[..., ::every]
+        height, width = patches.shape[2:4]
+        image, row, column = rows // (height * width), rows // width % height, rows % width
+        groups = torch.randint_like(rows, self.groups)
+        return patches.unflatten(1, (self.groups, -1))[image, groups, :, row, column].flatten(1)

@@ -8,6 +8,7 @@ from bayesfly.common import checks
 from bayesfly.models.convert import to_deterministic
 from bayesfly.models.copying import copy_of
 from bayesfly.models.heads.base import Head
+from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.structure import gaussians
 from bayesfly.models.training_state import training_state
 
@@ -48,6 +49,11 @@ def draw(model: nn.Module, seed: int | None = None) -> nn.Module:
             function.set_submodule(name, head.draw(rng))
     weights = gaussians(function).values()
     with torch.no_grad():
-        for weight in weights:
-            weight.mu = nn.Parameter(weight.sample(int(rng.integers(2**63))))
+        drawn = {weight: weight.sample(int(rng.integers(2**63))) for weight in weights}
+        for layer in function.modules():
+            if isinstance(layer, GaussianLayer) and (weight := layer.posterior.weight)._matrix:
+                source = torch.Generator(weight.mu.device).manual_seed(int(rng.integers(2**63)))
+                drawn |= layer.posterior.draw(source)
+        for weight, value in drawn.items():
+            weight.mu = nn.Parameter(value)
     return (to_deterministic(function) if weights else function).requires_grad_(False).eval()

@@ -2,14 +2,16 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.models.matrix import MatrixPosterior
 
 _FLAGS_KEY = "_extra_state"  # in a state_dict
+_MATRIX = "matrix_posterior"
 _alive: "weakref.WeakSet[GaussianParameter]" = weakref.WeakSet()
 
 
@@ -34,6 +36,7 @@ class GaussianParameter(nn.Module):
 
     mu_prior: Tensor
     sigma_prior: Tensor
+    _optional_state = (f"{_MATRIX}.",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         new = super().__new__(cls)  # copies and unpickled ones pass through here too
@@ -70,6 +73,24 @@ class GaussianParameter(nn.Module):
         self.register_buffer("sigma_prior", like_mu(checks.positive("sigma_prior", sigma_prior)))
         self.stochastic, self.converted, self.temperature = True, False, 1.0
 
+    @property
+    def _matrix(self) -> MatrixPosterior | None:
+        """The covariances that `MatrixMESU` has learned. ``sigma`` then holds their marginals."""
+        return cast(MatrixPosterior | None, self._modules.get(_MATRIX))
+
+    def _set_matrix(self, matrix: MatrixPosterior | None) -> None:
+        if matrix is None:
+            self._modules.pop(_MATRIX, None)
+        else:
+            self._modules[_MATRIX] = matrix
+
+    @torch.no_grad()
+    def _to_mean_field(self) -> None:
+        """Keep only the marginals of any matrix posterior, for a rule that trains sigma."""
+        self._set_matrix(None)
+        if self.converted:  # the adaptive step is a fraction of sigma
+            self.sigma.clamp_max_(self.sigma_prior)
+
     def sample(self, seed: int | None = None) -> Tensor:
         """One draw of the weights, differentiable in ``mu`` and ``sigma``."""
         if not self.stochastic:
@@ -102,6 +123,12 @@ class GaussianParameter(nn.Module):
             and prior.shape in ((), self.mu.shape)
         ):
             self.mu_prior = self.mu_prior.new_zeros(prior.shape)
+        if f"{prefix}mu" in state:  # a matrix posterior comes and goes with the means
+            numbers = state.get(f"{prefix}{_MATRIX}._extra_state")
+            with torch.inference_mode(False):
+                self._set_matrix(
+                    None if numbers is None else MatrixPosterior.blank(self.mu, numbers)
+                )
         super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
@@ -119,6 +146,16 @@ class Posterior(nn.Module):
         super().__init__()
         for name, gaussian in (*zip(("weight", "bias"), usual, strict=False), *named.items()):
             setattr(self, name, gaussian)
+
+    def draw(self, generator: torch.Generator | None) -> dict[GaussianParameter, Tensor]:
+        """One draw of the Gaussians that the weight's matrix posterior covers."""
+        weight, matrix = self.weight, self.weight._matrix
+        assert matrix is not None
+        noise, columns = matrix.draw(generator), weight.mu[0].numel()
+        draws = {weight: weight.mu + noise[:, :columns].reshape(weight.mu.shape)}
+        if self.bias is not None and matrix.inputs > columns:
+            draws[self.bias] = self.bias.mu + noise[:, columns]
+        return draws
 
 
 def owners(tensors: Iterable[Tensor]) -> dict[int, GaussianParameter]:

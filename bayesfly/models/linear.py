@@ -72,8 +72,11 @@ class BayesianLinear(GaussianLayer):
         scale = self._scale("output_scale")
         return y if scale is None else y / scale[1] + scale[0]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._unscaled(super().forward(self._scaled(x)))
+    def _output_rows(self, output: Tensor) -> Tensor:
+        return output.reshape(-1, self.out_features)
+
+    def _input_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.reshape(-1, self.in_features)[rows]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state):  # a scale comes and goes with the weights

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesfly.models import recompute
-from bayesfly.models.gaussian import GaussianParameter
+from bayesfly.models.gaussian import GaussianParameter, Posterior
 
 _BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
@@ -44,6 +44,13 @@ class Pass:
             with torch.set_grad_enabled(self.tracks_gradients or torch.is_grad_enabled()):
                 self.draws[parameter] = self._draw(parameter)
         return self.draws[parameter]
+
+    def draw_together(self, posterior: Posterior) -> None:
+        """Draw a weight and its bias from their matrix posterior, for `read` to find."""
+        weight = posterior.weight
+        if self.sample and weight.stochastic and weight not in self.draws:
+            with torch.set_grad_enabled(self.tracks_gradients or torch.is_grad_enabled()):
+                self.draws |= posterior.draw(self.generator)
 
     def perturb(self, mean: Tensor, deviation: Tensor, parameter: GaussianParameter) -> Tensor:
         """Draw the outputs of the layer that holds ``parameter``."""

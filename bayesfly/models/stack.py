@@ -47,7 +47,10 @@ class Dense:
         if calls is not None and mean.requires_grad:
             calls.append(LayerCall(x, mean, *means))
         spreads = [w.sigma**2 for w in found if isinstance(w, GaussianParameter) and w.stochastic]
-        if spreads:
+        if own and spreads and (matrix := own.posterior.weight._matrix) is not None:
+            deviation = matrix.deviation(x.dense(own.in_features) if isinstance(x, Code) else x)
+            mean = torch.addcmul(mean, deviation, matrix.correlated(noise(mean)))
+        elif spreads:
             squares = Code(x.cells, x.values**2) if isinstance(x, Code) else x * x
             deviation = (_affine(squares, *spreads) + VARIANCE_FLOOR).sqrt()
             mean = torch.addcmul(mean, deviation, noise(mean))

@@ -14,7 +14,7 @@ from bayesfly.common.batch import Batch, TaskKey
 from bayesfly.inference.backends import fisher
 from bayesfly.inference.backends.backward import Differentiator
 from bayesfly.inference.backends.base import Backend, Steps
-from bayesfly.inference.backends.binding import Binding
+from bayesfly.inference.backends.binding import Binding, Weights
 from bayesfly.inference.backends.noise import stratified_noise
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.activation_cache import ActivationCache
@@ -37,6 +37,8 @@ class AutogradBackend(Backend):
 
     @staticmethod
     def why_unsupported(model: PreparedModel, binding: Binding | None) -> str | None:
+        if binding is not None and binding.rule._has_matrices:
+            return "it has no matrix posterior"
         return "its head has no gradients" if model.structure.closed_form else None
 
     def learn(self, batch: Batch, steps: Steps) -> None:
@@ -49,7 +51,7 @@ class AutogradBackend(Backend):
         )
         changing = calling.running_statistics(binding.module)
         healthy, by_row = torch.ones((), dtype=torch.bool, device=device), []
-        self._differentiate = Differentiator()
+        self._differentiate = Differentiator([t for w in binding.weights for t in w.leaves])
         binding.mark_sampling()
         try:
             with (
@@ -120,7 +122,7 @@ class AutogradBackend(Backend):
         due = [
             name for name, count in counts.items() if binding.period and count % binding.period == 0
         ]
-        for weights in binding.weights:
+        for weights in self._elementwise():
             if any(leaf in grads for leaf in weights.leaves):
                 weights.update(grads, squares, size, mask)
             if weights.clock in due and weights.rule is binding.rule:
@@ -151,9 +153,7 @@ class AutogradBackend(Backend):
             deltas = [delta for delta in found[len(leaves) :] if delta is not None]
             kept.append(outputs.detach())
 
-        for weights in binding.weights:  # plain ones descend a mean, under a Bayesian rule too
-            if weights.summed and positions > 1:
-                grads |= {leaf: grads[leaf] / positions for leaf in weights.leaves if leaf in grads}
+        self._average_positions(grads, positions)
         squares: Gradients = {}
         if rule.needs_fisher and len(y) == 1:
             squares = {leaf: grad * grad for leaf, grad in grads.items()}
@@ -163,6 +163,16 @@ class AutogradBackend(Backend):
         elif rule.needs_fisher:
             squares = fisher.of_module(binding, leaves, x, y, task)
         return torch.cat(kept), grads, squares
+
+    def _elementwise(self) -> list[Weights]:
+        """Those that the rule's own `update` trains."""
+        return self.binding.weights
+
+    def _average_positions(self, grads: Gradients, positions: int) -> None:
+        """Plain weights descend a mean, under a Bayesian rule too."""
+        for weights in self.binding.weights:
+            if weights.summed and positions > 1:
+                grads |= {leaf: grads[leaf] / positions for leaf in weights.leaves if leaf in grads}
 
     def _passes(
         self, x: calling.Tensors, task: TaskKey, calls: list[LayerCall] | None

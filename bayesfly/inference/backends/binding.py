@@ -18,6 +18,7 @@ from bayesfly.inference.rules.base import Changes, Rule, Slots, Synapses
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.cbp import ContinualBackprop
 from bayesfly.inference.rules.foo_vb import FOOVB
+from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.primitives import Elements
 from bayesfly.inference.rules.sgd import SGD
@@ -27,6 +28,7 @@ from bayesfly.models.multihead import MultiHead
 from bayesfly.models.structure import gaussians
 from bayesfly.models.training_state import TrainingState, training_state
 
+_COMPILED = (MESU, MatrixMESU, FOOVB, PlainStep)
 _GRADIENTS = {"weight": "grad", "mu": "grad_mu", "sigma": "grad_sigma"}
 # For `Binding.anchor_prior`. Found on MNIST, for one to three hidden layers of 50 to 256 units.
 _WEIGHTS_A_ROW, _LONG_ENOUGH = 20, 2000
@@ -118,7 +120,7 @@ class Weights:
         slots = list(self.slots.values())
         grad, sweep = grads.get(slots[0]), None
         if grad is not None and mask is None and not self.frozen and _are_flat([grad, *slots]):
-            sweep = _sweep(self.rule) if type(self.rule) in (MESU, FOOVB, PlainStep) else None
+            sweep = _sweep(self.rule) if type(self.rule) in _COMPILED else None
         if grad is not None and sweep is not None:
             prior = float(self.prior.get("sigma_prior", 1))
             sweep(slots, grad, batch, factor / batch if self.summed else factor, prior)
@@ -233,6 +235,7 @@ class Binding:
         self._trained = [
             g for g in self._gaussians.values() if id(g) in self._by_source or not rule.bayesian
         ]
+        self._leaves_matrices = not rule._has_matrices and any(g._matrix for g in self._trained)
 
     @property
     def trained(self) -> nn.Module:
@@ -247,6 +250,10 @@ class Binding:
         for gaussian in self._trained:
             if gaussian.stochastic != self.rule.bayesian:
                 gaussian.stochastic = self.rule.bayesian
+        if self._leaves_matrices:
+            self._leaves_matrices = False
+            for gaussian in self._trained:
+                gaussian._to_mean_field()
 
     def find(self, source: GaussianParameter | Tensor) -> Weights | None:
         return self._by_source.get(id(source))
@@ -269,7 +276,7 @@ class Binding:
         weights = [w for w in self.weights if w.prior and w.slots["mu"].ndim > 1]
         enough = min(sum(w.slots["mu"].numel() for w in weights) / _WEIGHTS_A_ROW, _LONG_ENOUGH)
         chosen = any(getattr(rule, name, None) is not None for name in ("mu_prior", "sigma_prior"))
-        if len(weights) < 2 or rule.window * size >= enough or chosen:
+        if len(weights) < 2 or rule._window_rows(size) >= enough or chosen:
             return False
         usual = [g for g in self._gaussians.values() if g.sigma_prior == 1 and not g.mu_prior.any()]
         for gaussian in usual:

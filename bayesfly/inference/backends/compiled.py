@@ -42,12 +42,15 @@ class CompiledBackend(Backend):
             draw = weights and all(
                 isinstance(w, GaussianParameter)
                 and w.stochastic
+                and not w._matrix
                 and _is_readable(w.mu)
                 and _is_readable(w.sigma)
                 for w in weights
             )
             return None if draw else "it predicts with Gaussian linear layers in float32 on the CPU"
         rule = binding.rule
+        if rule._has_matrices:
+            return "it has no matrix posterior"
         if not rule.fusable or len(RuleForm(rule).slots) > MAX_SLOTS:
             return f"the rule {rule.name!r} has no fused form with these options"
         if rule.bayesian and rule.needs_fisher:

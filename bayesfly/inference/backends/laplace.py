@@ -1,5 +1,7 @@
 """A diagonal Laplace approximation around a trained model's weights."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,7 +31,10 @@ class Laplace:
     def __init__(self, binding: Binding, likelihood: Likelihood, seed: int) -> None:
         self._binding, self._likelihood, self._seed = binding, likelihood, seed
         self._weights = [w for w in binding.weights if w.prior and not w.frozen]
-        self._differentiate, self._batches = Differentiator(), 0
+        self._differentiate, self._batches = (
+            Differentiator([t for w in binding.weights for t in w.leaves]),
+            0,
+        )
         self.sums = {w.name: torch.zeros_like(w.slots["mu"]) for w in self._weights}
 
     def add(self, batch: Batch) -> np.ndarray | None:
@@ -54,6 +59,7 @@ class Laplace:
             torch.inference_mode(False),
             torch.set_grad_enabled(bool(self._weights)),
             sampling(False),
+            self._observing(),
             compiled_search(),
         ):
             self._batches += 1
@@ -67,6 +73,10 @@ class Laplace:
                 self._gather(outputs, targets)
         classifies = outputs.ndim == 2 and self._likelihood._class_numbers(y) is not None
         return outputs.softmax(1).float().numpy(force=True) if classifies else None
+
+    def _observing(self) -> AbstractContextManager[None]:
+        """To stand around a batch's passes."""
+        return nullcontext()
 
     def _gather(self, outputs: Tensor, y: Tensor) -> None:
         direction = self._likelihood._curvature_draw(outputs.detach(), y)

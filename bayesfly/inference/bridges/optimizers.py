@@ -10,16 +10,20 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.inference.backends.binding import Weights, forgetting_period
+from bayesfly.inference.backends.matrix import network
+from bayesfly.inference.backends.matrix.layer import Call
 from bayesfly.inference.checkpoint import migrations
 from bayesfly.inference.rules.adaptive import PlainStep
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.foo_vb import FOOVB
+from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.registry import option_names
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.models.gaussian import GaussianParameter, owners
 from bayesfly.models.structure import placement
+from bayesfly.models.taps import set_tap
 
 # Options of torch's optimizers that a group may not carry, since they would do nothing here.
 _FOREIGN = ("weight_decay", "momentum", "maximize")
@@ -73,6 +77,8 @@ class _RuleOptimizer(torch.optim.Optimizer):
             raise
         for gaussian in found.values():
             gaussian.stochastic, gaussian.temperature = True, rule.temperature
+            if gaussian._matrix and not rule._has_matrices:
+                gaussian._to_mean_field()
         self._owners |= found
         self._plain_rules.clear()
 
@@ -119,7 +125,7 @@ class _RuleOptimizer(torch.optim.Optimizer):
         if lr != 1:
             rate = "lr" if isinstance(plain_rule, SGD) else "lr_mu"
             plain_rule = dataclasses.replace(plain_rule, **{rate: lr * getattr(plain_rule, rate)})
-        tensors = [tensor for tensor in group["params"] if tensor.grad is not None]
+        tensors = self._elementwise(group)
         for tensor in tensors:
             self.state[tensor]["step"] = torch.as_tensor(self.state[tensor].get("step", 0)) + 1
         period = forgetting_period(rule.window)
@@ -132,6 +138,10 @@ class _RuleOptimizer(torch.optim.Optimizer):
             self._update(weights, to_sum * (1 if rule.adaptive else lr), batch)
             if period and lr and self.state[weights.leaves[0]].get("step", 0) % period == 0:
                 weights.forget(period)
+
+    def _elementwise(self, group: dict[str, Any]) -> list[Tensor]:
+        """The tensors that the rule's own `update` is to train in this step."""
+        return [tensor for tensor in group["params"] if tensor.grad is not None]
 
     def _update(self, weights: Weights, factor: float, batch: int) -> None:
         """One step on the gradients times ``factor``, with the rule's slots in ``state``."""
@@ -200,6 +210,81 @@ class MESUOptimizer(_RuleOptimizer):
     """
 
     _rule = MESU
+
+
+class MatrixMESUOptimizer(_RuleOptimizer):
+    """`MatrixMESU` for your own loop, with the arguments of `MESUOptimizer` and the rule's options.
+
+    It takes a whole module, since it has to see what goes into each layer. While it lives, a pass
+    that tracks gradients uses those layers' means. The gradients at their outputs stand in for the
+    Fisher, so do not scale the loss. It runs in one process.
+
+    >>> from bayesfly.models import BayesianMLP
+    >>> model = BayesianMLP([4, 16, 2])
+    >>> optimizer = MatrixMESUOptimizer(model, reduction="mean", batch_size=8)
+    >>> nn.functional.cross_entropy(model(torch.ones(8, 4)), torch.zeros(8).long()).backward()
+    >>> optimizer.step()
+    """
+
+    _rule = MatrixMESU
+
+    def __init__(
+        self,
+        params: nn.Module,
+        *,
+        reduction: str,
+        batch_size: int,
+        lr: float | Tensor = 1.0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(params, nn.Module):
+            raise TypeError("MatrixMESUOptimizer takes the module itself, not its parameters")
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            raise ValueError(
+                "MatrixMESUOptimizer runs in one process: use MESUOptimizer in several"
+            )
+        super().__init__(params, reduction=reduction, batch_size=batch_size, lr=lr, **options)
+        self._tap(params)
+        for layer in self._layers:
+            layer.narrow_initial_means()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_module": self._module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._tap(self._module)
+
+    def _tap(self, module: nn.Module) -> None:
+        self._module, self._layers = module, network.matrix_layers(module, MatrixMESU())
+        for layer in self._layers:
+            set_tap(layer.module, layer.tap)
+
+    def _step_group(self, group: dict[str, Any], rule: BayesianRule, batch: int) -> None:
+        if group is self.param_groups[0]:
+            assert isinstance(rule, MatrixMESU)
+            to_sum, calls = batch if group["reduction"] == "mean" else 1, {}
+            for layer in self._layers:
+                if layer.tap.calls and layer.weight.mu.grad is not None:
+                    calls[layer] = [Call(x, g * to_sum, g * to_sum) for x, g in layer.tap.calls]
+                layer.rule, layer.tap.calls[:] = rule, []
+                layer.tap.was_read = True  # so that the step follows `grad`, clipped or not
+            grads = {
+                g.mu: g.mu.grad * to_sum
+                for layer in calls
+                for g in layer.gaussians
+                if g.mu.grad is not None
+            }
+            if calls and float(group["lr"]):
+                network.step(calls, grads, batch, float(group["lr"]) * rule.lr_mu, False)
+                for layer in calls:
+                    layer.write_sigmas()
+        super()._step_group(group, rule, batch)
+
+    def _elementwise(self, group: dict[str, Any]) -> list[Tensor]:
+        layers = (layer for layer in self._layers if layer.weight._matrix)
+        covered = {id(t) for layer in layers for g in layer.gaussians for t in (g.mu, g.sigma)}
+        return [tensor for tensor in super()._elementwise(group) if id(tensor) not in covered]
 
 
 class FOOVBOptimizer(_RuleOptimizer):

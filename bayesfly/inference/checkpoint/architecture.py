@@ -83,7 +83,11 @@ def _is_plain(value: Any) -> bool:
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {name: tuple(t.shape) for name, t in tensors if not name.endswith(_COME_AND_GO)}
+    return {
+        name: tuple(t.shape)
+        for name, t in tensors
+        if not name.endswith(_COME_AND_GO) and ".matrix_posterior." not in name
+    }
 
 
 def _describe(module: nn.Module) -> Spec | None:

@@ -80,7 +80,9 @@ class Rehearsal:
         count, size = min(len(steps.scores), self._draw(binding, batch, steps)), steps.size
         if count == 1 or (self.drawn is not None and not _scores_from_probs(batch, steps)):
             return 1
-        return self.replay._steps_alike(batch.y[: count * size], size, binding.window * size)
+        return self.replay._steps_alike(
+            batch.y[: count * size], size, binding.rule._window_rows(size)
+        )
 
     def rows_ahead(self, binding: Binding, batch: Batch, steps: Steps) -> int:
         """How many rows like this single one can be learned before the replay has to see them."""
@@ -142,8 +144,8 @@ class Rehearsal:
     def remember(
         self, batch: Batch, probs: np.ndarray | None, window: float, seed: int, size: int
     ) -> None:
-        """Hand the replay real rows that were learned, in steps of ``size``."""
-        self.replay.remember(self._learned(batch, probs, window * size, seed, size))
+        """Hand the replay rows that were learned in steps of ``size``. ``window`` is in rows."""
+        self.replay.remember(self._learned(batch, probs, window, seed, size))
         self.replay.seen += len(batch.y)
 
     def remember_past(

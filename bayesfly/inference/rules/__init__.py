@@ -8,6 +8,7 @@ from bayesfly.inference.rules.ewc_stream import StreamingEWC
 from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.l2_init import L2Init
+from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.primitives import clip, exp, limit, sqrt, where
 from bayesfly.inference.rules.sgd import SGD
@@ -24,6 +25,7 @@ __all__ = [
     "ContinualBackprop",
     "Exact",
     "L2Init",
+    "MatrixMESU",
     "Rule",
     "ShrinkPerturb",
     "StreamingEWC",

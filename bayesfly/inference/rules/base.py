@@ -66,6 +66,8 @@ class Rule:
     needs_fisher: ClassVar[bool] = False
     fusable: ClassVar[bool] = False
     skips_zero_gradient: ClassVar[bool] = False
+    _has_matrices: ClassVar[bool] = False  # whether layers have a matrix posterior under it
+    _batch_size: ClassVar[int] = 1  # for arrays, unless the call gives one
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -94,6 +96,10 @@ class Rule:
     def needs_grad_sigma(self) -> bool:
         """Whether `update` reads ``grad_sigma``. If not, a backend may leave it out."""
         return self.bayesian
+
+    def _window_rows(self, size: float) -> float:
+        # The memory window in rows, for steps of this size.
+        return self.window * size
 
     def start(self, p: Synapses) -> Changes:
         """Set what does not start at zero, before the first step."""

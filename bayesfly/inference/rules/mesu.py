@@ -7,6 +7,8 @@ from bayesfly.inference.rules.base import Changes, Synapses
 from bayesfly.inference.rules.bayesian import BayesianRule
 from bayesfly.inference.rules.primitives import Elements, exp, limit, sqrt, where
 
+_WINDOW = 300_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class MESU(BayesianRule):
@@ -35,13 +37,13 @@ class MESU(BayesianRule):
     fusable = True
     skips_zero_gradient = True
 
-    N: float = 300_000
+    N: float | None = _WINDOW
     mu_prior: float | None = None
     sigma_prior: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.positive("N", self.N, infinite=True)
+        checks.positive("N", self.window, infinite=True)
         if self.mu_prior is not None:
             checks.real("mu_prior", self.mu_prior)
         if self.sigma_prior is not None:
@@ -49,7 +51,7 @@ class MESU(BayesianRule):
 
     @property
     def window(self) -> float:
-        return self.N
+        return _WINDOW if self.N is None else self.N
 
     def update(self, p: Synapses) -> Changes:
         if self.adaptive:
@@ -62,7 +64,7 @@ class MESU(BayesianRule):
         sigma_prior = p.sigma_prior if self.sigma_prior is None else self.sigma_prior
         # The floor keeps the limit lr_sigma -> 0, in which the means still decay.
         rate = where(self.lr_sigma > 1e-6, self.lr_sigma, 1e-6)
-        kept = exp(-rate * steps / self.N)
+        kept = exp(-rate * steps / self.window)
         # The old precision over the new one, which is kept / sigma^2 + (1 - kept) / sigma_p^2.
         growth = 1 / (kept + (1 - kept) / (sigma_prior * sigma_prior) * p.sigma * p.sigma)
         return {

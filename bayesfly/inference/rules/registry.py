@@ -16,6 +16,7 @@ from bayesfly.inference.rules.ewc_stream import StreamingEWC
 from bayesfly.inference.rules.exact import Exact
 from bayesfly.inference.rules.foo_vb import FOOVB
 from bayesfly.inference.rules.l2_init import L2Init
+from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.inference.rules.mesu import MESU
 from bayesfly.inference.rules.sgd import SGD
 from bayesfly.inference.rules.shrink_perturb import ShrinkPerturb
@@ -27,6 +28,7 @@ RULES: dict[str, type[Rule]] = {
     rule.name: rule
     for rule in (
         MESU,
+        MatrixMESU,
         FOOVB,
         Exact,
         SGD,

@@ -369,7 +369,8 @@ def fit_stream(
             `Scenario`. An iterable's next item is pulled only after the last one is learned.
         rule: A rule's name, or a `Rule`. None is the model's own, with rehearsal of any class
             that stops appearing. A named rule is that rule alone.
-        batch_size: Samples a step. By default 1, or the size of each batch that is yielded.
+        batch_size: Samples a step. By default the size of each item that is yielded, and for
+            arrays 1, or 64 under ``"matrix-mesu"``.
         epochs: Passes over the stream, or over each task of a scenario.
         batched: Whether an iterable's items are batches, for when their shapes leave it open.
         task: The head of a `MultiHead`. A scenario picks heads by itself.

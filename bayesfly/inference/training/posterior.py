@@ -12,6 +12,7 @@ from bayesfly.common import checks
 from bayesfly.common.batch import Batch, TaskKey
 from bayesfly.inference import streams
 from bayesfly.inference.backends.laplace import Laplace
+from bayesfly.inference.backends.matrix.laplace import MatrixLaplace
 from bayesfly.inference.prepared.model import rows_in_one_pass
 from bayesfly.inference.rules.base import Rule
 from bayesfly.inference.training.held_out import HeldOut, calibrate
@@ -65,11 +66,12 @@ def fit_posterior(
     options: dict[str, Any] = {"likelihood": likelihood, "noise": noise, "seed": seed}
     learner = Learner(model, rule, batch_size=batch_size, **options | rule_options)
     result, state, training = FitResult(learner, "autograd"), learner._state, learner._training
-    window = learner.rule.window * (batch_size or 1)
+    window = learner.rule._window_rows(batch_size or learner.rule._batch_size)
     with training.lock:
         training.settle()
         binding, held = learner._bind(), []
-        prepared, laplace = binding.model, Laplace(binding, state.likelihood, learner.seed)
+        kind = MatrixLaplace if learner.rule._has_matrices else Laplace
+        prepared, laplace = binding.model, kind(binding, state.likelihood, learner.seed)
         for part, head in streams.parts(stream, task, binding.module):
             held.append(HeldOut(1 / 5, total := streams.length(part)))
             for rows in _batches(learner, part, head, total):

@@ -127,7 +127,7 @@ class FitResult(Generic[LearnerT]):
     @property
     def window_samples(self) -> float:
         """The memory window in samples. ``N`` counts steps, so this grows with the batch size."""
-        return self.learner.rule.window * (self.samples / self.steps if self.steps else 1)
+        return self.learner.rule._window_rows(self.samples / self.steps if self.steps else 1)
 
     def records(self) -> list[dict[str, float]]:
         """The history as one dict a bin, for ``pandas.DataFrame(result.records())``."""
@@ -148,7 +148,8 @@ class FitResult(Generic[LearnerT]):
         if self.unlabelled:
             lines["unlabelled"] = f"{self.unlabelled:,} samples, which the online scores leave out"
         if math.isfinite(rule.window):
-            lines["window"] = f"{rule.window:,.0f} steps, or {self.window_samples:,.0f} samples"
+            steps = self.window_samples * (self.steps / self.samples if self.steps else 1)
+            lines["window"] = f"{steps:,.0f} steps, or {self.window_samples:,.0f} samples"
         for name, style in (("loss", ".3f"), ("accuracy", ".1%")):
             overall, latest = getattr(self, name), self._mean(getattr(self.history, name), recent)
             if not math.isnan(overall):

@@ -150,7 +150,10 @@ class Run:
             and self._trainer._state.budget is None
         )
         take = self._learn_plain_row if live else None
-        for found in streams.batches(stream, pair, options.batch_size, options.batched, take):
+        size = options.batch_size
+        if size is None and streams.is_arrays(stream):
+            size = self._trainer._state.rule._batch_size
+        for found in streams.batches(stream, pair, size, options.batched, take):
             if isinstance(found, BadInputError):
                 if self._position < options.start:
                     self._advance(1)

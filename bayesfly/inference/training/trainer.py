@@ -193,8 +193,9 @@ class Trainer:
         steps, rehearsal = self._plan(binding, batch, 1, outputs, False)
         if rehearsal is not None:
             room = min(room, rehearsal.rows_ahead(binding, batch, steps))
-        source = Source(outputs, binding.window, model.gain, False)
-        book = partial(_book, model.scaler, rehearsal, binding.window, binding.seed, 1)
+        window = binding.rule._window_rows(1)
+        source = Source(outputs, window, model.gain, False)
+        book = partial(_book, model.scaler, rehearsal, window, binding.seed, 1)
         self._next_row = self._method(binding, batch.task, 1, rehearsal, live=True)
         # A user may hold any replay but the automatic one, and look at it between two steps.
         at_once = rehearsal is not None and rehearsal.replay._period == 1
@@ -295,13 +296,13 @@ class Trainer:
                 seen = sketched[0] if sketched else None
                 self._count(binding, batch, steps, method, repeated)
                 scaler = None if checks_scale else model.scaler
-                _book(scaler, rehearsal, binding.window, binding.seed, size, batch, steps.probs)
+                window = binding.rule._window_rows(size)
+                _book(scaler, rehearsal, window, binding.seed, size, batch, steps.probs)
                 if scorer is not None:
                     scorer.read(detector.sketch, model.gain, seen)
                 # Of rows that come again it wants only the features, since those move.
                 if seen is not None and due and (of_features or not repeated):
-                    window = binding.window * size / period
-                    source = Source(outputs, window, model.gain, of_features)
+                    source = Source(outputs, window / period, model.gain, of_features)
                     probs = None if repeated else steps.probs
                     detector.learn(source, seen[: len(batch.y)], batch.y, probs, steps.errors)
             elif checks_scale:

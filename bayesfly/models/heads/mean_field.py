@@ -70,14 +70,11 @@ class MBONHead(BayesianLinear, Head):
         Head.__init__(self, kenyon_cells, n_classes)
         spread, means = checks.positive("sigma", sigma), torch.zeros(n_classes, kenyon_cells)
         self.posterior = Posterior(GaussianParameter(means, spread, sigma_prior=spread), None)
-        self.sampling = "local"
+        self.sampling, self.sigma = "local", spread
         with torch.inference_mode(False):
             self.register_buffer("label_counts", torch.zeros(self.out_features))
             self.register_buffer("correction_losses", torch.zeros(len(_POWERS), len(_SHARES)))
         self._room: dict[str, Tensor] = {}
-
-    def options(self) -> dict[str, Any]:
-        return {"sigma": float(self.posterior.weight.sigma_prior)}
 
     def belief(self, code: CodeBlock) -> Belief:
         weight = self.posterior.weight
@@ -98,6 +95,8 @@ class MBONHead(BayesianLinear, Head):
             new, self._room[name] = _add_rows(old, n, fill, self._room.get(name))
             setattr(weight, name, nn.Parameter(new, old.requires_grad))
         self.out_features = len(weight.mu)
+        if weight._matrix is not None:
+            weight._matrix.reset_outputs(self.out_features)
         self.label_counts = nn.functional.pad(self.label_counts, (0, n))
 
     def _observe(self, probs: np.ndarray, y: np.ndarray) -> None:

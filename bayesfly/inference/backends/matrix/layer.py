@@ -1,0 +1,204 @@
+"""One layer under a matrix posterior: its rows of evidence, its step and its forgetting."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayesfly.inference.backends.matrix import algebra
+from bayesfly.inference.rules.matrix_mesu import MatrixMESU
+from bayesfly.models.heads.base import Head
+from bayesfly.models.layer import GaussianLayer, is_initial_draw
+from bayesfly.models.matrix import MatrixPosterior, in_blocks, joined, with_ones
+from bayesfly.models.taps import Tap
+
+_FORGETS_A_WINDOW = 16
+_REFRESH_ROWS = 8192
+_RECENT_ROWS = 2000
+_LIGHT_ROW = 0.25  # of the batch's mean weight
+_POSITIONS = 128  # about as many of a batch's patches or tokens are learned from
+
+
+class Call(NamedTuple):
+    """A layer's input, and at its output the loss's gradient and a draw of the Fisher."""
+
+    x: Tensor
+    grad: Tensor
+    fisher: Tensor
+
+
+class Evidence(NamedTuple):
+    """Inputs A and gradients G, a row each, scaled so that A' A is the precision that they add.
+
+    G' A estimates the weights' gradient, unless ``grads`` is None.
+    """
+
+    inputs: Tensor
+    grads: Tensor | None
+
+
+class MatrixLayer:
+    """It holds nothing that has been learned: that is all on the model."""
+
+    def __init__(self, module: GaussianLayer, rule: MatrixMESU) -> None:
+        self.module, self.rule, self.tap = module, rule, Tap()
+        self.weight, bias = module.posterior.weight, module.posterior.bias
+        self.gaussians = [g for g in (self.weight, bias) if g is not None and g.mu.requires_grad]
+        self._columns = self.weight.mu[0].numel()
+
+    @property
+    def matrix(self) -> MatrixPosterior:
+        """The model's, made when first needed. It starts from what the sigmas have learned."""
+        matrix, inputs = self.weight._matrix, self._columns + len(self.gaussians) - 1
+        if matrix is None or matrix.inputs != inputs:
+            prior, variances = self._prior_variance(), self._joined("sigma").square()
+            if self.weight.converted:
+                variances = variances * (prior / self.weight.sigma_prior**2)
+            elif variances.min() == variances.max():
+                variances = torch.full_like(variances, prior)
+            start = variances.mean(0).clamp_max(prior)
+            matrix = MatrixPosterior(start, len(self.weight.mu), prior)
+            self.weight._set_matrix(matrix)
+        return matrix
+
+    @torch.no_grad()
+    def narrow_initial_means(self) -> None:
+        """Give an untrained layer of ours means of variance 1 / fan_in.
+
+        They start wider for MESU's noise. Here the excess would stay, wherever no row corrects it.
+        """
+        weight = self.weight
+        if weight._matrix or weight.converted or weight.sigma.min() != weight.sigma.max():
+            return
+        if is_initial_draw(weight.mu) and not any(bias.mu.any() for bias in self.gaussians[1:]):
+            weight.mu.mul_((weight.mu.square().mean() * self._columns).rsqrt())
+
+    def is_dense(self, outputs: int, samples: int) -> bool:
+        """Whether so many numbers at the outputs make at most one row a sample."""
+        return self.weight.mu.ndim == 2 and 0 < outputs <= samples * len(self.weight.mu)
+
+    def rows_give_gradient(self, samples: int) -> bool:
+        """Whether a tapped pass has met each sample as one vector, and has not read the weights."""
+        outputs = sum(output.numel() for output in self.tap.outputs or ())
+        return self.is_dense(outputs, samples) and not self.tap.was_read
+
+    def evidence(self, calls: list[Call], samples: int) -> Evidence:
+        """Weigh each row by ``h = mean(f * U f)``, and add ``F' F`` to the outputs' Fisher.
+
+        A row that weighs little is kept by chance, and then counts for more. So are the patches
+        and tokens, of which there are too many. The precision is the same in expectation.
+        """
+        matrix, module = self.matrix, self.module
+        fishers = [module._output_rows(call.fisher).to(matrix.input_root) for call in calls]
+        root = matrix.output_root
+        blocks = in_blocks(torch.cat(fishers), root)
+        one_each = self.is_dense(sum(rows.numel() for rows in fishers), samples)
+        if one_each:
+            weights = (blocks @ root).square().sum((0, 2)) / matrix.outputs
+            least = _LIGHT_ROW * weights.mean()
+        else:
+            weights = blocks.square().sum((0, 2))
+            least = weights.sum() / max(_POSITIONS, samples)
+        # Systematic sampling: a row is kept where the running sum of chances passes an integer.
+        chances = (weights / least.clamp_min(torch.finfo(least.dtype).tiny)).clamp_max_(1)
+        passed = (chances.cumsum(0) + torch.rand((), device=chances.device)).floor_()
+        kept = (passed.diff(prepend=passed.new_zeros(1)).gt(0) | chances.eq(1)).nonzero()[:, 0]
+        counts = chances[kept].reciprocal_()[:, None]
+        blocks = blocks[:, kept] * counts.sqrt()
+        matrix.output_fisher.baddbmm_(blocks.mT, blocks)
+        scale = torch.linalg.vector_norm(blocks @ root, dim=(0, 2))[:, None]
+        scale = (scale / math.sqrt(matrix.outputs)).clamp_min_(1e-18)
+        inputs, first = [], 0
+        for call, rows in zip(calls, fishers, strict=True):
+            own = kept if len(calls) == 1 else kept[(kept >= first) & (kept < first + len(rows))]
+            inputs.append(module._input_rows(call.x, own - first))
+            first += len(rows)
+        scaled = with_ones(torch.cat(inputs).to(scale), matrix.inputs) * scale
+        if not one_each or self.tap.was_read:
+            return Evidence(scaled, None)
+        grads = torch.cat([module._output_rows(call.grad) for call in calls])
+        return Evidence(scaled, grads[kept] * (counts / scale))
+
+    def learn(self, evidence: Evidence, grads: dict[Tensor, Tensor], samples: int) -> Tensor:
+        """Narrow C, and return the step ``U G' A C`` that is to be taken off the means."""
+        matrix, gradient = self.matrix, None
+        root = matrix.input_root
+        if evidence.grads is None:
+            parts = [grads.get(g.mu, torch.zeros_like(g.mu)) for g in self.gaussians]
+            gradient = in_blocks(
+                torch.cat([part.reshape(len(part), -1) for part in parts], 1), root
+            )
+        rows = in_blocks(evidence.inputs, root)
+        own = None if evidence.grads is None else self._times_u(evidence.grads)
+        step, trace = algebra.condition(root, rows, own, gradient)
+        share = samples / (samples + min(matrix.rows / 4, _RECENT_ROWS))
+        matrix.disturbance += share * (matrix.outputs * float(trace) / samples - matrix.disturbance)
+        step = joined(step, matrix.inputs)
+        return step if own is not None else self._times_u(step.T).T
+
+    def change_of_outputs(self, x: Tensor, step: Tensor) -> Tensor:
+        weight, *bias = self._split(step)
+        return self.module._map(x.to(step), weight, bias[0] if bias else None)
+
+    def move(self, step: Tensor, factor: Tensor | float = 1.0) -> None:
+        """Take ``factor * step`` off the means."""
+        for gaussian, part in zip(self.gaussians, self._split(step * factor), strict=True):
+            gaussian.mu.sub_(part)
+
+    def pass_time(self, samples: int) -> None:
+        """Count a step, and forget if that is due."""
+        matrix = self.matrix
+        matrix.unforgotten += samples / self.rule._window_rows(samples)
+        if matrix.unforgotten * _FORGETS_A_WINDOW >= 1:
+            kept, root = math.exp(-min(matrix.unforgotten, 5)), matrix.input_root
+            prior = self._joined("mu_prior") if self.rule.mu_prior is None else self.rule.mu_prior
+            offsets = in_blocks(self._joined("mu") - prior, root)
+            matrix.prior_variance, matrix.unforgotten = self._prior_variance(), 0.0
+            self.move(
+                joined(algebra.forget(root, offsets, kept, matrix.prior_variance), matrix.inputs)
+            )
+            matrix.output_fisher.mul_(kept)
+        self.count(samples)
+
+    def count(self, samples: int) -> None:
+        """Count rows, and compute U anew if that is due."""
+        matrix = self.matrix
+        matrix.rows += samples
+        if matrix.rows - matrix.refreshed >= min(_REFRESH_ROWS, matrix.refreshed / 2):
+            self.refresh_outputs()
+
+    def refresh_outputs(self) -> None:
+        matrix = self.matrix
+        matrix.output_root.copy_(algebra.output_root(matrix.output_fisher, matrix.outputs))
+        matrix.refreshed = matrix.rows
+
+    @torch.no_grad()
+    def write_sigmas(self) -> None:
+        """Leave each weight's marginal in its sigma, for all that reads one weight at a time."""
+        if (matrix := self.weight._matrix) is not None:
+            parts = self._split(matrix.marginals().clamp_min_(self.rule.sigma_min))
+            for gaussian, part in zip(self.gaussians, parts, strict=False):
+                gaussian.sigma.copy_(part)
+
+    def _prior_variance(self) -> float:
+        own = float(self.weight.sigma_prior)
+        if self.rule.sigma_prior is not None:
+            return self.rule.sigma_prior**2
+        if self.weight.converted:  # whose own is kept narrow, because MESU trains with its noise
+            return (8 * own) ** 2
+        return own**2 if own != 1 or isinstance(self.module, Head) else 4 / self._columns
+
+    def _times_u(self, rows: Tensor) -> Tensor:
+        root = self.matrix.output_root
+        return joined(in_blocks(rows, root) @ root @ root.mT, rows.shape[1])
+
+    def _joined(self, name: str) -> Tensor:
+        """An attribute of the weight and the bias, as one matrix."""
+        parts = [getattr(g, name).detach().expand_as(g.mu) for g in self.gaussians]
+        return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+
+    def _split(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of `_joined`."""
+        weight = matrix[:, : self._columns].reshape(self.weight.mu.shape)
+        return [weight, *matrix[:, self._columns :].unbind(1)]

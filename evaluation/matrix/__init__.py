@@ -1,0 +1,1 @@
+"""Experiments with the matrix posterior."""
