@@ -71,7 +71,7 @@ def cifar_body() -> nn.Sequential:
 def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.Module:
     """A ``short`` run starts every rule from He's weights with small heads, and sigma 0.01.
 
-    Under the rule ``"adaptive"`` it is converted with no option set, which is not the paper's way.
+    Under ``"adaptive"`` and ``"matrix-mesu"`` it is converted with no option set.
     """
     torch.manual_seed(seed)
     network: nn.Module = models.MultiHead(cifar_body(), [nn.Linear(512, 10) for _ in range(heads)])
@@ -80,7 +80,7 @@ def cifar_network(rule: str, heads: int, seed: int, short: bool = False) -> nn.M
             bound = math.sqrt(6 / layer.weight[0].numel()) / (10 if name.startswith("heads") else 1)
             nn.init.uniform_(layer.weight, -bound, bound)
             nn.init.zeros_(layer.get_parameter("bias"))
-    if rule == "adaptive":
+    if rule in ("adaptive", "matrix-mesu"):
         network = models.bayesianize(network)
     elif rule in BAYESIAN_RULES:
         network = models.bayesianize(network, sigma=0.01) if short else _gaussian(network)

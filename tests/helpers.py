@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 # Options under which every term of each rule matters within a few dozen steps.
 RULES = {
     "mesu": {"N": 40},
+    "matrix-mesu": {"N": 40},
     "foo-vb": {},
     "sgd": {"lr": 0.1},
     "adam": {"lr": 0.02},
@@ -25,7 +26,7 @@ RULES = {
     "shrink-perturb": {"lr": 0.1, "shrink": 0.1, "perturb": 0.1},
     "cbp": {"lr": 0.1, "replacement_rate": 0.005, "maturity": 5},
 }
-FUSED_RULES = [name for name in RULES if name not in ("adam", "cbp")]
+FUSED_RULES = [name for name in RULES if name not in ("adam", "cbp", "matrix-mesu")]
 HEADS = list(registry.HEADS)  # first the one that a rule trains
 
 

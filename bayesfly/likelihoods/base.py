@@ -41,6 +41,7 @@ class Likelihood:
     """
 
     name: ClassVar[str] = "likelihood"
+    _is_quadratic: ClassVar[bool] = False  # whether the loss has one curvature at all outputs
     _losses: ClassVar[tuple[str, ...]] = ()  # the names that `_kernel` may give, if it is compiled
     _needs_standard_targets: ClassVar[bool] = False
     _classifies: ClassVar[bool] = False  # whether a target is one of the outputs, by its number
@@ -54,6 +55,7 @@ class Likelihood:
         own = vars(cls)
         cls.name = own.get("name", cls.__name__)
         cls._losses = own.get("_losses", ())  # a promise about one formula
+        cls._is_quadratic = own.get("_is_quadratic", False)
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The distribution of the targets, given the model's outputs, (..., outputs)."""

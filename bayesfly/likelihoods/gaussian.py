@@ -30,6 +30,7 @@ class Gaussian(Likelihood):
     name = "gaussian"
     _losses = ("gaussian",)
     _needs_standard_targets = True
+    _is_quadratic = True
 
     def __init__(self, noise: float | None = None) -> None:
         if noise is None:

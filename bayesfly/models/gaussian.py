@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from bayesfly.common import checks
 from bayesfly.models.matrix import MatrixPosterior
 
 _FLAGS_KEY = "_extra_state"  # in a state_dict
-_MATRIX = "matrix_posterior"
+_MATRIX = "_matrix"
 _alive: "weakref.WeakSet[GaussianParameter]" = weakref.WeakSet()
 
 
@@ -72,17 +72,12 @@ class GaussianParameter(nn.Module):
         self.register_buffer("mu_prior", own(centre.expand_as(mu) if centre.ndim else centre))
         self.register_buffer("sigma_prior", like_mu(checks.positive("sigma_prior", sigma_prior)))
         self.stochastic, self.converted, self.temperature = True, False, 1.0
-
-    @property
-    def _matrix(self) -> MatrixPosterior | None:
-        """The covariances that `MatrixMESU` has learned. ``sigma`` then holds their marginals."""
-        return cast(MatrixPosterior | None, self._modules.get(_MATRIX))
+        # The covariances that `MatrixMESU` has learned. `sigma` then holds their marginals.
+        self._matrix: MatrixPosterior | None = None
 
     def _set_matrix(self, matrix: MatrixPosterior | None) -> None:
-        if matrix is None:
-            self._modules.pop(_MATRIX, None)
-        else:
-            self._modules[_MATRIX] = matrix
+        del self._matrix  # or else torch would keep None among the submodules
+        self._matrix = matrix
 
     @torch.no_grad()
     def _to_mean_field(self) -> None:

@@ -43,9 +43,9 @@ def set_tap(layer: nn.Module, tap: Tap | None) -> Tap | None:
     before = _taps.pop(layer, None)
     if tap is not None:
         _taps[layer] = weakref.ref(tap)
-    return before and before()
+    return None if before is None else before()
 
 
 def tap_of(layer: nn.Module) -> Tap | None:
     found = _taps.get(layer) if _taps and torch.is_grad_enabled() else None
-    return found and found()
+    return None if found is None else found()

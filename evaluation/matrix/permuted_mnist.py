@@ -1,6 +1,7 @@
 """Permuted MNIST under the matrix posterior: what each window remembers, then many tasks.
 
-The windows are compared on held-out training images, and the long runs take the best.
+The windows are compared on held-out training images, and the paper's network takes the best. The
+wider one has the default.
 """
 
 import argparse
@@ -45,15 +46,15 @@ def _last_five(run: dict[str, Any]) -> float:
     return float(np.mean(run["accuracies"][:5]))
 
 
-def compare_windows(args: argparse.Namespace) -> dict[int, int]:
-    """Returns the matrix posterior's best window at each width."""
+def compare_windows(args: argparse.Namespace) -> int:
+    """Returns the matrix posterior's best window."""
     windows, tasks = (WINDOWS[:1], 2) if args.tiny else (WINDOWS, TUNING_TASKS)
     common = {"tasks": tasks, "seed": 0, "tuning": True, "tiny": args.tiny}
-    cases = [("mesu", 50), *(("matrix-mesu", width) for width in TASKS)]
+    cases = [("mesu", 50), ("matrix-mesu", 50)]
     settings = [{"rule": r, "width": w, "window": n, **common} for r, w in cases for n in windows]
     results = sweep.run(learn, settings, "matrix_permuted", args)
-    plot, axes = report.figure(1, len(cases), width=3.6)
-    rows, best = [], {}
+    plot, axes = report.figure(1, len(cases))
+    rows = []
     for ax, (rule, width) in zip(axes, cases, strict=True):
         runs = sweep.select(results, rule=rule, width=width)
         rows.append([rule, width])
@@ -62,7 +63,6 @@ def compare_windows(args: argparse.Namespace) -> dict[int, int]:
             kept = np.cumprod(np.array(run["accuracies"]) >= REMEMBERED).sum()
             rows[-1].append(f"{kept} ({100 * _last_five(run):.1f})")
         ax.set(title=f"{rule}, width {width}", xlabel="tasks ago", ylim=(0, 1))
-        best[width] = max(runs, key=_last_five)["window"]
     axes[0].set_ylabel("accuracy")
     axes[-1].legend(title="window")
     text = report.table(["rule", "width", *(f"{n:,} rows" for n in windows)], rows)
@@ -70,14 +70,14 @@ def compare_windows(args: argparse.Namespace) -> dict[int, int]:
     text += " right, by window. In brackets, the accuracy on the last five in %."
     text += " One seed, on training images that were held out: a task has the other five sixths."
     report.finish(args, "matrix_windows", text, "evaluation.matrix.permuted_mnist", plot)
-    return best
+    return max(sweep.select(results, rule="matrix-mesu"), key=_last_five)["window"]
 
 
 def main(argv: list[str] | None = None) -> None:
     args, rows = sweep.sweep_parser(__doc__).parse_args(argv), []
-    best = compare_windows(args)
+    windows = {50: compare_windows(args), 256: 300_000}
     cases = [
-        {"width": width, "tasks": 2 if args.tiny else tasks, "window": best[width]}
+        {"width": width, "tasks": 2 if args.tiny else tasks, "window": windows[width]}
         for width, tasks in TASKS.items()
     ]
     common = {"rule": "matrix-mesu", "tuning": False, "tiny": args.tiny}
@@ -93,7 +93,9 @@ def main(argv: list[str] | None = None) -> None:
     text = f"{report.table(header, rows)}\n\nAt batch {BATCH['matrix-mesu']}, over"
     text += f" {report.seeds(args.seeds)}. The AUROC is that of the epistemic part alone, against"
     text += " Fashion-MNIST under the last task's permutation."
-    report.finish(args, "matrix_permuted", text, "evaluation.matrix.permuted_mnist")
+    report.finish(
+        args, "matrix_permuted", text, f"evaluation.matrix.permuted_mnist --seeds {args.seeds}"
+    )
 
 
 if __name__ == "__main__":

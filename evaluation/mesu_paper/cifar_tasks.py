@@ -31,12 +31,20 @@ _RATES = [3e-4, 1e-3, 3e-3]
 GRIDS: dict[str, dict[str, list[float]]] = {
     "mesu": {"lr_mu": [5, 10, 20], "max_step": [0.03, 0.1, 0.3]},
     "adaptive": {"lr_mu": [0.3, 1, 2], "lr_sigma": [0.1, 1, 10]},
+    "matrix-mesu": {"lr_mu": [0.5, 1, 2], "N": [300, 3000, 30_000]},
+    "hinted": {"lr_sigma": [132, 1500, 15_000], "lr_mu": [5, 20, 60]},
     "ewc": {"lam": [0.5, 5, 50], "lr": _RATES},
     "si": {"c": [0.006, 0.06, 0.6], "lr": _RATES},
     "adam": {"lr": _RATES, "beta1": [0.5, 0.9, 0.97]},
 }
 # "adaptive" is MESU with the step that converted networks take by default. It is not in the paper.
-OPTIONS = mesu_paper.CIFAR_RULES | {"adaptive": {"adaptive": True, "N": 5e5}}
+# "hinted" is MESU with the paper's initial sigmas, prior and cap, in the reduced run too.
+OPTIONS = mesu_paper.CIFAR_RULES | {
+    "adaptive": {"adaptive": True, "N": 5e5},
+    "matrix-mesu": {},
+    # A twelfth of the paper's steps, so its sigmas learn that much faster.
+    "hinted": mesu_paper.CIFAR_RULES["mesu"] | {"lr_sigma": 1500},
+}
 TUNING_TASKS = 5
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -101,14 +109,15 @@ def learn(
         for head, task in enumerate(tasks)
     ]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    network = mesu_paper.cifar_network(rule, len(tasks), seed, short=not full).to(device)
+    name = "mesu" if rule in ("adaptive", "hinted") else rule
+    kind, short = (name, False) if rule == "hinted" else (rule, not full)
+    network = mesu_paper.cifar_network(kind, len(tasks), seed, short).to(device)
     draws, test_draws = (8, 8) if full else (1, 2)
     key = joblib.hash([rule, options, splits, seed, full, bfloat16, tuning, longer, source])
     stored = Path(source["cache"], f"{key}.safetensors")
     if stored.exists():
         learner = bayesfly.load(stored, model=network)
     else:
-        name = "mesu" if rule == "adaptive" else rule
         learner = bayesfly.Learner(network, name, samples=draws, seed=seed, **options)
 
     def accuracy(head: int) -> float:
@@ -173,8 +182,8 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("folders", nargs="*", type=Path, help="CIFAR-10's folder, if any, then CIFAR-100's")
     add("--splits", nargs="+", type=int, default=list(PUBLISHED))
-    add("--rules", nargs="+", choices=GRIDS, default=list(GRIDS))
-    add("--tune", type=int, choices=(1, 2), default=2, help="options tuned a rule (default: 2)")
+    add("--rules", nargs="+", choices=GRIDS, default=["mesu", "ewc", "si", "adam"])
+    add("--tune", type=int, choices=(0, 1, 2), default=2, help="options tuned a rule (default: 2)")
     add("--longer", type=int, default=1, help="multiplies the epochs, after tuning (default: 1)")
     add("--bfloat16", action="store_true", help=sweep.BFLOAT16)
     args = parser.parse_args(argv)
@@ -208,12 +217,14 @@ def main(argv: list[str] | None = None) -> None:
     if not args.full:
         tuned = [(rule, key) for rule in args.rules for key in list(GRIDS[rule])[: args.tune]]
         chosen = (f"{rule} `{key}={options[rule][key]:g}`" for rule, key in tuned)
-        text += f" Reduced protocol, with tuned options: {', '.join(chosen)}."
+        text += f" Reduced protocol, with tuned options: {', '.join(chosen) or 'none'}."
     folders = "CIFAR100" if len(args.folders) == 1 else "CIFAR10 CIFAR100"
     command = f"evaluation.mesu_paper.cifar_tasks {folders}{report.flags(args, 'full', 'bfloat16')}"
     command += f" --tune {args.tune} --rules {' '.join(args.rules)}"
     if args.longer > 1:
-        command += f" --longer {args.longer} --splits {' '.join(map(str, args.splits))}"
+        command += f" --longer {args.longer}"
+    if args.splits != list(PUBLISHED):
+        command += f" --splits {' '.join(map(str, args.splits))}"
     report.finish(args, name, f"{text} Over {report.seeds(args.seeds)}.", command, plot)
 
 

@@ -20,7 +20,7 @@ from models.mesu_paper import plain_mlp
 ANGLE, EPOCHS, RATES = 60.0, 2, (1e-4, 3e-4, 1e-3)
 
 
-def _adam(network: nn.Module, train: Any, lr: float, epochs: int = 1) -> nn.Module:
+def adam(network: nn.Module, train: Any, lr: float, epochs: int = 1) -> nn.Module:
     network = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), lr, fused=True)
     for _ in range(epochs):
@@ -44,7 +44,7 @@ def learn(network: str, seed: int, tiny: bool) -> dict[str, Any]:
     plain: nn.Module = converted.small_cnn()
     if network == "MLP":
         plain = nn.Sequential(nn.Flatten(), *plain_mlp([784, 256, 128, 10], seed, bias=True))
-    plain = _adam(plain, train, 1e-3, EPOCHS)
+    plain = adam(plain, train, 1e-3, EPOCHS)
 
     def predict(model: nn.Module, rows: Any) -> bayesfly.Prediction:
         return bayesfly.predict(model, rows, converted.DRAWS, seed)
@@ -60,7 +60,7 @@ def learn(network: str, seed: int, tiny: bool) -> dict[str, Any]:
     first += [evaluation.expected_calibration_error(one.probs, y) for one in (before, known)]
     first += [unfamiliar.flagged(unknown), unfamiliar.flagged(known)]
 
-    by_rate = {lr: _adam(plain, second, lr) for lr in RATES[2 * tiny :]}
+    by_rate = {lr: adam(plain, second, lr) for lr in RATES[2 * tiny :]}
     best = max(by_rate, key=lambda lr: sum(both(by_rate[lr], (old, new))))
     later = {"Adam, 0.001 as before": both(by_rate[1e-3]), "Adam, tuned": both(by_rate[best])}
     for label, rule in {"no rule named": None, '`rule="mesu"`': "mesu"}.items():

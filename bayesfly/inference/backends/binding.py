@@ -276,7 +276,7 @@ class Binding:
         weights = [w for w in self.weights if w.prior and w.slots["mu"].ndim > 1]
         enough = min(sum(w.slots["mu"].numel() for w in weights) / _WEIGHTS_A_ROW, _LONG_ENOUGH)
         chosen = any(getattr(rule, name, None) is not None for name in ("mu_prior", "sigma_prior"))
-        if len(weights) < 2 or rule._window_rows(size) >= enough or chosen:
+        if len(weights) < 2 or window_rows(rule, size) >= enough or chosen:
             return False
         usual = [g for g in self._gaussians.values() if g.sigma_prior == 1 and not g.mu_prior.any()]
         for gaussian in usual:
@@ -312,6 +312,11 @@ class Binding:
         if isinstance(rule, BayesianRule):
             return rule._for_plain(self._gaussians.values(), plain)
         return SGD(lr=getattr(rule, "lr_plain", 0.01))
+
+
+def window_rows(rule: Rule, size: float) -> float:
+    """The rule's memory window in samples, for steps of this size."""
+    return rule.window * (1 if rule._window_is_rows else size)
 
 
 def forgetting_period(window: float) -> int:

@@ -269,7 +269,7 @@ class MatrixMESUOptimizer(_RuleOptimizer):
                     calls[layer] = [Call(x, g * to_sum, g * to_sum) for x, g in layer.tap.calls]
                 layer.rule, layer.tap.calls[:] = rule, []
                 layer.tap.was_read = True  # so that the step follows `grad`, clipped or not
-            grads = {
+            grads: dict[Tensor, Tensor] = {
                 g.mu: g.mu.grad * to_sum
                 for layer in calls
                 for g in layer.gaussians

@@ -86,7 +86,7 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {
         name: tuple(t.shape)
         for name, t in tensors
-        if not name.endswith(_COME_AND_GO) and ".matrix_posterior." not in name
+        if not name.endswith(_COME_AND_GO) and "._matrix." not in name
     }
 
 

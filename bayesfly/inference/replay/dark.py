@@ -52,7 +52,7 @@ class DarkExperience(Reservoir):
         super()._check(x, y)
 
     def _loss(self, likelihood: Likelihood) -> Likelihood:
-        if "categorical" not in likelihood._losses:
+        if set(DarkLoss._losses).isdisjoint(likelihood._losses):  # it extends one of them
             raise ValueError(
                 f"replay='der++' needs the categorical likelihood, not {likelihood.name!r}: "
                 "use replay='reservoir'"

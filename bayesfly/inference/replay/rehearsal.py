@@ -13,7 +13,7 @@ from bayesfly.common.batch import Batch, are_class_labels
 from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.common.state import CheckpointError, State, prefixed, section
 from bayesfly.inference.backends.base import Backend, Steps
-from bayesfly.inference.backends.binding import Binding
+from bayesfly.inference.backends.binding import Binding, window_rows
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.replay import registry
 from bayesfly.inference.replay.base import Learned, Replay
@@ -81,7 +81,7 @@ class Rehearsal:
         if count == 1 or (self.drawn is not None and not _scores_from_probs(batch, steps)):
             return 1
         return self.replay._steps_alike(
-            batch.y[: count * size], size, binding.rule._window_rows(size)
+            batch.y[: count * size], size, window_rows(binding.rule, size)
         )
 
     def rows_ahead(self, binding: Binding, batch: Batch, steps: Steps) -> int:

@@ -67,6 +67,7 @@ class Rule:
     fusable: ClassVar[bool] = False
     skips_zero_gradient: ClassVar[bool] = False
     _has_matrices: ClassVar[bool] = False  # whether layers have a matrix posterior under it
+    _window_is_rows = False  # whether `window` counts samples, and not steps
     _batch_size: ClassVar[int] = 1  # for arrays, unless the call gives one
 
     def __init_subclass__(cls) -> None:
@@ -96,10 +97,6 @@ class Rule:
     def needs_grad_sigma(self) -> bool:
         """Whether `update` reads ``grad_sigma``. If not, a backend may leave it out."""
         return self.bayesian
-
-    def _window_rows(self, size: float) -> float:
-        # The memory window in rows, for steps of this size.
-        return self.window * size
 
     def start(self, p: Synapses) -> Changes:
         """Set what does not start at zero, before the first step."""

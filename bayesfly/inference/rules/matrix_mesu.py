@@ -44,8 +44,9 @@ class MatrixMESU(MESU):
 
     N: float | None = None
 
-    def _window_rows(self, size: float) -> float:
-        return self.window * (1 if self.N is None else size)
+    @property
+    def _window_is_rows(self) -> bool:  # type: ignore[override]
+        return self.N is None
 
     def _suited_to(self, gaussians: Collection[GaussianParameter]) -> Self:
         if self.adaptive is None and any(gaussian.converted for gaussian in gaussians):

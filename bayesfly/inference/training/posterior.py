@@ -11,6 +11,7 @@ from torch import nn
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch, TaskKey
 from bayesfly.inference import streams
+from bayesfly.inference.backends.binding import window_rows
 from bayesfly.inference.backends.laplace import Laplace
 from bayesfly.inference.backends.matrix.laplace import MatrixLaplace
 from bayesfly.inference.prepared.model import rows_in_one_pass
@@ -66,7 +67,7 @@ def fit_posterior(
     options: dict[str, Any] = {"likelihood": likelihood, "noise": noise, "seed": seed}
     learner = Learner(model, rule, batch_size=batch_size, **options | rule_options)
     result, state, training = FitResult(learner, "autograd"), learner._state, learner._training
-    window = learner.rule._window_rows(batch_size or learner.rule._batch_size)
+    window = window_rows(learner.rule, batch_size or learner.rule._batch_size)
     with training.lock:
         training.settle()
         binding, held = learner._bind(), []

@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from bayesfly.inference.backends.binding import window_rows
 from bayesfly.inference.rules.base import Rule
 
 MAX_BINS = 1024
@@ -127,7 +128,7 @@ class FitResult(Generic[LearnerT]):
     @property
     def window_samples(self) -> float:
         """The memory window in samples. ``N`` counts steps, so this grows with the batch size."""
-        return self.learner.rule._window_rows(self.samples / self.steps if self.steps else 1)
+        return window_rows(self.learner.rule, self.samples / self.steps if self.steps else 1)
 
     def records(self) -> list[dict[str, float]]:
         """The history as one dict a bin, for ``pandas.DataFrame(result.records())``."""

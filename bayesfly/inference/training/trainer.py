@@ -13,7 +13,7 @@ from bayesfly.common.batch import BadInputError, BadRowError, Batch, Shape, Task
 from bayesfly.inference import streams
 from bayesfly.inference.backends import BACKENDS
 from bayesfly.inference.backends.base import Backend, Steps
-from bayesfly.inference.backends.binding import Binding
+from bayesfly.inference.backends.binding import Binding, window_rows
 from bayesfly.inference.prediction import MAX_SAMPLES, Predictor
 from bayesfly.inference.prepared.activation_cache import extra_pass
 from bayesfly.inference.prepared.model import prepare
@@ -193,7 +193,7 @@ class Trainer:
         steps, rehearsal = self._plan(binding, batch, 1, outputs, False)
         if rehearsal is not None:
             room = min(room, rehearsal.rows_ahead(binding, batch, steps))
-        window = binding.rule._window_rows(1)
+        window = window_rows(binding.rule, 1)
         source = Source(outputs, window, model.gain, False)
         book = partial(_book, model.scaler, rehearsal, window, binding.seed, 1)
         self._next_row = self._method(binding, batch.task, 1, rehearsal, live=True)
@@ -296,7 +296,7 @@ class Trainer:
                 seen = sketched[0] if sketched else None
                 self._count(binding, batch, steps, method, repeated)
                 scaler = None if checks_scale else model.scaler
-                window = binding.rule._window_rows(size)
+                window = window_rows(binding.rule, size)
                 _book(scaler, rehearsal, window, binding.seed, size, batch, steps.probs)
                 if scorer is not None:
                     scorer.read(detector.sketch, model.gain, seen)

@@ -19,6 +19,7 @@ class Subject(NamedTuple):
         build: Takes the numbers of inputs and outputs, and a seed.
         own: Whether it is one of the package's models, which set their own scale.
         forgets: Whether it can follow a stream whose targets change.
+        rule: Its rule, if that is not the model's own. It then rehearses as the model's own does.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Subject(NamedTuple):
     own: bool = True
     forgets: bool = True
     regresses: bool = True
+    rule: str | None = None
 
     def new(self, stream: Stream, seed: int) -> nn.Module:
         torch.manual_seed(seed)
@@ -33,7 +35,11 @@ class Subject(NamedTuple):
 
     def options(self, stream: Stream, seed: int) -> dict[str, Any]:
         likelihood = "gaussian" if stream.regression else None
-        return {"likelihood": likelihood, "batch_size": 1 if self.own else 10, "seed": seed}
+        size = 1 if self.own and self.rule is None else 10
+        options = {"likelihood": likelihood, "batch_size": size, "seed": seed}
+        if self.rule is not None:
+            options |= {"rule": self.rule, "replay": None if stream.regression else "gaussian"}
+        return options
 
     def fitted(self, stream: Stream, problem: Problem, seed: int, epochs: int = 1) -> nn.Module:
         model, options = self.new(stream, seed), self.options(stream, seed)
@@ -53,6 +59,12 @@ def converted(network: nn.Module) -> nn.Module:
 SUBJECTS = (
     Subject("mlp", lambda n, m, seed: models.BayesianMLP([n, 50, m], bias=True, seed=seed)),
     Subject("deep", lambda n, m, seed: models.BayesianMLP([n, 32, 32, m], bias=True, seed=seed)),
+    Subject(
+        "matrix",
+        lambda n, m, seed: models.BayesianMLP([n, 50, m], bias=True, seed=seed),
+        forgets=False,
+        rule="matrix-mesu",
+    ),
     Subject("mean-field", lambda n, m, seed: models.FlyModel(n, m, seed=seed)),
     Subject(
         "full",

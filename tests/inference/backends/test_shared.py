@@ -17,6 +17,7 @@ X, Y = blobs(90)
 # name: the model, and the learner's options. Add one if a new backend supports none of these.
 MODELS = {
     "mlp": (mlp, {"rule": "mesu"}),
+    "matrix": (mlp, {"rule": "matrix-mesu"}),
     "linear": (lambda: plain((5, 3)), {"rule": "sgd", "lr": 0.1}),
     "module": (
         lambda: nn.Sequential(mlp((5, 8)), nn.Tanh(), models.BayesianLinear(8, 3, seed=0)),

@@ -41,7 +41,7 @@ def test_old_classes_are_kept(replay, engine):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_any_rule_takes_one_step_for_each_real_batch(replay, rule):
-    model = mlp() if rule in ("mesu", "foo-vb") else plain()
+    model = mlp() if rule in ("mesu", "matrix-mesu", "foo-vb") else plain()
     learner = bayesfly.Learner(model, rule, replay=replay, engine="autograd", **RULES[rule])
     result = learner.fit(blobs(22), batch_size=4)
     learner.end_task(blobs(8))

@@ -24,14 +24,17 @@ def test_the_table_holds_every_rule():
 @every_rule
 def test_it_learns_with_only_its_name_changed(rule):
     scenario = data.Scenario([(blobs(150, seed=seed), blobs(seed=9)) for seed in range(2)])
-    assert fit_stream(mlp(), scenario, rule, **RULES[rule]).accuracy_matrix[1].min() > 0.9
+    assert (
+        fit_stream(mlp(), scenario, rule, batch_size=1, **RULES[rule]).accuracy_matrix[1].min()
+        > 0.9
+    )
     assert fit_stream(fly(), scenario, rule).accuracy_matrix[1].min() > 0.9
 
 
 @every_rule
 def test_copies_and_cuts_change_nothing(rule):
     x, y = blobs(30)
-    whole, cut = (Learner(mlp(), rule, seed=1, **RULES[rule]) for _ in range(2))
+    whole, cut = (Learner(mlp(), rule, seed=1, batch_size=1, **RULES[rule]) for _ in range(2))
     for learner in (whole, cut):
         learner.fit((x, y))
         learner.end_task()

@@ -78,7 +78,7 @@ class MatrixBackend(AutogradBackend):
             )
             first = [len(layer.tap.calls) for layer in layers]
             direction = likelihood._curvature_draw(outputs.detach().nan_to_num(), y)
-            if likelihood._reads_logits:  # so that a surprising row cannot cause a wild step
+            if not likelihood._is_quadratic:  # so that a surprising row cannot cause a wild step
                 signs = torch.randn_like(slopes[0].flatten(1)[:, 0]).sign()
                 direction = direction + (slopes[0].movedim(0, -1) * signs).movedim(-1, 0)
             if any(first):

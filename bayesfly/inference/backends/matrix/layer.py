@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bayesfly.inference.backends.binding import window_rows
 from bayesfly.inference.backends.matrix import algebra
 from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.models.heads.base import Head
@@ -149,7 +150,7 @@ class MatrixLayer:
     def pass_time(self, samples: int) -> None:
         """Count a step, and forget if that is due."""
         matrix = self.matrix
-        matrix.unforgotten += samples / self.rule._window_rows(samples)
+        matrix.unforgotten += samples / window_rows(self.rule, samples)
         if matrix.unforgotten * _FORGETS_A_WINDOW >= 1:
             kept, root = math.exp(-min(matrix.unforgotten, 5)), matrix.input_root
             prior = self._joined("mu_prior") if self.rule.mu_prior is None else self.rule.mu_prior

@@ -13,6 +13,8 @@ from bayesfly.models.layer import GaussianLayer
 from bayesfly.models.taps import set_tap
 
 _DISTURBANCE = 0.01  # twice the nats that all hidden layers' draws may cost a familiar row
+# Where classes lie far apart the loss is flat, and its curvature shows nothing of a draw's cost.
+_LEAST_DISTURBANCE = 0.1
 Calls = Mapping[MatrixLayer, list[Call]]
 
 
@@ -60,8 +62,8 @@ def step(
         unchecked &= layer.is_dense(sum(call.grad.numel() for call in own), samples)
     # A classifier's draw of the Fisher includes its gradient, and so counts the curvature twice.
     factor = rate if unchecked else rate * _safe_share(calls, steps, samples, 0.5 if bounded else 1)
-    for layer, own in steps.items():
-        layer.move(own, factor)
+    for layer, change in steps.items():
+        layer.move(change, factor)
         layer.pass_time(samples)
     temper(calls.keys())
 
@@ -76,14 +78,16 @@ def temper(layers: Collection[MatrixLayer]) -> None:
     last.matrix.temperature = 1.0
     allowed = _DISTURBANCE / max(len(hidden), 1)
     for layer in hidden:
-        layer.matrix.temperature = allowed / max(layer.matrix.disturbance, allowed)
+        layer.matrix.temperature = allowed / max(layer.matrix.disturbance, _LEAST_DISTURBANCE)
 
 
 def _safe_share(
     calls: Calls, steps: Mapping[MatrixLayer, Tensor], samples: int, scale: float
 ) -> Tensor:
     """The share of the steps that does not pass the batch's least loss along their direction."""
-    slopes, by_sample, apart = [], [], []
+    slopes = []
+    by_sample: list[Tensor] = []
+    apart: list[Tensor] = []
     for layer, own in calls.items():
         for x, grad, fisher in own:
             change = layer.change_of_outputs(x, steps[layer])
