@@ -182,7 +182,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("folders", nargs="*", type=Path, help="CIFAR-10's folder, if any, then CIFAR-100's")
     add("--splits", nargs="+", type=int, default=list(PUBLISHED))
-    add("--rules", nargs="+", choices=GRIDS, default=["mesu", "ewc", "si", "adam"])
+    add("--rules", nargs="+", choices=GRIDS, default=["mesu", "adaptive", "ewc", "si", "adam"])
     add("--tune", type=int, choices=(0, 1, 2), default=2, help="options tuned a rule (default: 2)")
     add("--longer", type=int, default=1, help="multiplies the epochs, after tuning (default: 1)")
     add("--bfloat16", action="store_true", help=sweep.BFLOAT16)

@@ -91,22 +91,21 @@ class MatrixLayer:
         and tokens, of which there are too many. The precision is the same in expectation.
         """
         matrix, module = self.matrix, self.module
-        fishers = [module._output_rows(call.fisher).to(matrix.input_root) for call in calls]
-        root = matrix.output_root
-        blocks = in_blocks(torch.cat(fishers), root)
-        one_each = self.is_dense(sum(rows.numel() for rows in fishers), samples)
+        fishers, root = [module._output_rows(call.fisher) for call in calls], matrix.output_root
+        draws = fishers[0] if len(fishers) == 1 else torch.cat(fishers)
+        one_each = self.is_dense(draws.numel(), samples)
         if one_each:
-            weights = (blocks @ root).square().sum((0, 2)) / matrix.outputs
+            weights = (in_blocks(draws.to(root), root) @ root).square().sum((0, 2)) / matrix.outputs
             least = _LIGHT_ROW * weights.mean()
         else:
-            weights = blocks.square().sum((0, 2))
+            weights = torch.linalg.vector_norm(draws, dim=1).to(root).square_()
             least = weights.sum() / max(_POSITIONS, samples)
         # Systematic sampling: a row is kept where the running sum of chances passes an integer.
         chances = (weights / least.clamp_min(torch.finfo(least.dtype).tiny)).clamp_max_(1)
         passed = (chances.cumsum(0) + torch.rand((), device=chances.device)).floor_()
         kept = (passed.diff(prepend=passed.new_zeros(1)).gt(0) | chances.eq(1)).nonzero()[:, 0]
         counts = chances[kept].reciprocal_()[:, None]
-        blocks = blocks[:, kept] * counts.sqrt()
+        blocks = in_blocks(draws[kept] * counts.sqrt(), root)
         matrix.output_fisher.baddbmm_(blocks.mT, blocks)
         scale = torch.linalg.vector_norm(blocks @ root, dim=(0, 2))[:, None]
         scale = (scale / math.sqrt(matrix.outputs)).clamp_min_(1e-18)
@@ -138,9 +137,18 @@ class MatrixLayer:
         step = joined(step, matrix.inputs)
         return step if own is not None else self._times_u(step.T).T
 
-    def change_of_outputs(self, x: Tensor, step: Tensor) -> Tensor:
-        weight, *bias = self._split(step)
-        return self.module._map(x.to(step), weight, bias[0] if bias else None)
+    def slope(self, step: Tensor, calls: list[Call], grads: dict[Tensor, Tensor]) -> Tensor:
+        """The loss's derivative along a step."""
+        if self.weight.mu in grads:
+            pairs = zip(self.gaussians, self._split(step), strict=True)
+            products = [grads[g.mu] * part for g, part in pairs if g.mu in grads]
+        else:
+            products = [call.grad * self.change_of_outputs(call, step) for call in calls]
+        return torch.stack([product.sum(dtype=step.dtype) for product in products]).sum()
+
+    def change_of_outputs(self, call: Call, step: Tensor) -> Tensor:
+        weight, *bias = self._split(step.to(call.grad))
+        return self.module._map(call.x.to(weight), weight, bias[0] if bias else None)
 
     def move(self, step: Tensor, factor: Tensor | float = 1.0) -> None:
         """Take ``factor * step`` off the means."""

@@ -60,8 +60,13 @@ def step(
     for layer, own in calls.items():
         steps[layer] = layer.learn(layer.evidence(own, samples), grads, samples)
         unchecked &= layer.is_dense(sum(call.grad.numel() for call in own), samples)
-    # A classifier's draw of the Fisher includes its gradient, and so counts the curvature twice.
-    factor = rate if unchecked else rate * _safe_share(calls, steps, samples, 0.5 if bounded else 1)
+    factor: Tensor | float = rate
+    if not unchecked:  # go no further than the batch's least loss in this direction
+        slopes = [layer.slope(steps[layer], own, grads) for layer, own in calls.items()]
+        # A classifier's draw of the Fisher includes its gradient, and so counts about twice.
+        slope = torch.stack(slopes).sum().abs() * (2 if bounded else 1)
+        curvature = _curvature(calls, steps, samples)
+        factor = rate * torch.where(slope < curvature, slope / curvature, 1)
     for layer, change in steps.items():
         layer.move(change, factor)
         layer.pass_time(samples)
@@ -81,19 +86,16 @@ def temper(layers: Collection[MatrixLayer]) -> None:
         layer.matrix.temperature = allowed / max(layer.matrix.disturbance, _LEAST_DISTURBANCE)
 
 
-def _safe_share(
-    calls: Calls, steps: Mapping[MatrixLayer, Tensor], samples: int, scale: float
-) -> Tensor:
-    """The share of the steps that does not pass the batch's least loss along their direction."""
-    slopes = []
+def _curvature(calls: Calls, steps: Mapping[MatrixLayer, Tensor], samples: int) -> Tensor:
+    """The loss's second derivative along all the steps together, from the draw of the Fisher."""
     by_sample: list[Tensor] = []
     apart: list[Tensor] = []
     for layer, own in calls.items():
-        for x, grad, fisher in own:
-            change = layer.change_of_outputs(x, steps[layer])
-            slopes.append((grad * change).sum())
-            along = (fisher * change).reshape(len(change), -1).sum(1)
+        for call in own:
+            products = torch.atleast_2d(
+                layer.change_of_outputs(call, steps[layer]).mul_(call.fisher)
+            )
+            along = products.sum(tuple(range(1, products.ndim))).to(steps[layer])
             (by_sample if len(along) == samples else apart).append(along)
     sums = [*apart, *([torch.stack(by_sample).sum(0)] if by_sample else [])]
-    slope, curvature = torch.stack(slopes).sum().abs(), scale * torch.cat(sums).square().sum()
-    return torch.where(slope < curvature, slope / curvature, 1)
+    return torch.cat(sums).square().sum()
