@@ -9,12 +9,14 @@ import torch
 
 from evaluation.common import report, sweep
 from inference.speed.calls import calls, threads
+from inference.speed.matrix import matrix
 from inference.speed.networks import baselines, cnn, engines, limit, mesu
 from inference.speed.scaling import scaling
 from inference.speed.timing import Stopwatch
 
 PARTS = {
-    part.__name__: part for part in (calls, threads, scaling, mesu, limit, baselines, engines, cnn)
+    part.__name__: part
+    for part in (calls, threads, scaling, mesu, limit, baselines, engines, cnn, matrix)
 }
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inference.robustness import checkpoint_faults, endurance, memory, service_load
+from inference.robustness import checkpoint_faults, endurance, fine_tuning, memory, service_load
 from tests.scripts.reports import number, numbers, tiny_run
 
 
@@ -23,3 +23,8 @@ def test_every_fault_leaves_a_checkpoint_or_a_named_refusal(tmp_path):
 def test_the_service_learns_every_label_once_across_a_restart(tmp_path):
     sent, learned, waiting, _ = tiny_run(service_load, tmp_path)
     assert sent[1] == learned[1] != "0, 0, 0" and int(waiting[1]) == 0
+
+
+def test_a_resnets_covariances_are_a_few_times_its_weights(tmp_path):
+    ((name, weights, multiple, *_),) = tiny_run(fine_tuning, tmp_path)
+    assert (name, weights) == ("ResNet-18", "11.2") and 1 < float(multiple) < 5
