@@ -1,6 +1,6 @@
 """Fine-tune every layer of a pretrained network under the matrix posterior, and watch the memory.
 
-ResNet-18 learns Fashion-MNIST at 64 x 64, and MiniLM the intents of BANKING77. The run is short:
+ResNet-18 learns Fashion-MNIST at 64 x 64, and MiniLM ten intents of BANKING77. The run is short:
 it shows what they need, and that they learn. Linux only.
 """
 
@@ -17,7 +17,7 @@ from evaluation.common import report, sweep, text
 from evaluation.networks import converted
 from inference.speed.scaling import forget_peak, peak_megabytes
 
-STEPS, BATCH = 30, 64
+STEPS, BATCH = 15, 32
 Case = tuple[nn.Module, list[tuple[Any, np.ndarray]]]
 
 
@@ -39,7 +39,9 @@ class Intents(nn.Module):
 
 
 def minilm(tiny: bool) -> Case:
-    texts, intents = np.array(text.messages("banking77")["train"]).T
+    short = [pair for pair in text.messages("banking77")["train"] if len(pair[0]) < 60]
+    chosen = sorted({intent for _, intent in short})[:10]
+    texts, intents = np.array([pair for pair in short if pair[1] in chosen]).T
     names, y = np.unique(intents, return_inverse=True)
     batches = np.random.default_rng(0).permutation(len(y))[: STEPS * BATCH].reshape(STEPS, BATCH)
     return Intents(len(names)), [(text.tokens(texts[rows].tolist()), y[rows]) for rows in batches]
