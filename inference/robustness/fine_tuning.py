@@ -64,10 +64,10 @@ def main(argv: list[str] | None = None) -> None:
         rows.append(
             [name, f"{weights / 1e6:.1f}", f"{extra / weights:.1f}", f"{peak_megabytes():,.0f}"]
         )
-        rows[-1] += [f"{result.seconds / result.steps:.1f}", f"{100 * result.accuracy:.1f}"]
+        rows[-1] += [f"{100 * result.accuracy:.1f}"]
     header = ["network", "weights, millions", "covariances, times the weights", "peak memory, MB"]
-    table = report.table([*header, "seconds a step", "online accuracy, last third, %"], rows)
-    note = f"{STEPS} steps at batch {BATCH}, on {torch.get_num_threads()} thread(s); one seed."
+    table = report.table([*header, "online accuracy, last third, %"], rows)
+    note = f"{STEPS} steps at batch {BATCH}; one seed."
     report.finish(args, "fine_tuning", f"{table}\n\n{note}", "inference.robustness.fine_tuning")
 
 

@@ -200,7 +200,9 @@ TARGETS = {
 @pytest.mark.parametrize("likelihood", TARGETS)
 def test_other_likelihoods(likelihood):
     outputs, y = TARGETS[likelihood]
-    fit_stream(model := mlp((5, 30, outputs)), (X, y), RULE, likelihood=likelihood, batch_size=16)
+    fit_stream(
+        model := mlp((5, 30, outputs)), (X, y), RULE, likelihood=likelihood, batch_size=16, seed=0
+    )
     found = predict(model, X)
     answers = found.probs if likelihood == "bernoulli" else found.mean
     assert np.mean(np.square(answers - y)) < 0.6 * y.var()

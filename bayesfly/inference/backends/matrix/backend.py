@@ -80,7 +80,9 @@ class MatrixBackend(AutogradBackend):
             direction = likelihood._curvature_draw(outputs.detach().nan_to_num(), y)
             if not likelihood._is_quadratic:  # so that a surprising row cannot cause a wild step
                 signs = torch.randn_like(slopes[0].flatten(1)[:, 0]).sign()
-                direction = direction + (slopes[0].movedim(0, -1) * signs).movedim(-1, 0)
+                # A steep one adds |g| to the precision, not g^2, which would freeze the weights.
+                slope = slopes[0] / slopes[0].abs().clamp_min(1).sqrt()
+                direction = direction + (slope.movedim(0, -1) * signs).movedim(-1, 0)
             if any(first):
                 self._differentiate((outputs * direction).sum(), tapped)
             self._calls = {
