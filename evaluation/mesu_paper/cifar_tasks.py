@@ -33,17 +33,20 @@ GRIDS: dict[str, dict[str, list[float]]] = {
     "adaptive": {"lr_mu": [0.3, 1, 2], "lr_sigma": [0.1, 1, 10]},
     "matrix-mesu": {"lr_mu": [0.5, 1, 2], "N": [300, 3000, 30_000]},
     "hinted": {"lr_sigma": [132, 1500, 15_000], "lr_mu": [5, 20, 60]},
+    "fast-sigma": {"lr_sigma": [120, 360, 1000], "lr_mu": [5, 10, 20]},
     "ewc": {"lam": [0.5, 5, 50], "lr": _RATES},
     "si": {"c": [0.006, 0.06, 0.6], "lr": _RATES},
     "adam": {"lr": _RATES, "beta1": [0.5, 0.9, 0.97]},
 }
 # "adaptive" is MESU with the step that converted networks take by default. It is not in the paper.
 # "hinted" is MESU with the paper's initial sigmas, prior and cap, in the reduced run too.
+# "fast-sigma" is the reduced run's MESU with only its sigmas learning faster.
 OPTIONS = mesu_paper.CIFAR_RULES | {
     "adaptive": {"adaptive": True, "N": 5e5},
     "matrix-mesu": {},
     # A twelfth of the paper's steps, so its sigmas learn that much faster.
     "hinted": mesu_paper.CIFAR_RULES["mesu"] | {"lr_sigma": 1500},
+    "fast-sigma": mesu_paper.CIFAR_SHORT_MESU | {"lr_mu": 10, "lr_sigma": 360},
 }
 TUNING_TASKS = 5
 Split = tuple[np.ndarray, np.ndarray]
@@ -109,8 +112,8 @@ def learn(
         for head, task in enumerate(tasks)
     ]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    name = "mesu" if rule in ("adaptive", "hinted") else rule
-    kind, short = (name, False) if rule == "hinted" else (rule, not full)
+    name = "mesu" if rule in ("adaptive", "hinted", "fast-sigma") else rule
+    kind, short = rule if rule == "adaptive" else name, not full and rule != "hinted"
     network = mesu_paper.cifar_network(kind, len(tasks), seed, short).to(device)
     draws, test_draws = (8, 8) if full else (1, 2)
     key = joblib.hash([rule, options, splits, seed, full, bfloat16, tuning, longer, source])

@@ -75,7 +75,9 @@ def test_each_rule_learns_a_cifar_task_of_ten_colours(rule, tmp_path):
         images.paint(tmp_path / "images" / part, list("abcdefghij"), 1)
     source = {"folders": [str(tmp_path / "images")], "cache": str(tmp_path / "cache")}
     options = (cifar_tasks.OPTIONS | {"mesu": mesu_paper.CIFAR_SHORT_MESU})[rule]
-    longer, least = (12, 0.3) if rule == "mesu" else (8, 0.7)  # the paper's step is the slowest
+    longer, least = (
+        (12, 0.3) if rule in ("mesu", "fast-sigma") else (8, 0.7)
+    )  # the paper's step is the slowest
     found = cifar_tasks.learn(rule, options, 1, 0, False, False, longer=longer, **source)
     assert found["accuracies"][0] >= least  # chance is 0.1
 
