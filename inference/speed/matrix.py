@@ -23,7 +23,7 @@ def matrix(stopwatch: Stopwatch) -> str:
     compiled, *times = stopwatch.interleaved(
         stopwatch.fit(mnist_network("mesu", 0), rule="mesu"), *fits
     )
-    rows = [
+    rows: list[list[Any]] = [
         [f"784-50-10, a row at batch {size}", ours, "compiled MESU, batch 1", compiled]
         for size, ours in zip(BATCHES, times, strict=True)
     ]
