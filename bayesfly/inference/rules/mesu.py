@@ -43,7 +43,7 @@ class MESU(BayesianRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.positive("N", self.window, infinite=True)
+        checks.positive("N", self.window if self._window_is_rows else self.N, infinite=True)
         if self.mu_prior is not None:
             checks.real("mu_prior", self.mu_prior)
         if self.sigma_prior is not None:

@@ -21,7 +21,10 @@ SCENARIO = data.Scenario([(X[i : i + 25], Y[i : i + 25]) for i in range(0, 100, 
 
 
 def learners():
-    found = {rule: Learner(mlp(), rule, seed=1, **options) for rule, options in RULES.items()}
+    found = {
+        rule: Learner(mlp(), rule, seed=1, batch_size=1, **options)
+        for rule, options in RULES.items()
+    }
     found |= {head: Learner(fly(head), N=50, seed=1) for head in HEADS}
     found["si over adam"] = Learner(plain(), "si", optimizer="adam", c=1.0, seed=1)
     found["regression"] = Learner(mlp((5, 4, 1)), likelihood="gaussian", seed=1)

@@ -99,7 +99,7 @@ def test_a_changed_formula_is_not_fused_unless_it_says_so():
 
 
 def test_names_and_options_are_checked():
-    with pytest.raises(ValueError, match="unknown rule 'mesa'.*'mesu', 'foo-vb'"):
+    with pytest.raises(ValueError, match="unknown rule 'mesa'.*'mesu', 'matrix-mesu'"):
         Learner(mlp(), "mesa")
     with pytest.raises(ValueError, match="unknown option 'n'.*'N'"):
         Learner(mlp(), "mesu", n=3)
