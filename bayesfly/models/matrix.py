@@ -9,7 +9,7 @@ from torch.nn import functional
 
 _WIDEST_BLOCK = 1024
 _TIMES_THE_WEIGHTS = 4
-_NUMBERS = ("prior_variance", "rows", "refreshed", "disturbance", "temperature", "unforgotten")
+_NUMBERS = ("rows", "refreshed", "disturbance", "temperature", "unforgotten")
 
 
 class MatrixPosterior(nn.Module):
@@ -23,7 +23,6 @@ class MatrixPosterior(nn.Module):
         input_root: R.
         output_root: V.
         output_fisher: The summed outer products of the gradients at the outputs, which give U.
-        prior_variance: Forgetting returns C to this times the identity.
         rows: Those learned so far.
         refreshed: The value of ``rows`` when V was last computed.
         disturbance: Twice the nats that a draw would cost a recent row, to second order.
@@ -37,9 +36,9 @@ class MatrixPosterior(nn.Module):
     output_fisher: Tensor
 
     def __init__(self, variances: Tensor, outputs: int, prior_variance: float) -> None:
-        """From the variance of each input's weights."""
+        """From the variance of each input's weights. The padding gets the prior's."""
         super().__init__()
-        self.inputs, self.prior_variance = len(variances), prior_variance
+        self.inputs = len(variances)
         self.rows = self.refreshed = 0.0
         self.unforgotten = self.disturbance = 0.0
         self.temperature = 1.0

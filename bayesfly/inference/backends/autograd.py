@@ -183,15 +183,22 @@ class AutogradBackend(Backend):
         if isinstance(stack, Stack) and local and not binding.recycler:
             yield stack.sample(x, self._noise, calls)
             return
-        model, rule = binding.trained, binding.rule
-        cache = ActivationCache(model, True, binding.samples, binding.model.caller.device)
+        rule = binding.rule
+        cache = ActivationCache(binding.trained, True, binding.samples, binding.model.caller.device)
         for _ in range(self.binding.samples):
             this = passes.Pass(rule.bayesian, temperature=rule.noise_scale**2)
-            with passes.running(this), cache.one_pass(), codes.compiled_search():
-                # A copy, since the first layer may work in place.
-                outputs = calling.call(model, tree_map(Tensor.clone, x), task)
-            yield binding.model.logits(outputs, task, binding.likelihood)[None]
+            yield self._forward(x, task, this, cache)[None]
         cache.finish()
+
+    def _forward(
+        self, x: calling.Tensors, task: TaskKey, this: passes.Pass, cache: ActivationCache
+    ) -> Tensor:
+        """One training pass through the module, as far as the logits."""
+        binding = self.binding
+        with passes.running(this), cache.one_pass(), codes.compiled_search():
+            # A copy, since the first layer may work in place.
+            outputs = calling.call(binding.trained, tree_map(Tensor.clone, x), task)
+        return binding.model.logits(outputs, task, binding.likelihood)
 
     def _noise(self, mean: Tensor) -> Tensor:
         noise = torch.randn(

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from bayesfly.common.batch import Batch, TaskKey
 from bayesfly.inference.backends.autograd import AutogradBackend, Gradients
@@ -15,7 +14,7 @@ from bayesfly.inference.prepared.activation_cache import ActivationCache
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.inference.rules.matrix_mesu import MatrixMESU
 from bayesfly.likelihoods.outputs import Outputs
-from bayesfly.models import codes, passes
+from bayesfly.models import passes
 
 
 class MatrixBackend(AutogradBackend):
@@ -56,9 +55,7 @@ class MatrixBackend(AutogradBackend):
         cache = ActivationCache(binding.trained, True, 1, binding.model.caller.device)
         this = passes.Pass(sample=True, temperature=self._rule.temperature)
         with network.tapped(layers):
-            with passes.running(this), cache.one_pass(), codes.compiled_search():
-                outputs = calling.call(binding.trained, tree_map(Tensor.clone, x), task)
-            outputs = binding.model.logits(outputs, task, likelihood)
+            outputs = self._forward(x, task, this, cache)
             slopes: list[Tensor] = []
             outputs.register_hook(slopes.append)
             tapped = [output for layer in layers for output in layer.tap.outputs or ()]
@@ -69,10 +66,10 @@ class MatrixBackend(AutogradBackend):
                 if layer.rows_give_gradient(len(y))
                 for g in layer.gaussians
             }
-            sigmas = {id(g.sigma) for layer in layers if layer.tap.outputs for g in layer.gaussians}
-            leaves = [
-                t for w in binding.weights for t in w.differentiated if id(t) not in spared | sigmas
-            ]
+            spared |= {
+                id(g.sigma) for layer in layers if layer.tap.outputs for g in layer.gaussians
+            }
+            leaves = [t for w in binding.weights for t in w.differentiated if id(t) not in spared]
             found = self._differentiate(
                 likelihood.nll(outputs[None], y).sum(), [*leaves, *tapped], True
             )

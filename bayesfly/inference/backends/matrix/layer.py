@@ -126,9 +126,7 @@ class MatrixLayer:
         root = matrix.input_root
         if evidence.grads is None:
             parts = [grads.get(g.mu, torch.zeros_like(g.mu)) for g in self.gaussians]
-            gradient = in_blocks(
-                torch.cat([part.reshape(len(part), -1) for part in parts], 1), root
-            )
+            gradient = in_blocks(_side_by_side(parts), root)
         rows = in_blocks(evidence.inputs, root)
         own = None if evidence.grads is None else self._times_u(evidence.grads)
         step, trace = algebra.condition(root, rows, own, gradient)
@@ -163,9 +161,9 @@ class MatrixLayer:
             kept, root = math.exp(-min(matrix.unforgotten, 5)), matrix.input_root
             prior = self._joined("mu_prior") if self.rule.mu_prior is None else self.rule.mu_prior
             offsets = in_blocks(self._joined("mu") - prior, root)
-            matrix.prior_variance, matrix.unforgotten = self._prior_variance(), 0.0
+            matrix.unforgotten = 0.0
             self.move(
-                joined(algebra.forget(root, offsets, kept, matrix.prior_variance), matrix.inputs)
+                joined(algebra.forget(root, offsets, kept, self._prior_variance()), matrix.inputs)
             )
             matrix.output_fisher.mul_(kept)
         self.count(samples)
@@ -204,10 +202,13 @@ class MatrixLayer:
 
     def _joined(self, name: str) -> Tensor:
         """An attribute of the weight and the bias, as one matrix."""
-        parts = [getattr(g, name).detach().expand_as(g.mu) for g in self.gaussians]
-        return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+        return _side_by_side([getattr(g, name).detach().expand_as(g.mu) for g in self.gaussians])
 
     def _split(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `_joined`."""
         weight = matrix[:, : self._columns].reshape(self.weight.mu.shape)
         return [weight, *matrix[:, self._columns :].unbind(1)]
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
