@@ -31,6 +31,15 @@ def finish(ax: "Axes", entries: Mapping[str, Any], **settings: Any) -> "Axes":
     return ax
 
 
+def bars(ax: "Axes", sizes: Mapping[str, float], most: int = 12) -> "Axes":
+    """The largest, from the top down. Negative ones get a colour of their own."""
+    names = sorted(sizes, key=lambda name: -abs(sizes[name]))[:most]
+    places, lengths = range(0, -len(names), -1), [sizes[name] for name in names]
+    ax.barh(places, lengths, color=["C3" if length < 0 else "C0" for length in lengths])
+    ax.set_yticks(places, [text(name, 24) for name in names])
+    return ax
+
+
 def colours(names: Iterable[str]) -> dict[str, str | None]:
     """Each name keeps its colour from plot to plot, unless another in this plot has it too."""
     names = list(names)

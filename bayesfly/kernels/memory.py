@@ -17,6 +17,12 @@ def aligned_zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
     return raw[skipped : skipped + length].view(dtype).reshape(shape)
 
 
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(*array.shape, dtype=array.dtype.type)
+    copy[...] = array
+    return copy
+
+
 def padded(width: Any) -> Any:
     """``width`` rounded up to whole vectors."""
     return (width + (LANES - 1)) & -LANES

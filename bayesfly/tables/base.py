@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from bayesfly.common import checks
-from bayesfly.common.batch import Batch
+from bayesfly.common.batch import BadInputError, Batch
 from bayesfly.common.lock import ModelLock
 from bayesfly.common.state import State
 from bayesfly.inference.checkpoint import container, parts
@@ -21,11 +21,13 @@ from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.entropy import Uncertainty
 from bayesfly.likelihoods.prediction import Prediction
-from bayesfly.tables import feeding
-from bayesfly.tables.columns.layout import ParsedRows
+from bayesfly.tables import feeding, forgetting
+from bayesfly.tables.columns.layout import ParsedRows, stack
 from bayesfly.tables.columns.reader import Input
 from bayesfly.tables.feeding import LONG_HORIZON, WEIGHTS
 from bayesfly.tables.learner import TableLearner
+from bayesfly.tables.reports.explanation import Explainer, Explanation
+from bayesfly.tables.reports.health import Health, health
 from bayesfly.tables.stream import Stream
 
 KINDS: dict[str, Any] = {}  # the estimators, by the names under which they are stored
@@ -43,6 +45,9 @@ class Targets(Protocol):
 
     def take(self, stream: Stream) -> np.ndarray:
         """As the pipeline takes them. Nothing can be refused after this."""
+
+    def known(self, stream: Stream, counted: np.ndarray) -> np.ndarray:
+        """The same for the ``counted`` rows, which must be such as it has learned."""
 
 
 class FlyEstimator(BaseEstimator, ABC):
@@ -119,6 +124,53 @@ class FlyEstimator(BaseEstimator, ABC):
     def score_samples(self, X: Any) -> np.ndarray:
         """Minus `ood_score`: as everywhere in scikit-learn, lower is more abnormal."""
         return -self.ood_score(X)
+
+    def explain(self, X: Any) -> Explanation:
+        """Each column's share of each row's answer. For classes, of the predicted one's log odds.
+
+        The shares are Shapley values, against the values that each column has had in the stream.
+        """
+        with self._lock:
+            stream = self._fitted()
+            explainer, encoder = self._explainer(), stream.pipeline.encoder
+            blocks = [
+                encoder.columns.layout.missing_rows(0),
+                *encoder.blocks(X, type(self).__name__),
+            ]
+            return explainer.explain(blocks, stream.flat)
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """The mean size of each column's share, in the order of `explain`. They sum to 1."""
+        with self._lock:
+            try:
+                return self._explainer().importances()
+            except BadInputError as error:
+                raise AttributeError(str(error)) from None
+
+    def monitor(self) -> Health:
+        """The recent loss, coverage and share flagged, and the columns that have moved most."""
+        with self._lock:
+            pipeline = self._fitted().pipeline
+            return health(pipeline.monitor, pipeline.encoder)
+
+    def forget(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
+        """Take back rows, given as they were learned. Only the full head can.
+
+        If any is refused, none is forgotten.
+        """
+        with self._lock:
+            stream = self._fitted()
+            forgetting.check(pipeline := stream.pipeline)
+            rows, targets = self._input(X, y), self._targets(y)
+            weights = _weights_of(rows, targets, sample_weight)
+            if (counted := np.flatnonzero(weights)).size:
+                events = stack(
+                    [block for _, block in rows.blocks(stream.columns, pipeline.seen, False)]
+                )
+                known = targets.known(stream, counted)
+                forgetting.forget(pipeline, events.rows(counted), known, weights[counted])
+        return self
 
     @property
     def drift_detected(self) -> bool:
@@ -238,9 +290,7 @@ class FlyEstimator(BaseEstimator, ABC):
         whole: bool,
     ) -> None:
         """Learn a call's rows, a block at a time. ``whole`` says that they are all, as in `fit`."""
-        if rows.length != (length := targets.length):
-            raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
-        weights = feeding.clean_weights(sample_weight, length)
+        weights = _weights_of(rows, targets, sample_weight)
         if not weights.any():
             return
         with self._lock:
@@ -260,7 +310,7 @@ class FlyEstimator(BaseEstimator, ABC):
             y = targets.take(stream)
             if whole:
                 blocks, y, weights = feeding.arranged(stream, blocks, y, weights)
-            horizon = max(length, whole * LONG_HORIZON)
+            horizon = max(rows.length, whole * LONG_HORIZON)
             feed = feeding.feed(stream, rows, blocks, y, weights, horizon)
             more = next(feed, False)
             while more and not stream.pipeline.seen:  # rows of no weight
@@ -271,6 +321,15 @@ class FlyEstimator(BaseEstimator, ABC):
             with self._lock:
                 more = next(feed, False)
         stream.warn_of_ambiguous_text()
+
+    def _explainer(self) -> Explainer:
+        pipeline = self._fitted().pipeline
+        pipeline.monitor.catch_up()
+        return Explainer(pipeline.encoder, pipeline.monitor.histograms, pipeline.means)
+
+    @abstractmethod
+    def _targets(self, y: Any) -> Targets:
+        """Those of one call, checked."""
 
     @abstractmethod
     def _plain_target(self, stream: Stream, y: Any) -> float | None:
@@ -325,6 +384,12 @@ class FlyEstimator(BaseEstimator, ABC):
 
     def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
         return stream.pipeline.predict_one(x) or self._means([as_dict(x)])[0].tolist()
+
+
+def _weights_of(rows: Input, targets: Targets, sample_weight: Any) -> np.ndarray:
+    if rows.length != (length := targets.length):
+        raise ValueError(f"X and y differ in length: {rows.length} rows, and {length} labels")
+    return feeding.clean_weights(sample_weight, length)
 
 
 def as_dict(x: Any) -> Mapping[Any, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import column_or_1d
 
+from bayesfly.common.batch import BadInputError
 from bayesfly.tables import labels as class_labels
 from bayesfly.tables.base import FlyEstimator
 from bayesfly.tables.stream import Stream
@@ -118,6 +119,9 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
             sets = self._predict(X, lambda found: found.sets(level))
             return sets[:, class_labels.order(self._labels())]
 
+    def _targets(self, y: Any) -> "_Labels":
+        return _Labels(y, None)
+
     def _plain_target(self, stream: Stream, y: Any) -> float | None:
         number = stream.numbers.get(y) if type(y).__hash__ is not None else None
         return number if number is not None and number < stream.pipeline.head.out_features else None
@@ -187,3 +191,12 @@ class _Labels:
         numbers.update({label: len(numbers) + i for i, label in enumerate(self._new)})
         stream.announced = max([stream.announced, *(1 + numbers[c] for c in self._announced)])
         return np.array([numbers.get(label, 0) for label in self._labels], np.int64)
+
+    def known(self, stream: Stream, counted: np.ndarray) -> np.ndarray:
+        for row in counted.tolist():
+            if (label := self._labels[row]) not in stream.numbers:
+                raise BadInputError(
+                    f"sample {row + 1} (index {row}) has the label {label!r}, "
+                    "which was never learned"
+                )
+        return np.array([stream.numbers[self._labels[row]] for row in counted.tolist()], np.int64)

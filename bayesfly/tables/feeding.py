@@ -49,7 +49,9 @@ def arranged(
     layout, events = listed[-1][0], stack([events for _, events in listed])
     chosen, stands_for = arranging.without_copies(events, y)
     if len(chosen) < len(y):
-        merged = np.bincount(stands_for, weights)[chosen] * len(chosen) / len(y)
+        merged = np.bincount(stands_for, weights)[chosen] / np.median(
+            np.bincount(stands_for)[chosen]
+        )
         if not pipeline.head._closed_form:  # which takes no weights
             merged = (merged > 0).astype(float)
         weights = np.zeros(len(y))
@@ -74,11 +76,9 @@ def feed(
     # A large call is judged in parts, so that one change within it does not decide the stack.
     horizon = min(horizon, max(horizon // 4, LONG_HORIZON), _LONGEST_HORIZON)
     while True:
-        # A head that has seen little would be judged on what it no longer says.
-        wanted = min(horizon, max(stream.pipeline.seen // 5, 1))
-        beyond = np.searchsorted(counted, done) + wanted
+        beyond = np.searchsorted(counted, done) + horizon
         # A short rest joins this part, since alone it would pass for labels that came at once.
-        size = (counted[beyond] if beyond + wanted // 4 < len(counted) else len(y)) - done
+        size = (counted[beyond] if beyond + horizon // 4 < len(counted) else len(y)) - done
         layout, events = ahead or next(blocks)
         parts = [events]
         while (have := sum(len(part.numbers) for part in parts)) < size:
@@ -90,7 +90,7 @@ def feed(
         here = slice(done, done + len(events.numbers))
         if (kept := weights[here] > 0).any():
             events = events if kept.all() else events.rows(kept)
-            _learn(stream, layout, events, y[here][kept], weights[here][kept], wanted > 1)
+            _learn(stream, layout, events, y[here][kept], weights[here][kept], horizon > 1)
         done, layout = here.stop, stream.columns.layout
         stream.alarms = stream.pipeline.alarms
         stream.drifted = stream.alarms > alarms

@@ -1,5 +1,6 @@
 """A table's encoder, and the learner that its batches go to."""
 
+import zlib
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -16,18 +17,22 @@ from bayesfly.models.categories import CategoryInputs
 from bayesfly.models.fly import FlyModel
 from bayesfly.models.heads.adaptive import AdaptiveHead
 from bayesfly.models.training_state import training_state
+from bayesfly.tables.columns import words
 from bayesfly.tables.columns.layout import MOST_COLUMNS, Layout, ParsedRows, padded
 from bayesfly.tables.columns.reader import Columns
 from bayesfly.tables.drift import DriftDetector
 from bayesfly.tables.encoding.encoder import TableEncoder
 from bayesfly.tables.encoding.vocabulary import UNKNOWN
 from bayesfly.tables.learner import TableLearner
+from bayesfly.tables.reports.monitor import LEVEL, THRESHOLD, Monitor, sample
 from bayesfly.tables.warm_up import WarmUp
 
 _MOST_WARM_UP = 2**20
 _NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
 _MOST_UNITS, _MOST_INPUTS = 2**14, 2**11  # for categories: beside the code, or through it
 _FARTHEST = 1e9  # of a standardised target, for a head that learns in float32
+_MOST_STRAYS = 4096
+_CHECK_EVERY, _MOST_CHECKED = 32, 128  # rows, for a head that does not say what it predicted
 
 
 class Config(NamedTuple):
@@ -62,6 +67,7 @@ class Pipeline:
 
     Attributes:
         total_weight: The sum of the sample weights of all rows.
+        strays: The `checksums` of the latest rows that were left out for their targets.
     """
 
     def __init__(
@@ -74,6 +80,12 @@ class Pipeline:
         self.encoder = TableEncoder(columns, most, head._follows_drift, outputs)
         self.warm_up = None if head._follows_drift else WarmUp()
         self.drift = None if head._follows_drift else DriftDetector()
+        self.monitor = Monitor()
+        self.strays: list[int] = []
+        self._unchecked, self._asked = (
+            0,
+            False,
+        )  # rows since `_check`; and whether one was predicted
         self.adopt(learner, lock)
 
     def adopt(self, learner: TableLearner, lock: ModelLock) -> None:
@@ -83,12 +95,15 @@ class Pipeline:
         self.head, self.expansion = self.model.head, self.model.expansion
         self._detector: Any = self.drift or self.head
         training_state(self.model).lock = lock
+        self.monitor.detector = training_state(self.model).detector
 
     def state_dict(self) -> State:
         """Without the learner's own, and the count of rows."""
         encoder = self.encoder
         state = {"input": encoder.columns.state_dict(), **encoder.state_dict()}
         state["total_weight"] = np.array([self.total_weight])
+        state |= prefixed("monitor_", self.monitor.state_dict())
+        state["strays"] = np.array(self.strays, np.int64)
         if (inputs := self.expansion._category_inputs) is not None:
             state |= {"number_inputs": inputs.numbers, "cell_inputs": inputs.units}
             state["loudness"] = np.array([inputs.loudness])
@@ -106,6 +121,8 @@ class Pipeline:
             state, blank.columns, blank.vocabulary.limit, blank.follows, len(blank.targets.centre)
         )
         new.total_weight = state["total_weight"].item()
+        new.monitor = Monitor.from_state_dict(section("monitor_", state))
+        new.strays = state["strays"].tolist()
         if "loudness" in state:
             inputs = state["number_inputs"], state["cell_inputs"], state["loudness"].item()
             new.expansion._category_inputs = CategoryInputs(*inputs)
@@ -153,6 +170,7 @@ class Pipeline:
         ``together`` says that their labels came at once, after all of them had been predicted.
         """
         encoder, hits, done = self.encoder, [], 0
+        self.monitor.catch_up()
         encoder.adopt(layout)
         if self.config.regression:
             encoder.targets.note_signs(y)
@@ -160,15 +178,20 @@ class Pipeline:
             size = len(y)
             if self.warm_up is not None:
                 size = self.warm_up.rows_to_rescale(self.seen, self.config.warm_up)
+            known = len(encoder.vocabulary)
             batch = self._encode(events.rows(slice(done, done + size)), whole=together)
             part = slice(done, done := done + len(batch.x))
             batch = batch._replace(y=y[part], weight=self._relative(weights[part]))
             self._grow(batch.x.shape[1])
+            self.monitor.measure(
+                batch.x, self._novelty(batch, events.keys[part], known) > THRESHOLD
+            )
             hits.append(self._take(_unweighted(batch), together))
+            self.monitor.count(batch)
             if self.warm_up is not None:
                 self.warm_up.hold(batch._replace(x=events.numbers[part]))
                 if len(batch.x) == size:
-                    self._rescale(self.warm_up.rows(layout))
+                    self.relearn()
             self.add_inputs()
         return np.concatenate(hits)
 
@@ -177,25 +200,33 @@ class Pipeline:
         encoder = self.encoder
         if self.warm_up is not None or not (weight == 1 or self.head._closed_form):
             return None
+        known = len(encoder.vocabulary)
         if (batch := encoder.encode_one(x, y)) is None:
             return None
+        is_novel = len(encoder.vocabulary) > known and self._rarity > THRESHOLD
+        self.monitor.measure_one(batch.x, is_novel)
         self.total_weight += weight
         if encoder.follows:
             weight = weight * (encoder.rows + 1) / self.total_weight
         if weight != 1:
             batch = batch._replace(weight=np.array([weight], float))
-        if self.drift is None and (binding := self.learner._binding) is not None:
+        if self.drift is None:
             # Such a head holds no addresses, and so is not bound anew for each row.
-            hit = self.learner._learn_one(binding, batch).scores.item(1)
-            encoder.rows += 1
+            steps = self.learner._learn_one(self.learner._binding or self.learner._bind(), batch)
+            hit, encoder.rows = steps.scores.item(1), encoder.rows + 1
+            self.monitor.count_one(
+                batch, y, steps.intervals if steps.probs is None else steps.probs
+            )
         else:
             hit = self._take(batch, False).item()
+            self.monitor.count_one(batch, y, None)
         if encoder.scales_are_due:
             self.add_inputs()
         return hit
 
     def add_inputs(self) -> None:
         """Add the scales that are due, and give the model an input for each."""
+        self.monitor.catch_up()
         self._add_scales()
         self._grow(self.encoder.width)
 
@@ -210,7 +241,7 @@ class Pipeline:
                 sketch.targets = head.target_moments()
 
     def predict(self, events: ParsedRows, samples: int, scored: bool) -> Prediction:
-        batch, learner = self.encoder.encode(events), self.learner
+        batch, learner, self._asked = self.encoder.encode(events), self.learner, True
         return learner._predict(batch, samples, learner.seed, None, scored)
 
     def predict_one(self, x: Any) -> list[float] | None:
@@ -219,18 +250,35 @@ class Pipeline:
             return None
         if (means := self.head._predict_one(batch, self.expansion)) is not None:
             return means
-        found = self.learner._predict(batch, SAMPLES, self.learner.seed, None, False)
+        return self.means(batch)[0].tolist()
+
+    def means(self, batch: Batch) -> np.ndarray:
+        """Probabilities, or targets in their own units, (rows, outputs)."""
+        found, self._asked = (
+            self.learner._predict(batch, SAMPLES, self.learner.seed, None, False),
+            True,
+        )
         if self.config.regression:
-            return self.encoder.targets.restored(found.mean.ravel()).tolist()
-        return found.probs[0].tolist()
+            return self.encoder.targets.restored(
+                found.mean.reshape(len(batch.x), self.model.n_classes)
+            )
+        return found.probs
 
     def ood_score(self, events: ParsedRows) -> np.ndarray:
         """A category that was never seen is as unfamiliar as new ones have been rare."""
         batch = self.encoder.encode(events)
+        novelty = self._novelty(batch, events.keys, len(self.encoder.vocabulary))
+        return np.maximum(self.learner.predict(batch).ood_score, novelty)
+
+    @property
+    def _rarity(self) -> float:
+        return 1 - len(self.encoder.vocabulary) / (self.seen + 1)
+
+    def _novelty(self, batch: Batch, keys: np.ndarray, known: int) -> np.ndarray:
+        """The score of each row for its categories, of which the first ``known`` are familiar."""
         assert batch.categories is not None
-        has_new = ((batch.categories.units == UNKNOWN) & (events.keys != 0)).any(axis=1)
-        rarity = 1 - len(self.encoder.vocabulary) / (self.seen + 1)
-        return np.maximum(self.learner.predict(batch).ood_score, has_new * rarity)
+        is_new = (batch.categories.units == UNKNOWN) | (batch.categories.units > known)
+        return (is_new & (keys > 0) & (keys < words.FIRST_KEY)).any(axis=1) * self._rarity
 
     def _encode(self, events: ParsedRows, whole: bool) -> Batch:
         """Up to the first row that adds a scale, or else all, with 0 for it in the rows before."""
@@ -242,8 +290,8 @@ class Pipeline:
             done += len(parts[-1].x)
         if len(parts) == 1:
             return parts[0]
-        units = np.concatenate([part.categories.units for part in parts if part.categories])
-        categories = Categories(units, events.amounts, encoder.columns.layout.slots)
+        units, amounts, slots = zip(*(part.categories or () for part in parts), strict=True)
+        categories = Categories(np.concatenate(units), np.concatenate(amounts), slots[0])
         return Batch(padded([part.x for part in parts], 0), categories=categories)
 
     def _add_scales(self) -> None:
@@ -259,22 +307,45 @@ class Pipeline:
 
     def _take(self, batch: Batch, together: bool) -> np.ndarray:
         encoder, kept = self.encoder, None
-        if self.config.regression and not encoder.follows:
-            kept, batch = encoder.targets.observe(batch.y, encoder.rows), self._standardised(batch)
+        if not encoder.follows:
+            self._check(batch)
+            kept = (
+                encoder.targets.observe(batch.y, encoder.rows) if self.config.regression else None
+            )
         hits = self._teach(batch, kept, together)
         if self.drift is not None:
-            self.drift.update(batch)
+            self.drift.update(batch if kept is None else self._standardised(batch))
         encoder.rows += len(hits)
         return hits
+
+    def _check(self, batch: Batch) -> None:
+        """Predict some rows for the monitor, unless that alone would make the head solve."""
+        self._unchecked, asked, self._asked = self._unchecked + len(batch.y), self._asked, False
+        if self._unchecked < _CHECK_EVERY or not self.seen or (self.head._solves and not asked):
+            return
+        self._unchecked, chosen = 0, sample(len(batch.y), _MOST_CHECKED)
+        self.monitor.catch_up()
+        rows = batch.rows(chosen)
+        found = self.learner._predict(
+            Batch(rows.x, categories=rows.categories), SAMPLES, self.learner.seed
+        )
+        if self.config.regression:
+            answers = np.stack([found.mean, *found.interval(LEVEL)], 1).reshape(len(chosen), 3, -1)
+            self.monitor.judge(chosen, rows.y, self.encoder.targets.restored(answers))
+        else:
+            self.monitor.judge(chosen, rows.y, found.probs, found.sets(LEVEL))
 
     def _teach(self, batch: Batch, kept: np.ndarray | None, together: bool) -> np.ndarray:
         """Hand the learner the rows that are ``kept``, by default all. They are clean already."""
         if kept is not None and not kept.all():
             hits = np.zeros(len(kept))
+            self.strays = (self.strays + checksums(batch.rows(~kept)))[-_MOST_STRAYS:]
             if kept.any():
                 hits[kept] = self._teach(batch.rows(kept), None, together)
             return hits
         learner, binding, rows = self.learner, self.learner._bind(), len(batch.y)
+        if self.config.regression and not self.encoder.follows:
+            batch = self._standardised(batch)
         batch = binding.model.with_categories(batch)
         if rows > 1 or together:
             steps = learner._learn(binding, batch, 1, together=together)
@@ -282,6 +353,9 @@ class Pipeline:
             steps = learner._learn_one(binding, batch)
         if steps.done < rows:
             raise BadRowError(steps.done, OVERFLOW).located(0)
+        answers = steps.intervals if steps.probs is None else steps.probs
+        if self.encoder.follows and answers is not None:
+            self.monitor.judge(np.arange(rows), batch.y, answers)
         return steps.scores[:, 1].copy()
 
     def _standardised(self, batch: Batch) -> Batch:
@@ -294,20 +368,28 @@ class Pipeline:
         self.model._make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
         self.learner._bind()
 
-    def _rescale(self, held: Batch) -> None:
+    def relearn(self) -> None:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""
-        encoder, kept = self.encoder, None
+        assert self.warm_up is not None
+        encoder, kept, self.strays = self.encoder, None, []
+        held = self.warm_up.rows(encoder.columns.layout)
         learner = self.config.build(encoder.width, self.model.n_classes)
         learner.extra = self.learner.extra
         scale.refix(encoder.scales)
         if self.config.regression:
             kept = encoder.targets.fit(held.y)
-            held = self._standardised(held)
         self.adopt(learner, self.lock)
         self._grow(encoder.width)
         self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:
             self.warm_up = None
+
+
+def checksums(batch: Batch) -> list[int]:
+    """Of encoded rows with their own targets. Inputs and flags that come later change none."""
+    assert batch.categories is not None
+    units = batch.categories.units[:, : batch.categories.columns]
+    return [zlib.crc32(row[row != 0].tobytes()) for row in np.hstack([batch.x, units, batch.y])]
 
 
 def _unweighted(batch: Batch) -> Batch:

@@ -107,6 +107,9 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
         spread = self._fitted().pipeline.encoder.targets.spread
         return self._shaped(uncertainty.reshape(len(uncertainty), len(spread)) * spread**2)
 
+    def _targets(self, y: Any) -> "_Targets":
+        return _Targets(y)
+
     def _plain_target(self, stream: Stream, y: Any) -> float | None:
         plain = isinstance(y, _PLAIN) and abs(y if type(y) is int else float(y)) <= LARGEST
         return float(y) if plain and stream.flat else None
@@ -156,6 +159,10 @@ class _Targets:
         if not stream.pipeline.seen:
             stream.flat = self._flat
         return self._columns
+
+    def known(self, stream: Stream, counted: np.ndarray) -> np.ndarray:
+        self.check(stream, counted)
+        return self._columns[counted]
 
 
 def _clean_targets(y: Any) -> np.ndarray:

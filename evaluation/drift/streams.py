@@ -16,7 +16,7 @@ CLASSES = (*NUMERIC, "bank", "flights", "rodents", "occupancy")
 REGRESSION = ("bikes", "turbine", "traffic", "hotel", "beijing")
 LATE = ("electricity", "weather", "flights")
 _TIMES = ("time", "date_time", "scheduled", "arrival_date", "date")
-_FLOOR = 1e-4  # of a probability in the log loss
+FLOOR = 1e-4  # of a probability in the log loss
 _MISSING = -200  # in the air table
 SETTLING = 100  # rows that a regression's figures leave out
 
@@ -39,10 +39,8 @@ def read(name: str, tiny: bool) -> Stream:
         if name in REGRESSION:
             y = 50 + 10 * numbers[:, 0] + np.random.default_rng(0).standard_normal(len(y))
     else:
-        x = _table(name)
-        y = x.pop("target").to_numpy()
-        for column in x.columns.intersection(_TIMES):
-            x[column] = pd.to_datetime(x[column])
+        x, y = raw_table(name, ROWS)
+        x = with_parsed_times(x)
     y = y.astype(float) if name in REGRESSION else pd.factorize(y)[0]
     return Stream(x[:ROWS], y[:ROWS])
 
@@ -55,19 +53,25 @@ def air(cleaned: bool, tiny: bool) -> Stream:
         x = x.assign(Date=times.strftime("%d/%m/%Y"), Time=times.strftime("%H.%M.%S"))
         x.loc[::9, "x1"] = _MISSING
     else:
-        x = _table("air")
-        y = x.pop("target").to_numpy()
-    if cleaned:
-        time = pd.to_datetime(x.pop("Date") + x.pop("Time"), format="%d/%m/%Y%H.%M.%S")
-        x = x.replace(_MISSING, np.nan).assign(time=time)
-    return Stream(x, y)
+        x, y = raw_table("air")
+    return Stream(with_parsed_times(x).replace(_MISSING, np.nan) if cleaned else x, y)
 
 
-def _table(name: str) -> pd.DataFrame:
+def raw_table(name: str, rows: int | None = None) -> Stream:
+    """As `read_csv` gives it."""
     path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
     if not path.is_file():
         raise SystemExit(f"{path} is missing: see docs/tables.md, or run with --tiny")
-    return pd.read_csv(path, nrows=ROWS, low_memory=False)
+    x = pd.read_csv(path, nrows=rows, low_memory=False)
+    y = x.pop("target").to_numpy()
+    return Stream(x, pd.factorize(y)[0] if name in (*CLASSES, "letters") else y.astype(float))
+
+
+def with_parsed_times(x: pd.DataFrame) -> pd.DataFrame:
+    x = x.assign(**{name: pd.to_datetime(x[name]) for name in x.columns.intersection(_TIMES)})
+    if "Date" in x:  # of the air table
+        x["time"] = pd.to_datetime(x.pop("Date") + x.pop("Time"), format="%d/%m/%Y%H.%M.%S")
+    return x
 
 
 def class_scores(probs: np.ndarray, y: np.ndarray) -> dict[str, Any]:
@@ -81,7 +85,7 @@ def class_scores(probs: np.ndarray, y: np.ndarray) -> dict[str, Any]:
     given = probs[np.arange(len(y)), y]
     return {
         "accuracy": float(np.mean((probs.argmax(axis=1) == y) & known & answered)),
-        "log_loss": float(-np.log(np.maximum(given[known], _FLOOR)).mean()),
+        "log_loss": float(-np.log(np.maximum(given[known], FLOOR)).mean()),
         "ece": float(expected_calibration_error(probs[known & answered], y[known & answered])),
     }
 

@@ -23,6 +23,7 @@ class Steps:
         scores: Receives each step's summed loss, and its hits or NaN, (steps, 2).
         probs: May receive each row's class probabilities, (rows, classes). It starts as NaN.
         errors: In regression, may receive each row's errors in deviations instead.
+        intervals: In a table's regression, may receive means and 90% intervals, (rows, 3, outputs).
         together: Whether the labels of all rows came at once, after all had been predicted.
         keep_outputs: Whether ``outputs`` is wanted.
         done: The backend sets it to the number of steps that it has taken, even if it raises.
@@ -33,6 +34,7 @@ class Steps:
     scores: np.ndarray
     probs: np.ndarray | None = None
     errors: np.ndarray | None = None
+    intervals: np.ndarray | None = None
     together: bool = False
     keep_outputs: bool = False
     done: int = 0

@@ -43,7 +43,10 @@ class ClosedFormBackend(Backend):
     def learn_one(self, batch: Batch, steps: Steps) -> None:
         plain = self._compiled and not (steps.keep_outputs or steps.together)
         score = plain and self._head._learn_one(
-            batch, self._expansion, self.binding.window, steps.probs
+            batch,
+            self._expansion,
+            self.binding.window,
+            steps.intervals if steps.probs is None else steps.probs,
         )
         if not score:
             self.learn(batch, steps)
@@ -76,6 +79,6 @@ def _encoded(
         cells, values = cells.copy(), values.copy()
     inputs, asked = (
         codes.standardised(expansion, batch.x),
-        (steps.together, steps.probs) if steps else (),
+        (steps.together, steps.probs, steps.intervals) if steps else (),
     )
     return CodeBlock(cells, values, inputs, batch.weight, batch.categories, *asked)

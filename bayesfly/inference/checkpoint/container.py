@@ -18,7 +18,7 @@ from bayesfly.common.state import CheckpointError
 from bayesfly.inference.checkpoint import files
 from bayesfly.inference.checkpoint.files import FilePath
 
-VERSION = 3
+VERSION = 4
 MAX_HEADER_BYTES = 2**26
 _PIECE_BYTES = 2**20
 _BLANK = "0" * 64

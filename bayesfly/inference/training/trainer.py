@@ -220,6 +220,8 @@ class Trainer:
                 steps.probs = np.full((len(y), *outputs), np.nan, np.float32)
             elif likelihood._estimates_errors and not (repeated or closed_form):
                 steps.errors = np.full(y.shape, np.nan, np.float32)
+            elif closed_form:
+                steps.intervals = np.full((len(y), 3, *outputs), np.nan)
         return steps, rehearsal
 
     def _check_scale(self, check: ScaleCheck, binding: Binding, batch: Batch) -> None:
@@ -416,6 +418,7 @@ def _book(
 def _part(batch: Batch, steps: Steps, start: int, stop: int) -> tuple[Batch, Steps]:
     """Some of the steps. Their results land in the arrays of the whole."""
     rows = slice(start * steps.size, stop * steps.size)
-    probs, errors = (None if part is None else part[rows] for part in (steps.probs, steps.errors))
-    part = Steps(steps.size, steps.scores[start:stop], probs, errors, steps.together)
+    by_row = steps.probs, steps.errors, steps.intervals
+    probs, errors, intervals = (None if part is None else part[rows] for part in by_row)
+    part = Steps(steps.size, steps.scores[start:stop], probs, errors, intervals, steps.together)
     return batch.rows(rows), part

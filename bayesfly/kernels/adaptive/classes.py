@@ -1,9 +1,10 @@
 """The adaptive head's kernels for classes.
 
-Each class has the same scores S: the mean-field readouts' log probabilities, the Kalman filters'
-outputs, what the latest labels were, and its log frequency. The prediction is softmax(S w), with
-weights that all classes share, and that a small extended Kalman filter learns. While the classes'
-plain frequencies do better, as they may when labels come very late, they take its place.
+Each class has the same scores S: the log probabilities of the mean-field readouts and the network,
+the Kalman filters' outputs, what the latest labels were, and its log frequency. The prediction is
+softmax(S w), with weights that all classes share, and that a small extended Kalman filter learns.
+While the classes' plain frequencies do better, as they may when labels come very late, they take
+its place.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.kernels.adaptive import arguments, readouts, stacking
+from bayesfly.kernels.adaptive import arguments, network, readouts, stacking
 from bayesfly.kernels.adaptive.convex import LONG
 from bayesfly.kernels.adaptive.state import (
     CURVATURES,
@@ -21,13 +22,19 @@ from bayesfly.kernels.adaptive.state import (
     LAST,
     MEAN,
     MEANS,
+    NETWORK,
+    NETWORK_GRADIENTS,
+    NETWORK_OUTPUTS,
     OWN_LAST,
     OWN_SECOND,
     PREDICT,
     READOUTS,
+    REVISIT,
     SETTLED,
     SMOOTH,
     VARIANCES,
+    Network,
+    NetworkWork,
     Work,
 )
 from bayesfly.kernels.alarm import update_alarm
@@ -35,6 +42,7 @@ from bayesfly.kernels.compiler.jit import entry, subroutine
 
 _PRIORS = (6.0, 30.0, 300.0)  # the variances of the mean-field readouts' weights
 _FLOOR = 1e-4  # under a readout's probabilities, so that it cannot veto a class
+_OF_NETWORK = READOUTS + 1  # its row of `Work.probs`
 _FREQUENCY, _USED = FURTHER, FURTHER + 1  # the last score, and the number of scores
 
 
@@ -61,6 +69,7 @@ def _score(past: np.ndarray, own: np.ndarray, classes: int, work: Work) -> None:
     for c in range(classes):
         for readout in range(READOUTS + 1):
             scores[c, readout] = math.log(work.probs[readout, c] + floor)
+        scores[c, NETWORK] = math.log(work.probs[_OF_NETWORK, c] + floor)
         scores[c, LAST], scores[c, SMOOTH] = past[c].last, past[c].smooth
         scores[c, OWN_LAST], scores[c, OWN_SECOND] = own[c, 0], own[c, 1]
         scores[c, _FREQUENCY] = math.log(_frequency(past, c, classes))
@@ -181,14 +190,53 @@ def _smoothed(mean: float, target: float) -> float:
     return 0.8 * mean + 0.2 * target if mean > 1e-9 else 0.2 * target
 
 
+@subroutine
+def _network_probs(classes: int, work: Work, net_work: NetworkWork) -> None:
+    for c in range(classes):
+        work.probs[_OF_NETWORK, c] = net_work.outputs[NETWORK_OUTPUTS, c]
+    _softmax(work.probs[_OF_NETWORK], classes)
+
+
+@subroutine
+def _teach_network(
+    net: Network,
+    copy: int,
+    label: int,
+    weight: float,
+    probs: np.ndarray,
+    forgetting: float,
+    is_new: bool,
+    net_work: NetworkWork,
+) -> None:
+    """The curvature along the gradient is that of two classes: the label, and all others."""
+    classes, missed, length = len(probs), max(1 - probs[label], 1e-12), 0.0
+    for c in range(classes):
+        error = (c == label) - probs[c]
+        net_work.outputs[NETWORK_GRADIENTS, c], length = weight * error, length + error * error
+    curvature = weight * max(probs[label], 0.14) * length / missed
+    spread = 2 * (classes / 2) ** 0.7  # more rivals take larger logits to beat
+    network.step(
+        net, copy, classes, curvature, curvature / classes, spread, forgetting, is_new, net_work
+    )
+
+
 @entry
 def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
     """Answer or learn the rows of the ``packed`` arguments, in a mode of `readouts`.
 
     ``again`` says that there is one row, which has not changed since the last call.
     """
-    state, held, rows, work, out = arguments.fetch(packed)
+    state, net, held, rows, work, net_work, out = arguments.fetch(packed)
     delay, stack = len(state.stack_params) - 1, state.stacks[0]
+    probs, forgetting = work.probs[_OF_NETWORK, :classes], state.counters[0].forgetting
+    if mode == REVISIT:
+        groups = readouts.groups_of(state.counters, rows)
+        for row in range(len(out)):
+            weight, label = rows.targets[row, 0], int(rows.targets[row, 1])
+            network.read(net, 0, groups, rows, row, classes, net_work)
+            _network_probs(classes, work, net_work)
+            _teach_network(net, 0, label, weight, probs, forgetting, False, net_work)
+        return
     for number in range(len(out)):
         now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
         params = state.stack_params[readouts.select_params(state, mode, number, 1, work), 0]
@@ -200,7 +248,10 @@ def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
             past, own = state.past[copy], state.own[copy]
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             weight, label = source.targets[row, 0], int(source.targets[row, 1])
-            count = readouts.read(state, copy, clock, source, row, classes, again, work)
+            count = readouts.read(
+                state, net, copy, clock, source, row, classes, again, work, net_work
+            )
+            _network_probs(classes, work, net_work)
             for readout in range(READOUTS + 1):
                 for c in range(classes):
                     work.probs[readout, c] = work.moments[MEANS, readout, c]
@@ -218,4 +269,5 @@ def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
                     update_alarm(state.alarm[0], 1.0 - work.probs[SETTLED, label])
                 _remember(past, own, categories, label, weight, classes, work)
                 readouts.step(state, copy, clock, weight, count, classes, work)
+                _teach_network(net, copy, label, weight, probs, forgetting, True, net_work)
         readouts.finish(state, mode, rows, number, held)

@@ -23,6 +23,7 @@ from bayesfly.kernels.compiler.jit import subroutine
 
 DEVIATION = math.sqrt(math.pi / 2)  # of a Gaussian whose mean absolute value is 1
 _QUANTILES = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in LEVELS])
+_USUAL = LEVELS.index(0.9)
 
 
 @subroutine
@@ -42,6 +43,12 @@ def expected_error(
     for i in range(count):
         total += work.activity[0, i] * unit_noise[work.units[i], 0]
     return float(slow * math.exp(min(max(total, -6.0), 6.0)))
+
+
+@subroutine
+def half_width(params: Any) -> float:
+    """Of the 90% interval, in deviations."""
+    return float(_QUANTILES[_USUAL] * math.exp(params.widths[_USUAL]))
 
 
 @subroutine

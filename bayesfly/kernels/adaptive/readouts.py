@@ -1,23 +1,26 @@
 """Run all readouts on a row, teach them, and keep rows for the copy that learns them late.
 
 The stack must be judged on what the readouts said when a row was predicted, not on what they say
-once all earlier labels are in. A kernel therefore has four modes:
+once all earlier labels are in. A kernel therefore has five modes:
 
 - PREDICT answers each row.
 - LEARN answers a row, judges the stack on that answer, and teaches the readouts. Under a delay
   the answer comes from the late copy.
 - FIT_STACK does the first two for labels that came together, with the readouts held still.
 - FIT_READOUTS then does the third for the same rows.
+- REVISIT teaches them to the network once more. It alone gains from a second pass.
 """
 
 import numpy as np
 
-from bayesfly.kernels.adaptive import kalman, mean_field
+from bayesfly.kernels.adaptive import kalman, mean_field, network
 from bayesfly.kernels.adaptive.state import (
     FIT_READOUTS,
     FIT_STACK,
     GROUPS,
     LEARN,
+    Network,
+    NetworkWork,
     Rows,
     State,
     Work,
@@ -73,7 +76,16 @@ def groups_of(counters: np.ndarray, rows: Rows) -> int:
 
 @subroutine
 def read(
-    state: State, copy: int, now: int, rows: Rows, row: int, outputs: int, again: bool, work: Work
+    state: State,
+    net: Network,
+    copy: int,
+    now: int,
+    rows: Rows,
+    row: int,
+    outputs: int,
+    again: bool,
+    work: Work,
+    net_work: NetworkWork,
 ) -> int:
     """Returns the number of active units. ``again`` says that the row is the one read last."""
     if again and len(state.means) == 1 and work.latest[0] == now + 1:
@@ -84,6 +96,7 @@ def read(
     groups = groups_of(state.counters, rows)
     kalman.featurise(state.projection, groups, rows, row, work.features[0])
     kalman.read(state.coefficients[copy], work.features[0], outputs, work.scores)
+    network.read(net, copy, groups, rows, row, outputs, net_work)
     work.latest[0], work.latest[1] = now + 1, count
     return count
 

@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from bayesfly.kernels.adaptive import arguments, convex, kalman, noise, readouts, stacking, targets
+from bayesfly.kernels.adaptive import (
+    arguments,
+    convex,
+    kalman,
+    network,
+    network_targets,
+    noise,
+    readouts,
+    stacking,
+    targets,
+)
 from bayesfly.kernels.adaptive.state import (
     CURVATURES,
     EPISTEMIC,
@@ -19,14 +29,19 @@ from bayesfly.kernels.adaptive.state import (
     FIT_STACK,
     FURTHER,
     GRADIENTS,
+    HIGH,
     LAST,
+    LOW,
     MEAN,
     MEANS,
+    NETWORK,
+    NETWORK_OUTPUTS,
     NOISE,
     OWN_LAST,
     OWN_SECOND,
     PREDICT,
     READOUTS,
+    REVISIT,
     SCORES,
     SETTLED,
     SMOOTH,
@@ -78,6 +93,8 @@ def _answer(
     out[MEAN, c] = past.centre + spread * size
     out[NOISE, c] = (noise.DEVIATION * error) ** 2
     out[EPISTEMIC, c] = out[NOISE, c] * leverage
+    reach = noise.half_width(params) * math.sqrt(out[NOISE, c] + out[EPISTEMIC, c])
+    out[LOW, c], out[HIGH, c] = out[MEAN, c] - reach, out[MEAN, c] + reach
 
 
 @subroutine
@@ -190,8 +207,15 @@ def _differentiate(past: Any, weight: float, c: int, work: Work) -> None:
 @entry
 def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
     """As `classes.run`, with the noise in the answers too."""
-    state, held, rows, work, out = arguments.fetch(packed)
-    delay = len(state.stack_params) - 1
+    state, net, held, rows, work, net_work, out = arguments.fetch(packed)
+    delay, forgetting = len(state.stack_params) - 1, state.counters[0].forgetting
+    if mode == REVISIT:
+        groups = readouts.groups_of(state.counters, rows)
+        for row in range(len(out)):
+            weight, y = rows.targets[row, 0], rows.targets[row, 1 : 1 + outputs]
+            network.read(net, 0, groups, rows, row, outputs, net_work)
+            network_targets.teach(net, 0, state.past[0], y, weight, forgetting, False, net_work)
+        return
     for number in range(len(out)):
         now, horizon = int(state.counters[0].rows), readouts.horizon(state, mode, len(out))
         place, alarm_loss = readouts.select_params(state, mode, number, outputs, work), 0.0
@@ -200,10 +224,21 @@ def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
             if not answers and not learns:
                 continue
             source, row = (held, clock % delay) if phase == 2 and clock < now else (rows, number)
-            count = readouts.read(state, copy, clock, source, row, outputs, again, work)
+            count = readouts.read(
+                state, net, copy, clock, source, row, outputs, again, work, net_work
+            )
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
-            weight = source.targets[row, 0]
+            weight, y = source.targets[row, 0], source.targets[row, 1 : 1 + outputs]
+            for c in range(outputs):
+                output, residuals = net_work.outputs[NETWORK_OUTPUTS, c], net.residuals[copy, c]
+                work.scores[c, NETWORK] = network_targets.score(
+                    state.past[copy, c], residuals, output
+                )
+            if learns:
+                network_targets.teach(
+                    net, copy, state.past[copy], y, weight, forgetting, True, net_work
+                )
             for c in range(outputs):
                 past, own, scores = state.past[copy, c], state.own[copy, :, c], work.scores[c]
                 stack, params, unit_noise = (
@@ -211,7 +246,7 @@ def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     state.stack_params[place, c],
                     state.unit_noise[:, c],
                 )
-                given, spread = source.targets[row, 1 + c], targets.spread_of(past)
+                given, spread = y[c], targets.spread_of(past)
                 for readout in range(READOUTS + 1):
                     scores[readout] = work.moments[MEANS, readout, c]
                 if answers:

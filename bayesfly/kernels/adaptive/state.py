@@ -15,21 +15,25 @@ READOUTS = FILTERS = 3
 SETTLED = READOUTS  # a fourth set of means: the first readout's, averaged over the last window
 HIDDEN = 112  # rectified random features, which the first Kalman filter reads
 MOST_LINEAR = 256  # inputs of the Kalman filters. More are summed into this many.
-GROUPS = 32  # columns of categories whose own last targets compete for a place in the stack
+GROUPS = 32  # columns of categories that each have a relevance, and compete for OWN_LAST
+WIDTH = 64  # of the network's hidden layers
+KNOTS = 17  # embeddings along each of its numbers
 FIRST_TARGETS = 20  # from which the scale is taken about their median
 NOISE_TERMS = 5
 LEVELS = (0.2, 0.5, 0.8, 0.9, 0.95, 0.99)  # of the intervals whose coverage is tracked
 STACK_PRIOR = 0.3  # the variance of the stack's weights
 
-# The stack's scores: the four sets of means, the three filters, and then what the past says.
+# The stack's scores: four sets of means, three filters, the network, and what the past says.
 FILTERED = READOUTS + 1
-LAST, SMOOTH, OWN_LAST, OWN_SECOND, FURTHER = range(FILTERED + FILTERS, FILTERED + FILTERS + 5)
+NETWORK = FILTERED + FILTERS
+LAST, SMOOTH, OWN_LAST, OWN_SECOND, FURTHER = range(NETWORK + 1, NETWORK + 6)
 SCORES = FURTHER + 4
 # What a kernel is asked to do with its rows: see `readouts`.
-PREDICT, LEARN, FIT_STACK, FIT_READOUTS = range(4)
+PREDICT, LEARN, FIT_STACK, FIT_READOUTS, REVISIT = range(5)
 # The rows of `Work.moments`, and those of an answer.
 MEANS, VARIANCES, GRADIENTS, CURVATURES = range(4)
-MEAN, EPISTEMIC, NOISE, ANSWERS = range(4)
+MEAN, LOW, HIGH, EPISTEMIC, NOISE, ANSWERS = range(6)  # LOW and HIGH end the 90% interval
+NETWORK_OUTPUTS, NETWORK_GRADIENTS = range(2)
 
 # The recent past of one output, in the targets' own units.
 PAST = record(
@@ -102,11 +106,41 @@ class State(NamedTuple):
     alarm: np.ndarray  # (1,)
 
 
+class Network(NamedTuple):
+    """More views of the buffers. Variances are shares of the prior's, except a relevance's."""
+
+    first: np.ndarray  # (copies, inputs, WIDTH): the bias, then the linear inputs, then padding
+    second: np.ndarray  # (copies, WIDTH, WIDTH)
+    last: np.ndarray  # (copies, outputs, WIDTH)
+    embeddings: np.ndarray  # (copies, units, WIDTH): each linear input's knots, then categories
+    relevance: np.ndarray  # (copies, 2, 1 + GROUPS + linear inputs): means, and variances
+    input_covariance: np.ndarray  # (copies, inputs, inputs)
+    covariances: np.ndarray  # (copies, 4, WIDTH, WIDTH): U of two layers, then C of two
+    embedding_variances: np.ndarray  # (copies, units)
+    residuals: np.ndarray  # (copies, outputs, 4): of a regression. See `network_targets`.
+
+
+class NetworkWork(NamedTuple):
+    """What the network computes for one row."""
+
+    inputs: np.ndarray  # (2, inputs): times their relevance, and then C times that
+    columns: np.ndarray  # (relevances, WIDTH): what each column adds, before its relevance
+    relevance: np.ndarray  # (2, relevances): 0 where unused, and then each column's effect
+    units: np.ndarray  # of the active embeddings
+    amounts: np.ndarray  # theirs, times the relevance
+    active: np.ndarray  # (1,): how many they are
+    layers: np.ndarray  # (10, WIDTH)
+    outputs: np.ndarray  # (2, outputs)
+    listed: np.ndarray  # scratch
+
+
 class Work(NamedTuple):
     """What is computed for one row."""
 
     latest: np.ndarray  # one more than the clock at which it was read, and the number of its units
-    probs: np.ndarray  # (READOUTS + 1, outputs): for classes, the softmax of each set of means
+    probs: (
+        np.ndarray
+    )  # (READOUTS + 2, outputs): the softmax of each set of means, and the network's
     units: np.ndarray  # the active units
     activity: np.ndarray  # (1 + READOUTS, active): their values, and each readout's decay
     features: np.ndarray  # (2, features): those of the Kalman filters, and a filter's gain

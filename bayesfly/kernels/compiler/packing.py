@@ -10,7 +10,7 @@ from typing import Any
 import numba
 from numba.extending import intrinsic
 
-WORDS = 512
+WORDS = 1024
 
 
 def accessors(example: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from statistics import NormalDist
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from bayesfly.common.moments import Moments
 from bayesfly.kernels import records
 from bayesfly.kernels.adaptive import storage
 from bayesfly.kernels.adaptive.state import (
+    ANSWERS,
     EPISTEMIC,
     FIT_READOUTS,
     FIT_STACK,
@@ -24,10 +26,13 @@ from bayesfly.kernels.adaptive.state import (
     MEAN,
     NOISE,
     PREDICT,
+    REVISIT,
     WINDOWS,
+    Network,
     Rows,
     State,
 )
+from bayesfly.kernels.memory import aligned_copy
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.expansion import SOURCE, FlyExpansion
@@ -36,16 +41,18 @@ from bayesfly.models.heads.row_buffers import RowBuffers
 
 MOST_DELAY = 100_000
 MOST_WEIGHTS = 2**26  # units times outputs, of 44 bytes at most
+_ROWS_A_PASS, _MOST_PASSES = 250, 2  # the network's further passes over labels that came together
 _EVIDENCE = 20  # rows' worth of loss by which the windows' shares are told apart
 
 
 class AdaptiveHead(Head):
-    """Six cheap Bayesian readouts with different memories, and a stack that learns whom to trust.
+    """Seven cheap Bayesian readouts with different memories, and a stack that learns whom to trust.
 
     Three are mean-field readouts of the code, with windows of a million, 3,000 and 100 rows. Three
-    are Kalman filters on the inputs. The stack also sees the latest targets, so how far it may lean
-    on them depends on how late labels come. A step's rows count as labels that came together: the
-    stack is judged on what was said of them before any was learned.
+    are Kalman filters on the inputs. One is a small network, which learns its own features and each
+    input's relevance. The stack also sees the latest targets, so how far it may lean on them
+    depends on how late labels come. A step's rows count as labels that came together: the stack is
+    judged on what was said of them before any was learned.
 
     Args:
         kenyon_cells: Width of the code.
@@ -84,10 +91,10 @@ class AdaptiveHead(Head):
             checks.count("slots", slots, minimum=0),
         )
         _check_size(self.sizes)
-        self._views: tuple[State, Rows] | None = None
+        self._views: storage.Stored | None = None
         self._moved: list[object] = []
         self._row_buffers: RowBuffers | None = None
-        self._adopt(*storage.fresh(self.sizes))
+        self._adopt(storage.fresh(self.sizes))
 
     def options(self) -> dict[str, Any]:
         return dict(list(self.sizes._asdict().items())[2:])
@@ -98,13 +105,13 @@ class AdaptiveHead(Head):
         held = options["inputs"] + options["active_cells"] + options["slots"]
         return int(units * n_classes + options["delay"] * held)
 
-    def arrays(self) -> tuple[State, Rows]:
-        """The state and the held rows, as views of the buffers. Ask again before each use."""
+    def arrays(self) -> storage.Stored:
+        """Views of the buffers. Ask again before each use."""
         if self._views is None or self._moved:
-            found = {name: tensor.numpy().copy() for name, tensor in self.named_buffers()}
+            found = {name: aligned_copy(tensor.numpy()) for name, tensor in self.named_buffers()}
             found |= {n: records.as_records(found[n], kind) for n, kind in storage.RECORDS.items()}
-            state = State(*(found[name] for name in storage.BUFFERS))
-            return self._adopt(state, Rows(*(found[f"held_{name}"] for name in Rows._fields)))
+            state, net, held = ([found[name] for name in names] for names in storage.BUFFERS)
+            return self._adopt((State(*state), Network(*net), Rows(*held)))
         return self._views
 
     @property
@@ -165,22 +172,41 @@ class AdaptiveHead(Head):
         for start in range(0, len(y), size):
             chosen = start + np.flatnonzero(counted[start : start + size])
             step = Rows(*(part[chosen] for part in rows))
-            answers = self._run(step, (FIT_STACK, FIT_READOUTS) if together else (LEARN,))
+            answers = self._learn_together(step) if together else self._run(step, (LEARN,))
             if code.probs is not None:
                 code.probs[chosen] = answers[:, MEAN]
+            if code.intervals is not None:
+                code.intervals[chosen] = answers[:, :EPISTEMIC]
             scores[chosen] = self._scores(answers, y[chosen])
         return scores.reshape(-1, batch, 2).sum(axis=1)
 
+    def _learn_together(self, rows: Rows) -> np.ndarray:
+        """A young head learns them in parts, or it would be judged on what it no longer says."""
+        answers, done, length = (
+            np.zeros((len(rows.inputs), ANSWERS, self.out_features)),
+            0,
+            len(rows.inputs),
+        )
+        while done < length:
+            size = max(int(self.arrays()[0].counters["rows"][0]) // 5, 1)
+            # A short rest joins this part, since alone it would pass for labels that came at once.
+            part = slice(done, done := done + size if done + size + size // 4 < length else length)
+            modes = (FIT_STACK, FIT_READOUTS) if size > 1 else (LEARN,)
+            answers[part] = self._run(Rows(*(array[part] for array in rows)), modes)
+        if passes := min(length // _ROWS_A_PASS, _MOST_PASSES):
+            self._run(rows, (REVISIT,) * passes)
+        return answers
+
     def _learn_one(
-        self, batch: Batch, expansion: FlyExpansion, window: float, probs: np.ndarray | None
+        self, batch: Batch, expansion: FlyExpansion, window: float, answers: np.ndarray | None
     ) -> tuple[float, float] | None:
         if (buffers := self._row_buffers) is None or (
-            score := buffers.learn(batch, window, probs)
+            score := buffers.learn(batch, window, answers)
         ) is None:
             if batch.categories is None or batch.y.size > 1:
                 return None
             self._begin(batch.y.ndim > 1, window, batch.categories)
-            score = self._new_row_buffers(batch.categories, expansion).learn(batch, window, probs)
+            score = self._new_row_buffers(batch.categories, expansion).learn(batch, window, answers)
         return score
 
     def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
@@ -191,9 +217,9 @@ class AdaptiveHead(Head):
         return means
 
     def _new_row_buffers(self, categories: Categories, expansion: FlyExpansion) -> RowBuffers:
-        (state, held), slots = self.arrays(), categories.units.shape[1]
-        layout = self.sizes, self.out_features, self._stacks, slots
-        self._row_buffers = RowBuffers(state, held, *layout, expansion, self.kernel(), self._moved)
+        stored = self.arrays()
+        layout = self.sizes, self.out_features, self._stacks, categories.units.shape[1]
+        self._row_buffers = RowBuffers(stored, *layout, expansion, self.kernel(), self._moved)
         return self._row_buffers
 
     def _begin(self, regression: bool, window: float, categories: Categories | None) -> None:
@@ -219,7 +245,7 @@ class AdaptiveHead(Head):
         """The answers (rows, ANSWERS, outputs), from before each row is learned if it is."""
         from bayesfly.kernels.adaptive.arguments import KernelArguments
 
-        arguments = KernelArguments(self.sizes, *self.arrays(), rows, self.out_features)
+        arguments = KernelArguments(self.sizes, self.arrays(), rows, self.out_features)
         for mode in modes:
             self.kernel()(arguments.packed, self.out_features, mode, False)
         return arguments.answers
@@ -240,7 +266,9 @@ class AdaptiveHead(Head):
         if not seen:  # for either likelihood
             ones = np.ones((len(rows.inputs), self.out_features))
             return Belief(0 * ones, ones, ones[:, 0], ones / self.out_features, ones)
-        mean, epistemic, noise = self._run(rows, (PREDICT,)).swapaxes(0, 1)
+        mean, epistemic, noise = self._run(rows, (PREDICT,)).swapaxes(0, 1)[
+            [MEAN, EPISTEMIC, NOISE]
+        ]
         if not self._regression:
             return Belief(np.log(mean), np.sqrt(epistemic), epistemic.min(axis=1), probs=mean)
         params = state.stack_params[seen % len(state.stack_params)]
@@ -263,7 +291,7 @@ class AdaptiveHead(Head):
         if larger:
             sizes = self.sizes._replace(**larger)
             _check_size(sizes)
-            self._adopt(*storage.grown(*self.arrays(), self.sizes, sizes))
+            self._adopt(storage.grown(self.arrays(), self.sizes, sizes))
             self.sizes = sizes
 
     def __getstate__(self) -> dict[str, Any]:
@@ -295,19 +323,17 @@ class AdaptiveHead(Head):
         return Rows(np.array(inputs, np.float32, order="C"), cells, values, units, amounts, targets)
 
     @torch.inference_mode(False)
-    def _adopt(self, state: State, held: Rows) -> tuple[State, Rows]:
+    def _adopt(self, stored: storage.Stored) -> storage.Stored:
         """Make these arrays the buffers. NumPy owns their memory, so a kernel never loses it.
 
         Torch moves a tensor that is shared with another process, and lets go of its array then.
         """
         self._moved, self._watchers, self._row_buffers = [], [], None
-        arrays = dict(zip(storage.BUFFERS, state, strict=True))
-        arrays |= {f"held_{name}": part for name, part in held._asdict().items()}
-        for name, array in arrays.items():
+        for name, array in zip(chain(*storage.BUFFERS), chain(*stored), strict=True):
             numbers = records.as_numbers(array) if name in storage.RECORDS else array
             self.register_buffer(name, torch.from_numpy(lent := numbers.view()))
             self._watchers.append(weakref.ref(lent, self._moved.append))
-        self._views = state, held
+        self._views = stored
         return self._views
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -25,6 +25,7 @@ class CodeBlock:
         categories: A table's, for a head that reads them beside the code.
         together: Whether the labels of all rows came at once, after all had been predicted.
         probs: May receive what the head predicted for each row before it learned, (n, classes).
+        intervals: The same for a table's regression: means and 90% intervals, (n, 3, outputs).
     """
 
     def __init__(
@@ -36,9 +37,11 @@ class CodeBlock:
         categories: Categories | None = None,
         together: bool = False,
         probs: np.ndarray | None = None,
+        intervals: np.ndarray | None = None,
     ) -> None:
         self.cells, self.values, self.inputs, self.weights = cells, values, inputs, weights
         self.categories, self.together, self.probs = categories, together, probs
+        self.intervals = intervals
 
     def dense(self, kenyon_cells: int) -> np.ndarray:
         """The codes with their zeros, (n, kenyon_cells)."""
@@ -88,6 +91,8 @@ class Head(nn.Module):
     _optional_state: tuple[str, ...] = ()  # buffers that are saved only once they are not zero
     _closed_form = True  # whether it learns by `learn`. If not, it is a layer that a rule trains.
     _reads_categories = False  # whether a table's categories reach it beside the code
+    _forgets = False  # whether it has `_forget`
+    _solves = False  # whether the first prediction after some learning has a large cost
     _follows_drift = False  # whether it bears inputs and targets whose scale moves
 
     def __init__(self, kenyon_cells: int, n_classes: int) -> None:
@@ -151,14 +156,19 @@ class Head(nn.Module):
     def _make_room(self, **wanted: int) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define make_room")
 
+    def _forget(self, code: CodeBlock, y: np.ndarray) -> None:
+        # Take these rows' evidence back, or refuse and change nothing.
+        raise NotImplementedError
+
     def _window_weights(self, window: float) -> dict[float, float]:
         # The share of the prediction that each of its memories has, given the rule's window.
         return {window: 1.0}
 
     def _learn_one(
-        self, batch: Batch, expansion: FlyExpansion, window: float, probs: np.ndarray | None
+        self, batch: Batch, expansion: FlyExpansion, window: float, answers: np.ndarray | None
     ) -> tuple[float, float] | None:
         # A quicker way for a single row, which returns its loss and hit. None leaves it to `learn`.
+        # ``answers`` is a `CodeBlock`'s probs or intervals.
         return None
 
     def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:

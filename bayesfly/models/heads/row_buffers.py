@@ -9,7 +9,7 @@ import numpy as np
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.numerics import LEAST_PROBABILITY
 from bayesfly.kernels.adaptive import storage
-from bayesfly.kernels.adaptive.state import EPISTEMIC, LEARN, MEAN, NOISE, PREDICT, Rows, State
+from bayesfly.kernels.adaptive.state import EPISTEMIC, LEARN, MEAN, NOISE, PREDICT
 from bayesfly.models import codes
 from bayesfly.models.expansion import FlyExpansion
 
@@ -25,8 +25,7 @@ class RowBuffers:
 
     def __init__(
         self,
-        state: State,
-        held: Rows,
+        stored: storage.Stored,
         sizes: storage.Sizes,
         outputs: int,
         targets: int,
@@ -40,9 +39,9 @@ class RowBuffers:
 
         self._sizes, self._outputs, self._slots, self._moved = sizes, outputs, slots, moved
         row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
-        self._arguments = KernelArguments(sizes, state, held, row, outputs)
+        self._arguments = KernelArguments(sizes, stored, row, outputs)
         self._kernel = jit.specialised(kernel, self._arguments.packed, 1, LEARN, True)
-        counters = state.counters[0]
+        counters = stored[0].counters[0]
         self._regression, self._groups = bool(counters["regression"]), counters["groups"]
         self._forgetting = float(counters["forgetting"])
         encoder, self._gain = codes.encoder_for(expansion), expansion.gain
@@ -85,9 +84,9 @@ class RowBuffers:
         return self._means.tolist()
 
     def learn(
-        self, batch: Batch, window: float, probs: np.ndarray | None
+        self, batch: Batch, window: float, out: np.ndarray | None
     ) -> tuple[float, float] | None:
-        """The loss and the hit of what was predicted before, which also goes to ``probs``."""
+        """The loss and the hit of what was predicted before, which also goes to ``out``."""
         _, y, weights, _, _, _ = batch
         weight = 1.0 if weights is None else weights.item()
         if (
@@ -104,9 +103,11 @@ class RowBuffers:
             answers = self._arguments.answers
             variance = answers.item(0, NOISE, 0) + answers.item(0, EPISTEMIC, 0)
             loss = (target - means[0]) ** 2 / variance + math.log(2 * math.pi * variance)
+            if out is not None:
+                out[0] = answers[0, :EPISTEMIC]
             return loss / 2, math.nan
-        if probs is not None:
-            probs[0] = means
+        if out is not None:
+            out[0] = means
         return -math.log(means[target] or LEAST_PROBABILITY), means.index(max(means)) == target
 
     def _load(self, categories: Categories) -> bool:

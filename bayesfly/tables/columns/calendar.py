@@ -33,3 +33,10 @@ def write(name: str, seconds: Any, numbers: np.ndarray, keys: np.ndarray) -> Non
     keys[..., 0] = first + 1 + hour
     keys[..., 1] = first + 25 + 24 * (weekday >= 5) + hour
     keys[..., 2] = first + 73 + 24 * weekday + hour
+
+
+def nearest_times(name: str, numbers: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Times with these keys' hour of the week, near these numbers' place in the year."""
+    weekday, hour = np.divmod((keys[:, 2] - key(name) - 73) % 168, 24)
+    days = np.rint(365.2425 * (numbers[:, 6] / 12**0.5 + 0.5)).astype(np.int64).clip(3, 361)
+    return 86_400 * (days + (weekday - days) % 7 - 3) + 3600 * hour

@@ -55,7 +55,7 @@ def _grown(
         if after is not field:
             (changed if name in layout.places else new).append(after)
     if late and new:
-        new = sorted(new, key=natural_order)[: _room(layout)]
+        new = sorted(new, key=natural_order)[: room(layout)]
     return layout.grown(changed + new)
 
 
@@ -73,13 +73,15 @@ def _parsed(
                 features += _sparse_feature(name, value, name in categorical)
         except values.BadValueError as error:
             raise error.located(row, name) from None
-    parsed = layout.with_flags(numbers, keys)
-    if not features or _room(layout):  # with room left, such a key was never learned from
+    named = {str(key): value for key, value in x.items()} if layout.texts else {}
+    parsed = layout.with_words(layout.with_flags(numbers, keys), lambda name: [named.get(name)])
+    if not features or room(layout):  # with room left, such a key was never learned from
         return parsed
     return parsed.with_sparse(*(np.array([part]) for part in zip(*sorted(features), strict=True)))
 
 
-def _room(layout: Layout) -> int:
+def room(layout: Layout) -> int:
+    """For further columns."""
     return max(MOST_LATE - sum(column.late for column in layout.columns), 0)
 
 

@@ -1,18 +1,18 @@
 """How the values under one name are read, and how that follows the evidence.
 
-A name has up to two columns: one of quantities (numbers, durations or times), and one of
-categories. Each begins with the first value that needs it, so no value decides for the others.
+A name has up to three columns: one of quantities (numbers, durations or times), one of categories,
+and one of words. Each begins with the first value that needs it, so no value decides for others.
 """
 
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from bayesfly.tables.columns import text, values
+from bayesfly.tables.columns import text, values, words
 from bayesfly.tables.columns.text import CLOCK, CODE, DATE, DURATION, MISSING, NUMBER, TIME
 from bayesfly.tables.columns.values import BadValueError
 
-CATEGORY = "category"
+CATEGORY, TEXT = "category", "text"
 # Which values a column of categories takes: words alone; the same, after a word that looked like a
 # number or a date; whole numbers as well; every value; every value as checkpoint format 2 read it.
 WORDS, AMBIGUOUS, CODES, ALL, VERBATIM = "", "ambiguous", "codes", "all", "verbatim"
@@ -35,9 +35,10 @@ class Field(NamedTuple):
     name: str
     quantity: Column | None = None
     category: Column | None = None
+    text: Column | None = None
 
     def read(self, value: Any, order: str = "") -> tuple[float, int]:
-        """The quantity or NaN, and the category's key or 0."""
+        """The quantity or NaN, and the category's key or 0. The key of a sentence is negative."""
         reading = self.category.reading if self.category else None
         if reading == VERBATIM:
             return math.nan, values.verbatim_category(self.name, value)
@@ -47,11 +48,12 @@ class Field(NamedTuple):
         quantity = math.nan if reading == ALL else self._quantity(value, kind, found, order)
         if reading is None or (quantity == quantity and (reading != CODES or quantity % 1)):
             return quantity, 0
-        return quantity, values.category(self.name, value, found)
+        key = values.category(self.name, value, found)
+        return quantity, -key if self.text and words.length(value) == words.SENTENCE else key
 
     def after(self, value: Any, late: bool, declared: bool, order: str = "") -> "Field":
         """With the columns that this value calls for. ``declared`` makes a new field categories."""
-        name, quantity, category = self
+        name, quantity, category, free_text = self
         if category is not None and category.reading in _TAKE_ALL:
             return self
         kind, found = values.interpret(value)
@@ -69,7 +71,9 @@ class Field(NamedTuple):
             category = category or Column(name, CATEGORY, late)
             if kind == CODE or (kind in (DATE, text.AMBIGUOUS) and category.reading == WORDS):
                 category = category._replace(reading=CODES if kind == CODE else AMBIGUOUS)
-        grown = Field(name, quantity, category)
+            if not free_text and words.length(value) >= words.PHRASE:
+                free_text = Column(name, TEXT, late)
+        grown = Field(name, quantity, category, free_text)
         return self if grown == self else grown
 
     def _quantity(self, value: Any, kind: str, found: Any, order: str) -> float:

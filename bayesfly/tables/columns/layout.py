@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesfly.common.batch import BadInputError
-from bayesfly.tables.columns import calendar, values
-from bayesfly.tables.columns.fields import CATEGORY, Column, Field
+from bayesfly.tables.columns import calendar, values, words
+from bayesfly.tables.columns.fields import CATEGORY, TEXT, Column, Field
 from bayesfly.tables.columns.text import NUMBER, TIME
 
 MOST_COLUMNS = 30_000
@@ -19,12 +19,13 @@ _SPARSE_NORM = 2.5  # of a row's sparse features together, where a category has 
 class ParsedRows(NamedTuple):
     """Rows as the models take them.
 
-    A key names a category, or a flag, or a sparse feature: an entry of a wide sparse matrix, or of
-    a dict with more keys than there is room for columns. A key of 0 is an empty slot.
+    A key names a category, or a flag, or a word, or a sparse feature: an entry of a wide sparse
+    matrix, or of a dict with more keys than there is room for columns. A key of 0 is an empty slot.
+    A negative one names a category that counts only if it recurs.
     """
 
     numbers: np.ndarray  # (n, numbers) float64, with NaN for a missing one
-    keys: np.ndarray  # (n, slots) int64: categories, then flags, then sparse features
+    keys: np.ndarray  # (n, slots) int64: categories, flags, words, then sparse features
     amounts: np.ndarray  # (n, slots) float32
 
     def rows(self, chosen: Any) -> "ParsedRows":
@@ -71,6 +72,7 @@ class Layout:
         numbers: Numbers in a row.
         slots: Keys that the columns of categories and of times fill.
         owners: The column of each number.
+        texts: The names of the columns of words.
         late: For each number, whether the stream's first row lacked it.
         flags: For each number, the key of its flag, or 0.
         missing_keys: For each slot, the key that stands for a missing category, or 0.
@@ -88,6 +90,9 @@ class Layout:
         self.slots = 0
         for column in self.columns:
             place = self.places.get(column.name) or Place(Field(column.name))
+            if column.kind == TEXT:
+                self.places[column.name] = place._replace(field=place.field._replace(text=column))
+                continue
             if column.kind == CATEGORY:
                 field = place.field._replace(category=column)
                 self.places[column.name] = place._replace(field=field, slot=self.slots)
@@ -98,6 +103,7 @@ class Layout:
             self.slots += {CATEGORY: 1, TIME: calendar.CATEGORIES}.get(column.kind, 0)
         self.numbers = len(self.owners)
         self.names = list(self.places)
+        self.texts = [column.name for column in self.columns if column.kind == TEXT]
         self.only_numbers = all(column.kind == NUMBER for column in self.columns)
         self.late = np.array([column.late for column in self.owners], bool)
         firsts = [place.at for place in self.places.values() if place.field.quantity]
@@ -117,7 +123,7 @@ class Layout:
             return self
         columns = {(column.name, column.kind): column for column in self.columns}
         for field in sorted(fields, key=natural_order):
-            columns |= {(c.name, c.kind): c for c in (field.quantity, field.category) if c}
+            columns |= {(c.name, c.kind): c for c in field[1:] if c}
         return Layout(columns.values())
 
     def blank(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -140,6 +146,12 @@ class Layout:
             used = flagged.any(axis=0) & (self.flags != 0)
             keys = np.concatenate([keys, flagged[:, used] * self.flags[used]], axis=1)
         return ParsedRows(numbers, keys, (keys != 0).astype(np.float32))
+
+    def with_words(self, rows: ParsedRows, column: Callable[[str], list[Any]]) -> ParsedRows:
+        """``column`` gives the rows' values under a name."""
+        for name in self.texts:
+            rows = rows.with_sparse(*words.of_column(name, column(name)))
+        return rows
 
 
 def natural_order(column: Column | Field) -> tuple[list[Any], str]:

@@ -47,7 +47,7 @@ class SingleRowReader:
 
     def read(self, x: Any, learning: bool) -> bool:
         """Returns False if it declines."""
-        if type(x) is not dict:
+        if type(x) is not dict or self._layout.texts:
             return False
         if self._get is not None and len(x) == self._width:  # a number for each column, most likely
             try:

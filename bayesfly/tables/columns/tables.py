@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def read(
     layouts = {0: layout}
     for row in sorted(growth):
         layouts[row] = layout = layout.grown(growth[row])
-    return _blocks(table, layouts, columns, in_matrix)
+    return _blocks(table, names, layouts, columns, in_matrix)
 
 
 def read_sparse(table: Table, layout: Layout) -> Blocks:
@@ -79,6 +80,7 @@ def read_sparse(table: Table, layout: Layout) -> Blocks:
 
 def _blocks(
     table: Table,
+    names: list[str],
     layouts: dict[int, Layout],
     columns: dict[str, tuple[np.ndarray, np.ndarray]],
     in_matrix: dict[str, int],
@@ -103,7 +105,14 @@ def _blocks(
                 own_numbers[missing], own_keys[missing] = np.nan, 0
             elif field.quantity:
                 numbers[:, at] = part
-        yield layout, layout.with_flags(numbers, keys)
+        listed = partial(_listed, table, names, slice(start, stop))
+        yield layout, layout.with_words(layout.with_flags(numbers, keys), listed)
+
+
+def _listed(table: Table, names: list[str], rows: slice, name: str) -> list[Any]:
+    if name not in names:
+        return [None] * (rows.stop - rows.start)
+    return table.column(names.index(name))[rows].tolist()
 
 
 def _sparse_blocks(matrix: Any, layout: Layout) -> Blocks:

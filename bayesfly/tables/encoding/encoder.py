@@ -126,7 +126,8 @@ class TableEncoder:
 
     def _categories(self, events: ParsedRows, learning: bool) -> Categories:
         units = self.vocabulary.cells(events.keys, learning)
-        return Categories(units, events.amounts, self.columns.layout.slots)
+        amounts = np.where((events.keys < 0) & (units == UNKNOWN), 0, events.amounts)
+        return Categories(units, amounts, self.columns.layout.slots)
 
     def state_dict(self) -> State:
         state = {f"scale_{field}": self.scales[field] for field in scale.SCALE.names or ()}

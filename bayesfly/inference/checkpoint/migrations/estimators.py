@@ -18,11 +18,11 @@ Arrays = dict[str, np.ndarray]
 
 def upgrade(own: dict[str, Any], tensors: dict[str, torch.Tensor], version: int) -> None:
     own["parameters"].pop("compartments", None)
-    if version >= 3:
+    if version >= 4:
         return
     names = [name for name in tensors if name.startswith(_PREFIX)]
     arrays = {name.removeprefix(_PREFIX): tensors.pop(name).numpy() for name in names}
-    for step in (_from_1, _from_2)[version - 1 :]:
+    for step in (_from_1, _from_2, _from_3)[version - 1 :]:
         step(own, arrays)
     for name, array in arrays.items():
         # The sketch of the numbers was the estimator's, and is now the model's.
@@ -88,6 +88,19 @@ def _from_2(own: dict[str, Any], arrays: Arrays) -> None:
         largest = 3 * arrays.get("target_spread", np.zeros(1))[:, None]
         targets |= {"centre": centre, "spread": spread, "floor": -np.inf, "largest": largest}
     arrays |= {f"target_{name}": np.array(value, np.float64) for name, value in targets.items()}
+
+
+def _from_3(own: dict[str, Any], arrays: Arrays) -> None:
+    """The monitor starts empty, and no row is known to have been left out."""
+    arrays |= dict.fromkeys(("keys_once", "strays", "monitor_counted_slots"), np.zeros(0, np.int64))
+    shapes = {
+        "windows": (0, 6),
+        "counted_rows": 2,
+        "counted_numbers": (2, 0, 49),
+        "counted_units": (3, 0),
+    }
+    arrays |= {f"monitor_{name}": np.zeros(shape) for name, shape in shapes.items()}
+    arrays["monitor_rows"] = np.array([own["counters"][1]])
 
 
 def _inverse(gain: np.ndarray) -> np.ndarray:

@@ -1,14 +1,18 @@
 """Give older tensors what came later. A ``state_dict`` has no version: keys and shapes tell."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common.state import LOAD_HOOKS
 from bayesfly.inference.checkpoint.migrations import compartments
+from bayesfly.kernels.adaptive import storage
+from bayesfly.kernels.adaptive.state import STACK_PRIOR
 
 _CLUSTERS = ("vectors", "stats", "clock", "history")
 _ADAPTIVE_HEAD = ("past", "stacks", "trust", "covariances")
 _RECORD_WIDTHS = {"past": (33, 38), "stacks": (302, 559)}  # in format 2, and in format 3
+_SCORES, _NETWORK, _PARAMETERS = 15, 7, 31  # up to format 3; and where the network's score goes
 _FIRST_TARGETS = slice(3, 23)  # in a row of "past", which begins with the weight of all rows
 
 
@@ -16,6 +20,8 @@ def complete(tensors: dict[str, Tensor]) -> None:
     """Entries are added or replaced. No tensor is written to, since it may be the user's."""
     for prefix in _prefixes(tensors, _ADAPTIVE_HEAD):
         _complete_adaptive_head(tensors, prefix)
+        if tensors[f"{prefix}trust"].shape[-1] == _PARAMETERS:
+            _add_network(tensors, prefix)
     for prefix in _prefixes(tensors, _CLUSTERS):
         if prefix == "replay/memory/" and f"{prefix}shape" in tensors:  # of Gaussian replay
             tensors.setdefault(f"{prefix}drift", torch.zeros(len(tensors[f"{prefix}stats"]), 0))
@@ -39,6 +45,30 @@ def _complete_adaptive_head(tensors: dict[str, Tensor], prefix: str) -> None:
             if name == "past":
                 first = rows[..., _FIRST_TARGETS]
                 first[rows[..., 0] >= first.shape[-1]] = 0
+
+
+def _add_network(tensors: dict[str, Tensor], prefix: str) -> None:
+    """An untrained one, with no weight in the stack, so that the head answers as it did."""
+    copies, categories, outputs, _ = tensors[f"{prefix}own"].shape
+    net = storage.fresh_network(
+        copies, len(tensors[f"{prefix}projection"]) - 1, categories, outputs
+    )
+    net.residuals[..., 2] = 1  # whether a target was ever negative is not known
+    tensors |= {f"{prefix}network_{k}": torch.from_numpy(v) for k, v in net._asdict().items()}
+    params, stacks = (tensors[prefix + name].numpy(force=True) for name in ("trust", "stacks"))
+    ends = np.cumsum([_SCORES**2, 1 + _NETWORK]), [-((_SCORES + 1) ** 2)]
+    covariance, before, after, errors = np.split(stacks, np.concatenate(ends), axis=1)
+    covariance = covariance.reshape(-1, _SCORES, _SCORES)
+    covariance = np.insert(np.insert(covariance, _NETWORK, 0, axis=1), _NETWORK, 0, axis=2)
+    covariance[:, _NETWORK, _NETWORK] = STACK_PRIOR
+    # Its errors so far are those of the running mean, which stand last.
+    order = np.insert(np.arange(_SCORES + 1), _NETWORK, _SCORES)
+    errors = errors.reshape(-1, _SCORES + 1, _SCORES + 1)[:, order][:, :, order]
+    parts = covariance, before, np.ones(len(stacks)), after, errors
+    tensors[f"{prefix}stacks"] = torch.tensor(
+        np.hstack([p.reshape(len(stacks), -1) for p in parts])
+    )
+    tensors[f"{prefix}trust"] = torch.tensor(np.insert(params, _NETWORK, 0, axis=-1))
 
 
 def _complete_sketch(tensors: dict[str, Tensor], prefix: str) -> None:

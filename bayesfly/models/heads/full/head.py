@@ -8,10 +8,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.common.batch import BadInputError
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, DeferredBelief
 from bayesfly.models.heads.base import CodeBlock, Defaults
-from bayesfly.models.heads.conjugate import ClassCountingHead, with_room
+from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights, with_room
+from bayesfly.models.heads.full import factoring
 from bayesfly.models.heads.full.classes import Classes
 from bayesfly.models.heads.full.link import Evidence
 from bayesfly.models.heads.full.regression import Targets
@@ -20,6 +22,7 @@ from bayesfly.models.heads.full.solver import Solver
 
 MAX_CELLS = 25_000
 BYTES_PER_CELL_SQUARED = 12  # half a float64 matrix of sums, and a whole one for the solution
+_ROUNDING = 1e-4  # of a row's weight, beyond which a sum that `_forget` leaves is truly negative
 
 
 class FullHead(ClassCountingHead):
@@ -56,6 +59,7 @@ class FullHead(ClassCountingHead):
     _optional_state = ("past_age", "origin", "samples", "code_sum", "target_sums", "target_squares")
     defaults = Defaults(2000, 0.1, 0.1), Defaults(7000, 0.16, 0.2)
     _least_block_rows = 1536
+    _forgets = _solves = True
 
     def __init__(
         self, kenyon_cells: int, n_classes: int, prior: float = 0.1, balanced: bool = False
@@ -156,6 +160,29 @@ class FullHead(ClassCountingHead):
             )
         self._move_origin(other.origin)
         return super().merge(other)
+
+    def _forget(self, code: CodeBlock, y: np.ndarray) -> None:
+        # Codes are not negative, so no sum of rows that were learned is, and the Gram matrix of any
+        # rows is positive semi-definite. What would break either was never learned.
+        theirs = FullHead(self.in_features, self.out_features)
+        theirs._regresses = y.ndim > 1
+        theirs.update(code, y, stored_weights(code, np.ones(len(y))), 1)
+        theirs._move_origin(self.origin)
+        left = {name: getattr(self, name) - sums for name, sums in theirs._sums().items()}
+        counts = [
+            left[name] for name in (("gram", "target_squares") if y.ndim > 1 else ("gram", "sums"))
+        ]
+        matrix = factoring.precision(left["gram"].numpy(), self.in_features, _ROUNDING)
+        if min(part.min() for part in counts) < -_ROUNDING or not factoring.factor(matrix):
+            raise BadInputError(
+                "some of these rows were not learned with these targets and weights, or have been "
+                "forgotten already. Nothing has changed"
+            )
+        for name in ("totals", "samples"):
+            left[name][left[name] < _ROUNDING] = 0
+        for name, sums in left.items():
+            getattr(self, name).copy_(sums)
+        self._changed()
 
     def _check_kind(self, regresses: bool) -> None:
         if self.totals.numpy().any() if regresses else self.samples.item():

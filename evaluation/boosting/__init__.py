@@ -1,0 +1,1 @@
+"""The adaptive head beside gradient boosting that is refitted after every batch of labels."""
