@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from bayesfly.kernels.adaptive import stacking
-from bayesfly.kernels.adaptive.state import LAST, SCORES
+from bayesfly.kernels.adaptive.state import LAST, NETWORK, SCORES
 from bayesfly.kernels.compiler.jit import subroutine
 
 LONG = 32  # the horizon from which this takes the place of the Kalman filter
 _MEMORY = 10  # horizons
 _CAUTION = 0.3  # the share by which a score's excess over the best one's error is overstated
 _PAST_PENALTY = 0.5  # added to the error of a past target, which a batch tries only once
+_QUICKEST = NETWORK - 1  # the filter that remembers a few rows, and so counts as such a target
 _SWEEPS = 60
 
 
@@ -47,9 +48,8 @@ def solve(stack: Any, params: Any, shares: np.ndarray) -> None:
             pull = best
             for j in range(SCORES + 1):
                 pull -= errors[i, j] * shares[j] if j != i else 0.0
-            margin = _CAUTION * (errors[i, i] - 0.99 * best) + _PAST_PENALTY * best * (
-                LAST <= i < SCORES
-            )
+            is_past = LAST <= i < SCORES or i == _QUICKEST
+            margin = _CAUTION * (errors[i, i] - 0.99 * best) + _PAST_PENALTY * best * is_past
             shares[i] = max(pull, 0.0) / (errors[i, i] + margin)
             total += shares[i]
     for i in range(SCORES):

@@ -17,7 +17,7 @@ from bayesfly.kernels.compiler.jit import subroutine
 # In `Network.residuals`: their number and mean square, whether any target was negative, and the
 # mean of what clipping takes off them. That is put back, so that skewed targets keep their mean.
 _COUNT, _SQUARE, _SIGNED, _SKEW = range(4)
-_CLIP = 2.0  # deviations, beyond which an error's pull grows no further
+_CLIP = 3.0  # deviations, beyond which an error's pull grows no further
 _FIRST = 10  # targets, before which their scale is too unsure to learn in
 _MEMORY, _SKEW_MEMORY = 300, 1000  # rows
 

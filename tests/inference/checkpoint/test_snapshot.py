@@ -133,8 +133,8 @@ def test_truncated_and_flipped_files_are_refused(saved):
 
 
 def test_a_newer_format_is_refused(saved):
-    saved.write_bytes(saved.read_bytes().replace(b'"version":"3"', b'"version":"4"'))
-    with pytest.raises(ValueError, match="newer format version 4.*Upgrade"):
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"4"', b'"version":"5"'))
+    with pytest.raises(ValueError, match="newer format version 5.*Upgrade"):
         bayesfly.load(saved)
 
 
