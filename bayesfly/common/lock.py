@@ -42,7 +42,7 @@ def _pythons_c_handler() -> int | None:
 
 def _python_handlers() -> dict[int, Any]:
     global _in_python
-    handlers, known = list(map(_signal.getsignal, _SIGNALS)), _in_python
+    handlers, known = [*map(_signal.getsignal, _SIGNALS)], _in_python
     if handlers != known[0]:
         found = zip(_SIGNALS, handlers, strict=True)
         known = _in_python = handlers, {number: h for number, h in found if callable(h)}
@@ -125,14 +125,14 @@ class ModelLock:
             raise
         self._owner, self._depth, self._signals = thread, 1, signals
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._depth -= 1
         if not self._depth:
             signals, self._owner = self._signals, None
             self._lock.release()
             signals.release()
 
-    def read(self, function: Callable[..., T], *arguments: Any) -> T:
+    def read(self, function: Callable[[Any], T], argument: Any) -> T:
         """Call, under the lock, a function that Ctrl-C can leave at any point without harm.
 
         Holding signals back takes system calls, which this saves unless a handler of the user's
@@ -140,9 +140,9 @@ class ModelLock:
         """
         if self._owner is None and _python_handlers() == _CTRL_C_ALONE:
             with self._queue, self._lock:
-                return function(*arguments)
+                return function(argument)
         with self:
-            return function(*arguments)
+            return function(argument)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -19,13 +19,13 @@ from bayesfly.inference.prepared.model import PreparedModel, prepare, rows_in_on
 from bayesfly.inference.streams import by_task
 from bayesfly.likelihoods import registry
 from bayesfly.likelihoods.base import Likelihood
+from bayesfly.likelihoods.noise import SAMPLES
 from bayesfly.likelihoods.outputs import DeferredOutputs, Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Fields, Prediction, concatenate
 from bayesfly.models.structure import last_layers_axis, unwrapped
 from bayesfly.models.training_state import training_state
 from bayesfly.ood.scoring import Scorer
 
-SAMPLES = 32
 MAX_SAMPLES = 10**6
 _OUTPUTS_AT_ONCE, _POSITIONS_AT_ONCE = (
     2**20,
@@ -140,9 +140,8 @@ class Predictor(NamedTuple):
                 scale = outputs.interval_scale
         if not any(isinstance(part, DeferredOutputs) for part in parts):
             return Prediction(_joined(parts, likelihood), scale, scorer.finished())
-        labels = [p.labels if isinstance(p, DeferredOutputs) else p["labels"] for p in parts]
         later = partial(_joined, parts, likelihood._snapshot())
-        return DeferredPrediction(later, scale, scorer.finished(), labels=np.concatenate(labels))
+        return DeferredPrediction(later, scale, scorer.finished(), partial(_labels, parts))
 
     def _outputs(
         self, batch: Batch, shape: Shape, scorer: Scorer
@@ -201,6 +200,11 @@ def _joined(parts: list[Fields | DeferredOutputs], likelihood: Likelihood) -> Fi
     if len(found) == 1:
         return found[0]
     return {name: np.concatenate([fields[name] for fields in found]) for name in found[0]}
+
+
+def _labels(parts: list[Fields | DeferredOutputs]) -> np.ndarray:
+    found = [p.labels() if isinstance(p, DeferredOutputs) else p["labels"] for p in parts]
+    return np.concatenate(found)
 
 
 def _check_finite(draws: np.ndarray) -> None:

@@ -33,12 +33,12 @@ class Belief(NamedTuple):
 
 
 class DeferredBelief(NamedTuple):
-    """Each row's most probable class, and a function that works out the rest if it is wanted.
+    """Functions that work out each row's most probable class, and the rest, if they are wanted.
 
-    That function gives the belief of this moment, whenever and from whichever thread it is called.
+    They give the belief of this moment, whenever and from whichever thread they are called.
     """
 
-    labels: np.ndarray
+    labels: Callable[[], np.ndarray]
     resolve: Callable[[], Belief]
 
 
@@ -72,7 +72,7 @@ class Outputs(NamedTuple):
 class DeferredOutputs(NamedTuple):
     """The outputs that follow from a `DeferredBelief`."""
 
-    labels: np.ndarray
+    labels: Callable[[], np.ndarray]
     resolve: Callable[[], Outputs]
 
 

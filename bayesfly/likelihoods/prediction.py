@@ -147,7 +147,7 @@ class DeferredPrediction(Prediction):
         summarise: Callable[[], Fields],
         interval_scale: IntervalScale | None,
         scorer: Scorer | None = None,
-        labels: np.ndarray | None = None,
+        labels: Callable[[], np.ndarray] | None = None,
     ) -> None:
         self._summarise = summarise
         self._interval_scale, self._scorer, self._labels = interval_scale, scorer, labels
@@ -155,16 +155,16 @@ class DeferredPrediction(Prediction):
     @cached_property
     def _fields(self) -> Fields:  # type: ignore[override]
         fields = self._summarise()
-        fields |= {} if self._labels is None else {"labels": self._labels}
-        self._summarise = fields.copy  # the former function may hold much memory
+        fields |= {} if self._labels is None else {"labels": self._labels()}
+        self._summarise, self._labels = fields.copy, None  # the functions may hold much memory
         return fields
 
     def _get(self, name: str) -> np.ndarray:
         known = self._labels if name == "labels" else None
-        return super()._get(name) if known is None else known
+        return super()._get(name) if known is None else known()
 
     def __len__(self) -> int:
-        return super().__len__() if self._labels is None else len(self._labels)
+        return len(self._get("total" if self._labels is None else "labels"))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Prediction, (self._fields, self._interval_scale, self._scorer)

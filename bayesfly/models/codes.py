@@ -77,12 +77,14 @@ class Encoder:
         )
         self._rough = wiring.rough_wiring(indices, strengths, offsets, width)
         self._idle_memory: list[Any] = []
+        self._idle_matrices: list[np.ndarray] = []
         self._latest: tuple[bytes, Codes] | None = None
         self.is_neutral = not centre.any() and bool((gain == 1).all())
         # The dense matrix sums a cell's synapses in the order of their inputs.
         used = np.where(strengths != 0, indices, -1)
         rising = (used[:, 1:] > np.maximum.accumulate(used, 1)[:, :-1]) | (used[:, 1:] < 0)
         narrow = width * cells <= _LARGEST_MATRIX and all(self._options) and rising.all()
+        narrow &= self.is_neutral
         self._dense = (width, indices.copy(), strengths.copy(), offsets) if narrow else None
         self.microseconds = (indices.size + 1000 * k) / _SYNAPSES_A_MICROSECOND
 
@@ -116,19 +118,37 @@ class Encoder:
 
     def bound_to(self, x: np.ndarray, cells: np.ndarray, values: np.ndarray) -> Callable[[], None]:
         """A function for one thread that writes the code of whatever row ``x`` holds by then."""
+        if x.shape[1] != self._wiring.width or cells.shape[1] != self._wiring.k:
+            raise ValueError("the head does not have the sizes of its expansion")
+        if self._dense is None:
+            return partial(self._run, x, self._options, cells, values)
+        return partial(self._dense_kernel, x, self._matrix(), self._wiring.cells, cells, values)
+
+    def _matrix(self) -> np.ndarray:
+        from bayesfly.kernels.expansion import dense_code
+
+        assert self._dense is not None
+        return dense_code.matrix_of(*self._dense)
+
+    @cached_property
+    def _dense_kernel(self) -> Any:
         from bayesfly.kernels.compiler import jit
         from bayesfly.kernels.expansion import dense_code
 
-        if x.shape[1] != self._wiring.width or cells.shape[1] != self._wiring.k:
-            raise ValueError("the head does not have the sizes of its expansion")
-        if self._dense is None or not self.is_neutral:
-            return partial(self._run, x, self._options, cells, values)
-        arguments = x, dense_code.matrix_of(*self._dense), self._wiring.cells, cells, values
-        return partial(jit.specialised(dense_code.encode, *arguments), *arguments)
+        rows, cells = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32)
+        return jit.specialised(dense_code.encode, rows, rows, 1, cells, rows)
 
     def _run(
         self, x: np.ndarray, options: tuple[bool, bool], cells: np.ndarray, values: np.ndarray
     ) -> None:
+        if len(x) == 1 and self._dense is not None and options[0]:
+            try:
+                matrix = self._idle_matrices.pop()
+            except IndexError:
+                matrix = self._matrix()
+            self._dense_kernel(x, matrix, self._wiring.cells, cells, values)
+            self._idle_matrices.append(matrix)
+            return
         try:
             memory = self._idle_memory.pop()
         except IndexError:

@@ -83,7 +83,7 @@ class ConformalScores(NamedTuple):
 
     def _half_width(self, level: float) -> float:
         """The errors' quantile, smoothed over its own standard error. Past them, a normal tail."""
-        order = np.argsort(self.hits, kind="stable")
+        order = _order(self.hits)
         weights = self._weights()[:-1][order]
         weights /= weights.sum()
         count = 1 / np.square(weights).sum()
@@ -115,10 +115,16 @@ class ConformalScores(NamedTuple):
         to vouch for a level, every class is in the set.
         """
         weights, scores = self._weights(), np.append(self.hits, 0.0)
-        order = np.argsort(scores, kind="stable")
+        order = _order(scores)
         below = np.cumsum(weights[order]) / weights.sum()
         place = max(int(np.searchsorted(below, 1 - level, side="right")) - 1, 0)
         return probs >= min(scores[order[place]], _SUREST)
+
+
+def _order(scores: np.ndarray) -> np.ndarray:
+    """A stable argsort of float32 numbers that are not negative, at the speed of a plain sort."""
+    keys = np.abs(scores).astype(np.float32).view(np.int32).astype(np.int64)
+    return np.sort(keys << 32 | np.arange(len(keys))) & (2**32 - 1)
 
 
 def _raised(power: float, probs: np.ndarray) -> np.ndarray:

@@ -16,10 +16,10 @@ from bayesfly.common.batch import BadInputError, Batch
 from bayesfly.common.lock import ModelLock
 from bayesfly.common.state import State
 from bayesfly.inference.checkpoint import container, parts
-from bayesfly.inference.prediction import SAMPLES
 from bayesfly.inference.training.learner import Learner
 from bayesfly.inference.training.state import LearnerState
 from bayesfly.likelihoods.entropy import Uncertainty
+from bayesfly.likelihoods.noise import SAMPLES
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.tables import feeding, forgetting
 from bayesfly.tables.columns.layout import ParsedRows, stack
@@ -81,12 +81,10 @@ class FlyEstimator(BaseEstimator, ABC):
     def learn_one(self, x: Any, y: Any, sample_weight: float | None = None) -> None:
         """Learn from one dict and its label or target."""
         with self._lock:
-            stream, hit, weight = (
-                self._stream,
-                None,
-                1.0 if sample_weight is None else sample_weight,
-            )
-            plain = isinstance(weight, (float, int)) and WEIGHTS[0] <= weight <= WEIGHTS[1]
+            stream, hit, weight, plain = self._stream, None, 1.0, True
+            if sample_weight is not None:
+                weight = sample_weight
+                plain = isinstance(weight, (float, int)) and WEIGHTS[0] <= weight <= WEIGHTS[1]
             if stream and plain and (target := self._plain_target(stream, y)) is not None:
                 if not stream.checked:
                     self._follow_parameters(stream)
@@ -382,8 +380,8 @@ class FlyEstimator(BaseEstimator, ABC):
     def _in_own_units(self, uncertainty: np.ndarray) -> np.ndarray:
         return uncertainty
 
-    def _means_of_one(self, stream: Stream, x: Any) -> list[float]:
-        return stream.pipeline.predict_one(x) or self._means([as_dict(x)])[0].tolist()
+    def _means_of_row(self, x: Any) -> list[float]:
+        return self._means([as_dict(x)])[0].tolist()
 
 
 def _weights_of(rows: Input, targets: Targets, sample_weight: Any) -> np.ndarray:

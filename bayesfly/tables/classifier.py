@@ -136,12 +136,13 @@ class FlyClassifier(ClassifierMixin, FlyEstimator):
     def _probabilities_of_one(self, x: Any) -> dict[Any, float]:
         if (stream := self._stream) is None:
             return {}
-        return dict(zip(stream.numbers, self._means_of_one(stream, x), strict=False))
+        probs = stream.pipeline.predict_one(x) or self._means_of_row(x)
+        return dict(zip(stream.numbers, probs, strict=False))
 
     def _answer_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:
             return None
-        probs = self._means_of_one(stream, x)[: len(stream.numbers)]
+        probs = (stream.pipeline.predict_one(x) or self._means_of_row(x))[: len(stream.numbers)]
         return [*stream.numbers][probs.index(max(probs))]
 
     def to_river(self) -> Any:

@@ -9,9 +9,9 @@ from bayesfly.common import checks
 from bayesfly.common.batch import BadRowError, Batch, Categories
 from bayesfly.common.lock import ModelLock
 from bayesfly.common.state import State, prefixed, section
-from bayesfly.inference.prediction import SAMPLES
 from bayesfly.inference.training.trainer import OVERFLOW
 from bayesfly.kernels.tables import scale
+from bayesfly.likelihoods.noise import SAMPLES
 from bayesfly.likelihoods.prediction import Prediction
 from bayesfly.models.categories import CategoryInputs
 from bayesfly.models.fly import FlyModel
@@ -82,10 +82,9 @@ class Pipeline:
         self.drift = None if head._follows_drift else DriftDetector()
         self.monitor = Monitor()
         self.strays: list[int] = []
-        self._unchecked, self._asked = (
-            0,
-            False,
-        )  # rows since `_check`; and whether one was predicted
+        self._unchecked = 0  # rows since `_check`
+        self._asked = False  # whether any was predicted since the last was learned
+        self._answered: tuple[Any, ...] = None, None, None  # by `predict_one`: the row, and means
         self.adopt(learner, lock)
 
     def adopt(self, learner: TableLearner, lock: ModelLock) -> None:
@@ -197,32 +196,52 @@ class Pipeline:
 
     def learn_one(self, x: Any, y: float, weight: float) -> float | None:
         """`learn` for a dict and a known class's number or one target. None if it needs `learn`."""
-        encoder = self.encoder
-        if self.warm_up is not None or not (weight == 1 or self.head._closed_form):
+        encoder, learner, warm_up = self.encoder, self.learner, self.warm_up
+        if (weight != 1 and not self.head._closed_form) or (
+            warm_up and warm_up.rows_to_rescale(encoder.rows, self.config.warm_up) == 1
+        ):
             return None
         known = len(encoder.vocabulary)
         if (batch := encoder.encode_one(x, y)) is None:
             return None
         is_novel = len(encoder.vocabulary) > known and self._rarity > THRESHOLD
-        self.monitor.measure_one(batch.x, is_novel)
         self.total_weight += weight
         if encoder.follows:
             weight = weight * (encoder.rows + 1) / self.total_weight
         if weight != 1:
             batch = batch._replace(weight=np.array([weight], float))
-        if self.drift is None:
-            # Such a head holds no addresses, and so is not bound anew for each row.
-            steps = self.learner._learn_one(self.learner._binding or self.learner._bind(), batch)
-            hit, encoder.rows = steps.scores.item(1), encoder.rows + 1
-            self.monitor.count_one(
-                batch, y, steps.intervals if steps.probs is None else steps.probs
-            )
+        if self.drift is not None and self.config.regression:
+            hit, answer = self._take(batch, False).item(), None
         else:
-            hit = self._take(batch, False).item()
-            self.monitor.count_one(batch, y, None)
+            # A head that learns in closed form holds no addresses, and is not bound for each row.
+            binding = (self.head._closed_form and learner._binding) or learner._bind()
+            answer, taught = None, batch
+            if self.drift is not None:
+                answer, taught = self._answer_before(batch), binding.model.with_categories(batch)
+            steps = learner._learn_one(binding, taught)
+            if not steps.done:
+                raise BadRowError(0, OVERFLOW).located(0)
+            if answer is None:
+                answer = steps.intervals if steps.probs is None else steps.probs
+            if self.drift is not None:
+                self.drift.update(batch)
+            hit, encoder.rows = steps.scores.item(1), encoder.rows + 1
+        self.monitor.count_one(batch, y, answer, is_novel)
+        if warm_up is not None:
+            warm_up.hold(batch._replace(x=encoder.latest_numbers, weight=np.array([weight], float)))
         if encoder.scales_are_due:
             self.add_inputs()
         return hit
+
+    def _answer_before(self, batch: Batch) -> np.ndarray | None:
+        """For the monitor, the probabilities of a head that does not say what it predicted."""
+        asked, self._asked = self._asked, False
+        if not self.head._closed_form or (self.head._solves and not asked):
+            return None
+        row, categories, probs = self._answered
+        if row != (self.seen, batch.x.tobytes()) or categories is not batch.categories:
+            probs = self._means_of_one(batch)
+        return np.array(probs, np.float32)
 
     def add_inputs(self) -> None:
         """Add the scales that are due, and give the model an input for each."""
@@ -248,16 +267,26 @@ class Pipeline:
         """A dict's probabilities, or its targets before their floor. None if it needs `predict`."""
         if (batch := self.encoder.encode_one(x)) is None:
             return None
-        if (means := self.head._predict_one(batch, self.expansion)) is not None:
-            return means
-        return self.means(batch)[0].tolist()
+        if self.drift is None:
+            return self.head._predict_one(batch, self.expansion, 0) or self.means(batch)[0].tolist()
+        means, self._asked = self._means_of_one(batch), True
+        self._answered = (self.seen, batch.x.tobytes()), batch.categories, means
+        return means
+
+    def _means_of_one(self, batch: Batch) -> list[float]:
+        """Under a head that takes categories as inputs, and standardised targets."""
+        learner = self.learner
+        joined = (learner._binding or learner._bind()).model.with_categories(batch)
+        if (means := self.head._predict_one(joined, self.expansion, learner.seed)) is None:
+            return self.means(batch)[0].tolist()
+        if self.config.regression:
+            return self.encoder.targets.restored(np.array(means)).tolist()
+        return means
 
     def means(self, batch: Batch) -> np.ndarray:
         """Probabilities, or targets in their own units, (rows, outputs)."""
-        found, self._asked = (
-            self.learner._predict(batch, SAMPLES, self.learner.seed, None, False),
-            True,
-        )
+        self._asked = True
+        found = self.learner._predict(batch, SAMPLES, self.learner.seed, None, False)
         if self.config.regression:
             return self.encoder.targets.restored(
                 found.mean.reshape(len(batch.x), self.model.n_classes)
@@ -373,6 +402,7 @@ class Pipeline:
         assert self.warm_up is not None
         encoder, kept, self.strays = self.encoder, None, []
         held = self.warm_up.rows(encoder.columns.layout)
+        is_live = self._answered[0] is not None and self._answered[0][0] == self.seen - 1
         learner = self.config.build(encoder.width, self.model.n_classes)
         learner.extra = self.learner.extra
         scale.refix(encoder.scales)
@@ -380,6 +410,10 @@ class Pipeline:
             kept = encoder.targets.fit(held.y)
         self.adopt(learner, self.lock)
         self._grow(encoder.width)
+        if (
+            self.head._solves and is_live
+        ):  # a few rows are quicker to add to the prior than to solve
+            self._means_of_one(Batch(np.zeros((1, self.expansion.in_features), np.float32)))
         self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:
             self.warm_up = None

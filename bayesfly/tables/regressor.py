@@ -120,7 +120,7 @@ class FlyRegressor(RegressorMixin, FlyEstimator):
     def _answer_of_one(self, x: Any) -> Any:
         if (stream := self._stream) is None:
             return None
-        means = self._means_of_one(stream, x)
+        means = stream.pipeline.predict_one(x) or self._means_of_row(x)
         floor = stream.pipeline.encoder.targets.floor
         return max(means[0], floor.item(0)) if stream.flat else np.maximum(means, floor).tolist()
 

@@ -15,10 +15,10 @@ from bayesfly.inference.backends import fisher
 from bayesfly.inference.backends.backward import Differentiator
 from bayesfly.inference.backends.base import Backend, Steps
 from bayesfly.inference.backends.binding import Binding, Weights
-from bayesfly.inference.backends.noise import stratified_noise
 from bayesfly.inference.prepared import calling
 from bayesfly.inference.prepared.activation_cache import ActivationCache
 from bayesfly.inference.prepared.model import PreparedModel
+from bayesfly.likelihoods.noise import stratified_noise
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models import codes, passes
 from bayesfly.models.expansion import Code

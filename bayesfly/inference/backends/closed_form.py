@@ -3,8 +3,8 @@
 from bayesfly.common.batch import Batch
 from bayesfly.inference.backends.base import Backend, Steps
 from bayesfly.inference.backends.binding import Binding
-from bayesfly.inference.backends.noise import draw_from
 from bayesfly.inference.prepared.model import PreparedModel
+from bayesfly.likelihoods.noise import draw_from
 from bayesfly.likelihoods.outputs import DeferredBelief, DeferredOutputs, Outputs, resolved
 from bayesfly.models import codes
 from bayesfly.models.expansion import FlyExpansion
@@ -51,8 +51,8 @@ class ClosedFormBackend(Backend):
         if not score:
             self.learn(batch, steps)
             return
-        steps.scores[0, 0], steps.scores[0, 1] = score
-        steps.done = 1
+        scores, steps.done = steps.scores, 1
+        scores[0, 0], scores[0, 1] = score
 
     @staticmethod
     def predict(

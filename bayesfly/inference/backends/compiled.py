@@ -10,9 +10,9 @@ from torch import Tensor
 from bayesfly.common.batch import Batch
 from bayesfly.inference.backends.base import Backend, Steps
 from bayesfly.inference.backends.binding import Binding, RuleForm
-from bayesfly.inference.backends.noise import stratified_noise
 from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.kernels.network import MAX_SLOTS
+from bayesfly.likelihoods.noise import stratified_noise
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.models import codes
 from bayesfly.models.gaussian import GaussianParameter

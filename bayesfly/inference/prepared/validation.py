@@ -35,6 +35,7 @@ from bayesfly.models.structure import Structure
 from bayesfly.models.training_state import training_state
 
 _KEPT_SHAPES = 1024
+_LARGEST_SQUARE = LARGEST_VALUE**2
 _WHOLE_NUMBERS = (int, np.integer)
 
 
@@ -88,7 +89,7 @@ class Validator:
         if not isinstance(y, _WHOLE_NUMBERS) or not 0 <= y < classes:
             return None
         row = x.reshape(1, features)
-        if not float(np.vdot(row, row)) <= LARGEST_VALUE**2:
+        if not float(np.vdot(row, row)) <= _LARGEST_SQUARE:
             return None
         return Batch(row.astype(np.float32), np.array((y,), np.int64))
 

@@ -16,7 +16,7 @@ from bayesfly.inference.prepared.model import PreparedModel
 from bayesfly.ood.detector import Source
 from bayesfly.ood.scoring import StepScorer
 
-MOST_ROWS, MOST_BYTES = 256, 2**22
+MOST_ROWS, MOST_BYTES = 1024, 2**19
 
 
 class Backlog:

@@ -14,7 +14,7 @@ from bayesfly.common.batch import BadRowError, Batch, TaskKey
 from bayesfly.common.state import State
 from bayesfly.inference.backends import fisher
 from bayesfly.inference.checkpoint import container, parts, snapshot, subclasses
-from bayesfly.inference.prediction import MAX_SAMPLES, SAMPLES
+from bayesfly.inference.prediction import MAX_SAMPLES
 from bayesfly.inference.prepared.model import prepare
 from bayesfly.inference.replay import registry as replays
 from bayesfly.inference.replay.automatic import AutomaticReplay
@@ -28,6 +28,7 @@ from bayesfly.inference.training.run import Options, Run
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.inference.training.trainer import OVERFLOW, Trainer
 from bayesfly.likelihoods import registry as likelihoods
+from bayesfly.likelihoods.noise import SAMPLES
 from bayesfly.likelihoods.outputs import Outputs
 from bayesfly.likelihoods.prediction import DeferredPrediction, Prediction
 from bayesfly.models.structure import placement, unwrapped

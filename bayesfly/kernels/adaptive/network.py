@@ -28,7 +28,7 @@ from bayesfly.kernels.adaptive.state import (
     NetworkWork,
     Rows,
 )
-from bayesfly.kernels.adaptive.vectors import add_multiple, add_outer, combine, dot, shrink
+from bayesfly.kernels.adaptive.vectors import add_multiple, add_outer, combine, dot, shrink, times
 from bayesfly.kernels.compiler.jit import subroutine
 from bayesfly.kernels.compiler.simd import I64, WIDE, Emitter, Pointer
 from bayesfly.kernels.compiler.tracing import inner
@@ -106,7 +106,7 @@ def read(
     combine(work.columns, WIDTH, work.relevance[0], work.listed, hidden[0])
     add_multiple(hidden[0], 1.0, first[0])
     _activate(hidden[0], slopes[0])
-    combine(net.second[copy], WIDTH, hidden[0], work.listed, hidden[1])
+    times(hidden[0], net.second[copy], hidden[1])
     _activate(hidden[1], slopes[1])
     for c in range(outputs):
         work.outputs[NETWORK_OUTPUTS, c] = dot(hidden[1], net.last[copy, c])
@@ -124,11 +124,9 @@ def _backward(net: Network, copy: int, direction: np.ndarray, work: NetworkWork)
 
 
 @subroutine
-def _variance(
-    covariance: np.ndarray, of: np.ndarray, gain: np.ndarray, listed: np.ndarray
-) -> float:
+def _variance(covariance: np.ndarray, of: np.ndarray, gain: np.ndarray) -> float:
     """x C x, with C x left in ``gain``."""
-    combine(covariance, len(covariance), of, listed, gain)
+    times(of, covariance, gain)
     return max(dot(of, gain), 0.0)
 
 
@@ -170,14 +168,14 @@ def step(
         direction[c] = share if abs(share) > 1e-6 else 0
     _backward(net, copy, direction, work)
 
-    layers, covariances, listed = work.layers, net.covariances[copy], work.listed
+    layers, covariances = work.layers, net.covariances[copy]
     jacobians, outward, inward = layers[_JACOBIANS:], layers[_OUTPUT_GAINS:], layers[_INPUT_GAINS:]
     # U is held as a share of twice the identity.
-    out_first = 2 * _variance(covariances[_U], jacobians[0], outward[0], listed)
-    out_second = 2 * _variance(covariances[_U + 1], jacobians[1], outward[1], listed)
-    in_first = _variance(net.input_covariance[copy], work.inputs[0], work.inputs[1], listed)
-    in_second = _variance(covariances[_C], layers[_ACTIVITIES], inward[0], listed)
-    in_last = _variance(covariances[_C + 1], layers[_ACTIVITIES + 1], inward[1], listed)
+    out_first = 2 * _variance(covariances[_U], jacobians[0], outward[0])
+    out_second = 2 * _variance(covariances[_U + 1], jacobians[1], outward[1])
+    in_first = _variance(net.input_covariance[copy], work.inputs[0], work.inputs[1])
+    in_second = _variance(covariances[_C], layers[_ACTIVITIES], inward[0])
+    in_last = _variance(covariances[_C + 1], layers[_ACTIVITIES + 1], inward[1])
     variances = net.embedding_variances[copy]
     relevance, uncertain = net.relevance[copy, 0], net.relevance[copy, 1]
     embedded, last = _FIRST * in_first, _LAST * spread

@@ -56,6 +56,20 @@ def combine(
 
 
 @inner
+def times(code: Emitter, factors: Array, matrix: Pointer, out: Array) -> None:
+    """`combine` for an even number of dense factors. Two sums spare each addition its wait."""
+    for spans in _tiles(code, out.shape[0]):
+        pairs = [[code.variable(code.zeros(F32, WIDE)) for _ in range(2)] for _ in spans]
+        for i in code.range(0, factors.shape[0], 2):
+            for pair, span in zip(pairs, spans, strict=True):
+                for j, total in enumerate(pair):
+                    row = matrix + (i + j) * out.shape[0]
+                    total.value = row[span].fma(factors[i + j], total.value)
+        for (even, odd), span in zip(pairs, spans, strict=True):
+            out[span] = even.value + odd.value
+
+
+@inner
 def add_outer(
     code: Emitter, matrix: Pointer, stride: Value, left: Array, right: Array, by: Value, keep: Value
 ) -> None:

@@ -54,8 +54,8 @@ def entry(function: Callable[..., Any]) -> Any:
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
-    """An `entry` that only other kernels call, which compiles faster."""
-    return kernel(function, _nrt=False, no_cpython_wrapper=True)
+    """An `entry` for other kernels. It is inlined, since tuples of arrays are slow to pass."""
+    return kernel(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
 
 
 def specialised(dispatcher: Any, *example: Any) -> Callable[..., Any]:

@@ -99,25 +99,43 @@ def vote_and_count(
     ``units`` is the stored weight of one fresh sample at each row, and ``weights`` the row's own.
     """
     batch = len(y) // len(scores)
-    mean, variance = np.empty(len(totals)), np.empty(len(totals))
+    means, variance = np.empty((batch, len(totals))), np.empty(len(totals))
     for step in range(len(scores)):
         rows = slice(step * batch, (step + 1) * batch)
         scales = class_scales(totals, units[rows.start], balanced)
-        power = best_power(powers, losses, totals, scales, balanced)
         for i in range(rows.start, rows.stop):
-            vote(counts, scales, prior, cells[i], values[i], mean, variance)
-            scores[step, 1] += np.argmax(mean) == y[i]
-            logits = np.log(mean / mean.max())
-            scores[step, 0] += _cross_entropy(logits, power, y[i])
-            # Each class keeps the losses of about its latest tenth of samples, scaled up to its
-            # count. Its early ones, when little was known of it, say nothing about today's votes.
-            rate = min(_RECENCY * units[i] / (totals[y[i]] + units[i]), 0.1)
-            if weights[i] != units[i]:
-                rate = 1 - (1 - rate) ** (weights[i] / units[i])
-            for candidate in range(len(powers)):
-                loss = totals[y[i]] * _cross_entropy(logits, powers[candidate], y[i])
-                losses[candidate, y[i]] += rate * (loss - losses[candidate, y[i]])
+            vote(counts, scales, prior, cells[i], values[i], means[i - rows.start], variance)
+        given = y[rows], units[rows], weights[rows]
+        score(means, totals, losses, powers, balanced, *given, scores[step])
         add_to_classes(counts, totals, cells[rows], values[rows], y[rows], weights[rows])
+
+
+@kernel
+def score(
+    means: np.ndarray,
+    totals: np.ndarray,
+    losses: np.ndarray,
+    powers: np.ndarray,
+    balanced: bool,
+    y: np.ndarray,
+    units: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Score the powers on one step's mean votes, and add its loss and hits to ``out``."""
+    power = best_power(powers, losses, totals, class_scales(totals, units[0], balanced), balanced)
+    for i, mean in enumerate(means):
+        out[1] += np.argmax(mean) == y[i]
+        logits = np.log(mean / mean.max())
+        out[0] += _cross_entropy(logits, power, y[i])
+        # Each class keeps the losses of about its latest tenth of samples, scaled up to its
+        # count. Its early ones, when little was known of it, say nothing about today's votes.
+        rate = min(_RECENCY * units[i] / (totals[y[i]] + units[i]), 0.1)
+        if weights[i] != units[i]:
+            rate = 1 - (1 - rate) ** (weights[i] / units[i])
+        for candidate in range(len(powers)):
+            loss = totals[y[i]] * _cross_entropy(logits, powers[candidate], y[i])
+            losses[candidate, y[i]] += rate * (loss - losses[candidate, y[i]])
 
 
 @kernel

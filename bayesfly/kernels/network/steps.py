@@ -122,7 +122,7 @@ class _Steps:
         else:
             with code.when(self.pipelined):
                 self.load(1, start + 1, is_last.select(0, 1))
-                self.on_units(Plan.UPDATE_AND_PROJECT, 0, 1)
+                self.on_units(Plan.UPDATE_AND_PROJECT, 0, is_last.select(0, 1))
 
     def forget(self, steps: Value) -> Value:
         """Apply forgetting if it is due after this many steps, and return whether it was."""

@@ -135,10 +135,13 @@ def update(code: Emitter, layer: Layer, form: RuleForm, batch: Value, units: Uni
     _update_bias(code, layer, form, batch, units)
 
 
-def update_and_project(code: Emitter, layer: Layer, form: RuleForm, _: Value, units: Units) -> None:
+def update_and_project(
+    code: Emitter, layer: Layer, form: RuleForm, more: Value, units: Units
+) -> None:
     """Learn from input row 0, and project row 1 through the new weights in the same sweep.
 
     At batch 1 the first layer's weights then cross the cache once a step instead of twice.
+    Unless there are ``more`` rows, the idle units are not read at all.
     """
     weight, one = _Tensor(code, layer, Field.WEIGHT, form), code.constant(1, I64)
     border = _list_units(code, layer, form, units)
@@ -155,7 +158,7 @@ def update_and_project(code: Emitter, layer: Layer, form: RuleForm, _: Value, un
             if form.rule.bayesian:
                 variance.add_product(span.keep(new["sigma"], 0) ** 2, layer.x2(1)[at])
         layer.mean(0)[unit], layer.variance(0)[unit] = mean.value.reduce(), variance.value.reduce()
-    for tile in code.tiles(border, units[1], 4):
+    for tile in code.tiles(border, (more != 0).select(units[1], border), 4):
         dot_tile(code, layer, [0], [layer.units[at] for at in tile], form.rule.bayesian, ahead=1)
     _update_bias(code, layer, form, one, units)
 

@@ -79,7 +79,8 @@ class Workspace:
         # The second row is where the next sample waits at batch 1.
         table = self._table(1 if scatter else max(batch, 2), columns)
         last = table[-2]
-        self._outputs = self._buffers[last[Field.OUT]].reshape(batch, samples, -1)
+        outputs = self._buffers[last[Field.OUT]].reshape(batch, samples, -1)
+        self._outputs = outputs[..., : self._out_features].swapaxes(0, 1)
         score = np.zeros(2 + max(len(state), 1 + self._out_features))
 
         tasks = {
@@ -150,7 +151,7 @@ class Workspace:
 
     def outputs(self) -> np.ndarray:
         """The latest step's outputs, (samples, batch, out_features)."""
-        return self._outputs[..., : self._out_features].swapaxes(0, 1).copy()
+        return self._outputs.copy()
 
     def _draws(self, layers: int | None = None) -> int:
         """How many random numbers a step takes in its first ``layers``, by default in all."""
@@ -222,7 +223,7 @@ def _arguments(
     scores: np.ndarray,
     probs: np.ndarray | None,
 ) -> tuple[Any, ...]:
-    targets = y.view(np.uint8).reshape(len(y), y.nbytes // max(len(y), 1))
+    targets = np.ndarray((len(y), y.nbytes // (len(y) or 1)), np.uint8, y)
     return state, clock, x, cells, targets, scores, _NO_PROBS if probs is None else probs
 
 

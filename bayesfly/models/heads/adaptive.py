@@ -52,7 +52,7 @@ class AdaptiveHead(Head):
     are Kalman filters on the inputs. One is a small network, which learns its own features and each
     input's relevance. The stack also sees the latest targets, so how far it may lean on them
     depends on how late labels come. A step's rows count as labels that came together: the stack is
-    judged on what was said of them before any was learned.
+    judged on what was said of them before any was learned. It stays on the CPU on any device.
 
     Args:
         kenyon_cells: Width of the code.
@@ -117,7 +117,9 @@ class AdaptiveHead(Head):
     @property
     def alarms(self) -> int:
         """How often the drift alarm has sounded."""
-        return int(self.arrays()[0].alarm.item(0)[-1])
+        if self._views is None or self._moved:
+            self.arrays()
+        return int(self._alarm.item(-1))
 
     @property
     def _category_units(self) -> int:
@@ -209,7 +211,7 @@ class AdaptiveHead(Head):
             score = self._new_row_buffers(batch.categories, expansion).learn(batch, window, answers)
         return score
 
-    def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion, seed: int) -> list[float] | None:
         if (buffers := self._row_buffers) is None or (means := buffers.predict(batch)) is None:
             if batch.categories is None:
                 return None
@@ -333,7 +335,7 @@ class AdaptiveHead(Head):
             numbers = records.as_numbers(array) if name in storage.RECORDS else array
             self.register_buffer(name, torch.from_numpy(lent := numbers.view()))
             self._watchers.append(weakref.ref(lent, self._moved.append))
-        self._views = stored
+        self._views, self._alarm = stored, records.as_numbers(stored[0].alarm)
         return self._views
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -171,7 +171,7 @@ class Head(nn.Module):
         # ``answers`` is a `CodeBlock`'s probs or intervals.
         return None
 
-    def _predict_one(self, batch: Batch, expansion: FlyExpansion) -> list[float] | None:
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion, seed: int) -> list[float] | None:
         # The same for one row's probabilities or means. None leaves it to `belief`.
         return None
 

@@ -9,19 +9,22 @@ Every pair on a grid is scored on each prediction made before learning, over abo
 quarter of the stream. The grid holds no correction at all, and the frequencies alone.
 """
 
-import weakref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bayesfly.common import checks
+from bayesfly.common.batch import Batch
+from bayesfly.likelihoods.noise import SAMPLES, stratified_noise
 from bayesfly.likelihoods.outputs import Belief, Calibration
+from bayesfly.models import codes
+from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import GaussianParameter
 from bayesfly.models.heads.base import CodeBlock, Defaults, Head
-from bayesfly.models.heads.labels import keep_labels
+from bayesfly.models.heads.views import Views
 from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import SCALES, BayesianLinear
 
@@ -29,17 +32,6 @@ _POWERS = np.array([0.25, 0.375, 0.5, 0.75, 1.0, 1.5, 2.0])
 _SHARES = np.array([0, 0.003, 0.02, 0.08, 0.25, 0.5, 0.75, 1.0])
 _WARM_UP = 100  # rows whose losses say nothing about the trained head
 _MEMORY = 20_000.0  # rows, for the frequencies
-# In nats. Without it, a short run of hits or misses would move the probabilities.
-_HEAD_START = 3.0 * np.outer(_POWERS == 1, _SHARES == 0)
-
-
-class _Arrays(NamedTuple):
-    counts: np.ndarray
-    losses: np.ndarray
-    addresses: tuple[int, int] | None  # of the buffers, or None if these are copies
-
-
-_views: weakref.WeakKeyDictionary[Head, _Arrays] = weakref.WeakKeyDictionary()
 
 
 class MBONHead(BayesianLinear, Head):
@@ -75,6 +67,7 @@ class MBONHead(BayesianLinear, Head):
             self.register_buffer("label_counts", torch.zeros(self.out_features))
             self.register_buffer("correction_losses", torch.zeros(len(_POWERS), len(_SHARES)))
         self._room: dict[str, Tensor] = {}
+        self._views: Views[list[np.ndarray] | None] = Views()
 
     def belief(self, code: CodeBlock) -> Belief:
         weight = self.posterior.weight
@@ -99,48 +92,66 @@ class MBONHead(BayesianLinear, Head):
             weight._matrix.reset_outputs(self.out_features)
         self.label_counts = nn.functional.pad(self.label_counts, (0, n))
 
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion, seed: int) -> list[float] | None:
+        from bayesfly.kernels.heads import corrections
+
+        weight, views = self._weight, self._on_host()
+        if views is None or weight._matrix or not weight.stochastic or self.out_features < 2:
+            return None
+        counts, losses, mu, sigma = views
+        if not counts[0] and not counts.any():  # so it has not learned classes
+            return None
+        noise = stratified_noise(SAMPLES, len(mu), seed, 0).numpy()
+        probs = corrections.mean_probs(mu, sigma, *codes.encode(expansion, batch.x), noise)
+        if losses[0, 0]:
+            corrections.correct(probs, counts, losses, _POWERS, _SHARES)
+        return probs[0].tolist()
+
     def _observe(self, probs: np.ndarray, y: np.ndarray) -> None:
         from bayesfly.kernels.heads import corrections
 
-        counts, losses, addresses = self._on_host()
+        counts, losses, *_ = (views := self._on_host()) or self._copies()
         corrections.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
-        if addresses is None:
+        if views is None:
             self.label_counts.copy_(torch.from_numpy(counts))
             self.correction_losses.copy_(torch.from_numpy(losses))
 
     def _calibration(self) -> Calibration | None:
-        counts, losses, _ = self._on_host()
+        counts, losses, *_ = self._on_host() or self._copies()
         return partial(_corrected, counts.copy(), losses.copy()) if losses[0, 0] else None
 
-    def _on_host(self) -> _Arrays:
-        """Views where that is possible. They are kept, since making them would slow a live step."""
-        buffers: Any = self._buffers
-        counts, losses = buffers["label_counts"], buffers["correction_losses"]
-        addresses, found = (counts.data_ptr(), losses.data_ptr()), _views.get(self)
-        if found is not None and found.addresses == addresses:
-            return found
-        if not all(buffer.is_cpu and buffer.itemsize >= 4 for buffer in (counts, losses)):
-            return _Arrays(counts.cpu().float().numpy(), losses.cpu().float().numpy(), None)
-        found = _views[self] = _Arrays(counts.numpy(), losses.numpy(), addresses)
-        return found
+    @property
+    def _weight(self) -> Any:
+        """``posterior.weight``, without torch's slow search for attributes."""
+        modules: Any = self._modules
+        return modules["posterior"]._modules["weight"]
+
+    def _on_host(self) -> list[np.ndarray] | None:
+        """Views of the counts, the losses, the means and the sigmas, if NumPy can have them."""
+        own: Any = self._buffers
+        weight = self._weight._parameters
+        tensors = own["label_counts"], own["correction_losses"], weight["mu"], weight["sigma"]
+
+        def views() -> list[np.ndarray] | None:
+            usable = all(tensor.is_cpu and tensor.itemsize >= 4 for tensor in tensors)
+            return [tensor.detach().numpy() for tensor in tensors] if usable else None
+
+        return self._views.of(tensors, self.out_features, views)
+
+    def _copies(self) -> list[np.ndarray]:
+        return [t.cpu().float().numpy() for t in (self.label_counts, self.correction_losses)]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_room": {}}
 
 
 def _corrected(counts: np.ndarray, losses: np.ndarray, probs: np.ndarray) -> np.ndarray:
-    """Under the pairs' mean, each weighted by its likelihood."""
-    if probs.shape[1:] != counts.shape:  # later layers have changed what the outputs mean
-        return probs
-    evidence = _HEAD_START - losses
-    weights = np.exp(evidence - evidence.max())
-    weights /= weights.sum()
-    power, share = weights.sum(axis=1) @ _POWERS, weights.sum(axis=0) @ _SHARES
-    raised, frequencies = probs**power, counts.astype(np.float64) + 1 / len(counts)
-    mixed = (1 - share) * raised / raised.sum(axis=1, keepdims=True)
-    mixed += share * frequencies / frequencies.sum()
-    kept = np.exp(keep_labels(np.log(mixed + 1e-300), probs.argmax(axis=1)))
-    return kept / kept.sum(axis=1, keepdims=True)
+    from bayesfly.kernels.heads import corrections
+
+    if probs.shape[1:] == counts.shape:  # else later layers have changed what the outputs mean
+        probs = np.array(probs, np.float64, order="C")
+        corrections.correct(probs, counts, losses, _POWERS, _SHARES)
+    return probs
 
 
 def _add_rows(table: Tensor, n: int, fill: float, room: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -50,7 +50,8 @@ class RowBuffers:
             self._encode = encoder.bound_to(row.inputs, row.cells, row.values)
             self._version = self._gain._version
         # Python reads and writes single numbers fastest through memory views.
-        self._means: Any = self._arguments.answers[0, MEAN].data
+        self._probs = self._arguments.answers[0, MEAN]
+        self._means: Any = self._probs.data
         self._targets: Any = row.targets[0].data
         self._inputs: Any = row.inputs.data.cast("B")
         self._listed: list[Any] = [a.data.cast("B") for a in (row.categories, row.amounts) if slots]
@@ -107,8 +108,10 @@ class RowBuffers:
                 out[0] = answers[0, :EPISTEMIC]
             return loss / 2, math.nan
         if out is not None:
-            out[0] = means
-        return -math.log(means[target] or LEAST_PROBABILITY), means.index(max(means)) == target
+            out[0] = self._probs
+        return -math.log(means[target] or LEAST_PROBABILITY), float(
+            means.index(max(means)) == target
+        )
 
     def _load(self, categories: Categories) -> bool:
         self._categories = self._numbers = None

@@ -103,6 +103,12 @@ class TableEncoder:
                 self.targets.floor[0] = -np.inf
         return batch
 
+    @property
+    def latest_numbers(self) -> np.ndarray:
+        """Those of the last `encode_one`, as they came."""
+        assert self._single is not None
+        return self._single.reader.numbers
+
     def add_scales(self, room: bool) -> None:
         """Those that new ranges and sentinels are due."""
         self.scales = scale.with_added(self.scales, room)

@@ -1,5 +1,6 @@
 """Keep count of how an estimator fares on rows before it learns them, window by window."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any, Self
@@ -18,8 +19,9 @@ LEVEL, THRESHOLD = 0.9, 0.95  # of the sets and intervals, and of `ood_score`
 LOSS, COVERED, JUDGED, FLAGGED, SCORED = range(5)  # the sums of a window
 _MOST_WINDOWS = 400
 _MOST_SCORED = 128  # rows of one batch
-_EVERY = 11  # single rows, of which one is scored
-_MOST_WAITING, _MOST_UNRANKED = 500, 4000  # rows
+_SCORED_EVERY = 11  # single rows, of which one is scored
+_ENTRIES = 5  # of a waiting row
+_MOST_WAITING, _MOST_UNRANKED = 1000, 4000  # rows
 _LEAST_PROBABILITY = 1e-6
 
 
@@ -35,20 +37,15 @@ class Monitor:
         self.rows, self.histograms = 0, Histograms()
         self.windows: dict[int, np.ndarray] = {}
         self.detector = OODDetector()  # the model's
-        self._waiting: list[tuple[bytes, Any, float, bytes]] = []  # single rows
+        self._waiting: list[Any] = []  # single rows, one after another
+        self._before: InputSketch | None = None
         self._regression = False
         self._sketch: InputSketch | None = None  # that the following were measured against
-        self._measured: list[tuple[Any, np.ndarray]] = []  # rows' numbers, and their measures
-        self._has_new: list[Any] = []
+        self._measured: list[tuple[np.ndarray, ...]] = []  # rows' numbers, measures and novelty
 
     def measure(self, x: np.ndarray, is_novel: np.ndarray) -> None:
         """``is_novel`` marks the rows that are flagged for a category, whatever their numbers."""
-        chosen = sample(len(x), _MOST_SCORED)
-        self._measure(self.rows + chosen, x[chosen], is_novel[chosen])
-
-    def measure_one(self, x: np.ndarray, is_novel: bool) -> None:
-        if not (row := self.rows + len(self._waiting)) % _EVERY:
-            self._measure([row], x, [is_novel])
+        self._measure(self.detector.sketch, sample(len(x), _MOST_SCORED), x, is_novel)
 
     def judge(
         self, chosen: np.ndarray, y: np.ndarray, answers: np.ndarray, sets: Any = None
@@ -78,54 +75,62 @@ class Monitor:
             if not self.rows % WINDOW:
                 self.histograms.age()
 
-    def count_one(self, batch: Batch, y: float, answer: np.ndarray | None) -> None:
-        """`judge` and `count` for a single row. Those that wait must share their shapes."""
+    def count_one(self, batch: Batch, y: float, answer: np.ndarray | None, is_novel: bool) -> None:
+        """All three for a single row, just learned. Those that wait share their shapes.
+
+        Their flags come from the sketch as it was before the first of them.
+        """
+        waiting = self._waiting
+        if not waiting:
+            self._regression, self._before = batch.y.ndim > 1, copy.deepcopy(self.detector.sketch)
         said = b"" if answer is None else answer.tobytes()
-        self._waiting.append((batch.x.tobytes(), batch.categories, y, said))
-        self._regression = batch.y.ndim > 1
-        if len(self._waiting) >= _MOST_WAITING:
+        waiting += batch.x.tobytes(), batch.categories, y, said, is_novel
+        if len(waiting) >= _MOST_WAITING * _ENTRIES:
             self.catch_up()
 
     def catch_up(self) -> None:
         """Take in the single rows that wait."""
-        if not (rows := len(self._waiting)):
+        if not (rows := len(self._waiting) // _ENTRIES):
             return
-        (x, categories, y, said), self._waiting = zip(*self._waiting, strict=True), []
-        if said[0] and self._regression:
-            answers = np.frombuffer(b"".join(said)).reshape(rows, 3, 1)
-            self.judge(np.arange(rows), np.array(y)[:, None], answers)
-        elif said[0]:
-            probs = np.frombuffer(b"".join(said), np.float32).reshape(rows, -1)
-            self.judge(np.arange(rows), np.array(y), probs)
-        units, amounts, columns = zip(*categories, strict=True)
-        joined = Categories(_stacked(units), _stacked(amounts), columns[0])
-        self.count(
-            Batch(np.frombuffer(b"".join(x), np.float32).reshape(rows, -1), None, None, joined)
+        numbers, categories, y, said, is_novel = (
+            self._waiting[i::_ENTRIES] for i in range(_ENTRIES)
         )
+        x = np.frombuffer(bytearray().join(numbers), np.float32).reshape(rows, -1)
+        before, self._before, self._waiting = self._before, None, []
+        if len(chosen := np.arange(-self.rows % _SCORED_EVERY, rows, _SCORED_EVERY)):
+            self._measure(before, chosen, x, np.array(is_novel))
+        chosen, answers = np.flatnonzero(list(map(len, said))), b"".join(said)
+        if answers and self._regression:
+            self.judge(chosen, np.array(y)[chosen, None], np.frombuffer(answers).reshape(-1, 3, 1))
+        elif answers:
+            probs = np.frombuffer(answers, np.float32).reshape(len(chosen), -1)
+            self.judge(chosen, np.array(y)[chosen], probs)
+        self.count(Batch(x, categories=_stacked(categories)))
 
     def settle(self) -> None:
         """Bring the sums up to date."""
         self.catch_up()
         self._rank()
 
-    def _measure(self, rows: Any, x: np.ndarray, is_novel: Any) -> None:
-        sketch, measured = self.detector.sketch, self._measured
-        if sketch is not self._sketch or (
-            measured and rows[0] > measured[0][0][0] + _MOST_UNRANKED
+    def _measure(
+        self, sketch: InputSketch | None, chosen: np.ndarray, x: np.ndarray, is_novel: np.ndarray
+    ) -> None:
+        live, measured = self.detector.sketch, self._measured
+        if live is not self._sketch or (
+            measured and self.rows > measured[0][0][0] + _MOST_UNRANKED
         ):
             self._rank()
-        if sketch is not None and sketch.width == x.shape[1]:
-            self._sketch = sketch
-            self._measured.append((rows, sketch.measure(x)))
-            self._has_new.append(is_novel)
+        if sketch is not None and live is not None and sketch.width == live.width == x.shape[1]:
+            self._sketch = live
+            self._measured.append((self.rows + chosen, sketch.measure(x[chosen]), is_novel[chosen]))
 
     def _rank(self) -> None:
         """Sorting the sketch's own measures is slow, so it waits for many rows."""
         if self._sketch is not None and self._measured:
-            rows, measures = map(np.concatenate, zip(*self._measured, strict=True))
+            rows, measures, is_novel = map(np.concatenate, zip(*self._measured, strict=True))
             scores = self._sketch.ranks().score(measures, None, False)
-            self._add(rows, FLAGGED, (scores > THRESHOLD) | np.concatenate(self._has_new))
-        self._sketch, self._measured, self._has_new = None, [], []
+            self._add(rows, FLAGGED, (scores > THRESHOLD) | is_novel)
+        self._sketch, self._measured = None, []
 
     def _add(self, rows: np.ndarray, first: int, *figures: np.ndarray) -> None:
         """To the sums from ``first`` on, of which the one after them counts the rows."""
@@ -165,7 +170,12 @@ def _windows(first: int, rows: int) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise(cuts))
 
 
-def _stacked(rows: tuple[Any, ...]) -> np.ndarray:
-    if len(set(map(np.size, rows))) > 1:
-        return padded(rows, 0)
-    return np.frombuffer(b"".join(rows), rows[0].dtype).reshape(len(rows), rows[0].size)
+def _stacked(rows: list[Categories]) -> Categories:
+    units, amounts, columns = zip(*rows, strict=True)
+    if len({row.size for row in units}) > 1:
+        return Categories(padded(units, 0), padded(amounts, 0), columns[0])
+    shape = len(rows), units[0].size
+    joined = (
+        np.frombuffer(b"".join(map(np.ndarray.tobytes, a)), a[0].dtype) for a in (units, amounts)
+    )
+    return Categories(next(joined).reshape(shape), next(joined).reshape(shape), columns[0])

@@ -81,7 +81,7 @@ def test_the_sums_give_what_leaving_each_row_out_gives():
     own = hat.diagonal()[:, None]
     left_out = (hat @ targets - own * targets) / (1 - own) - targets.mean(0)
     slope = np.sum(left_out * (targets - targets.mean(0))) / np.sum(left_out**2)
-    solution = Solution.of_sums(model.head.gram.numpy(), z.T @ targets, 0.1)
+    solution = Solution(model.head.gram, z.T @ targets, 0.1)
     found = link.fit_link(solution, targets.sum(0), np.ones(2), link.Evidence(1.0, 1500.0, 1.0))
     assert found.slope == pytest.approx(slope, abs=0.03) and slope < 0.93
 

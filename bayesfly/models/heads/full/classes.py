@@ -1,11 +1,11 @@
 """The full head's posterior over classes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
@@ -33,31 +33,35 @@ class Classes(NamedTuple):
     def columns(self) -> int:
         return len(self.totals)
 
-    def quick_labels(self, solution: Solution, code: CodeBlock) -> np.ndarray | None:
-        """The labels, if they can be had much sooner than a whole belief."""
+    def labels(self, solution: Solution, code: CodeBlock) -> np.ndarray:
+        """They can be had much sooner than a whole belief."""
         from bayesfly.kernels.heads import products
 
-        mean = solution.quick_mean()
-        if mean is None:
-            return None
-        return _labels(products.times_matrix(code.cells, code.values, mean), self._scales())
+        scores = products.times_matrix(code.cells, code.values, solution.quick_mean())
+        return _labels(scores, self._scales())
+
+    def means(self, solution: Solution, code: CodeBlock) -> np.ndarray:
+        return _softmax(self._logits(solution, code, None))
 
     def belief(
-        self, solution: Solution, code: CodeBlock, labels: np.ndarray | None = None
+        self, solution: Solution, code: CodeBlock, labels: Callable[[], np.ndarray] | None = None
     ) -> Belief:
+        spread = solution.spread(code.cells, code.values).clip(0) * self.seen.unit
+        logits = self._logits(solution, code, None if labels is None else labels())
+        # A blank code says nothing, so it is as unfamiliar as a code can be.
+        novelty = np.where(code.values.any(axis=1), spread, 1 / self.prior).astype(np.float32)
+        deviation = (_GUMBEL * np.sqrt(spread)[:, None]).astype(np.float32)
+        return Belief(logits, deviation, novelty, _softmax(logits))
+
+    def _logits(self, solution: Solution, code: CodeBlock, labels: np.ndarray | None) -> np.ndarray:
+        """Rounded, since a fresh solve and rank-one updates differ in float64's last digits."""
         from bayesfly.kernels.heads import products
 
         scales = self._scales()
         scores = products.times_matrix(code.cells, code.values, solution.mean)
-        spread = solution.spread(code.cells, code.values).clip(0) * self.seen.unit
         link = fit_link(solution, self.totals, scales, self.seen)
-        logits = link.logits(scores, _labels(scores, scales) if labels is None else labels)
-        # A blank code says nothing, so it is as unfamiliar as a code can be.
-        novelty = np.where(code.values.any(axis=1), spread, 1 / self.prior)
-        # Rounded, since a fresh solve and rank-one updates differ in float64's last digits.
-        found = logits, _GUMBEL * np.sqrt(spread)[:, None], novelty
-        logits, deviation, novelty = (part.astype(np.float32) for part in found)
-        return Belief(logits, deviation, novelty, scipy.special.softmax(logits.astype(float), 1))
+        labels = _labels(scores, scales) if labels is None else labels
+        return link.logits(scores, labels).astype(np.float32)
 
     def draw(self, solution: Solution, root: np.ndarray, rng: np.random.Generator) -> DrawnReadout:
         """Logits with the mean and the deviation of `belief`, correlated as the posterior says."""
@@ -84,6 +88,12 @@ class _NoisyLink:
         scores, noise = np.hsplit(both.numpy(force=True).reshape(-1, both.shape[-1]), 2)
         logits = self.link.logits(scores, _labels(scores, self.scales)) + noise
         return torch.from_numpy(logits).to(both).reshape(*both.shape[:-1], len(self.scales))
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """SciPy's takes longer than all else that a single row needs."""
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True).astype(float))
+    return odds / odds.sum(axis=1, keepdims=True)
 
 
 def _labels(scores: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -8,11 +8,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from bayesfly.common import checks
-from bayesfly.common.batch import BadInputError
+from bayesfly.common.batch import BadInputError, Batch
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, DeferredBelief
+from bayesfly.models import codes
+from bayesfly.models.expansion import FlyExpansion
+from bayesfly.models.heads import on_device
 from bayesfly.models.heads.base import CodeBlock, Defaults
-from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights, with_room
+from bayesfly.models.heads.conjugate import ClassCountingHead, stored_weights
 from bayesfly.models.heads.full import factoring
 from bayesfly.models.heads.full.classes import Classes
 from bayesfly.models.heads.full.link import Evidence
@@ -58,6 +61,7 @@ class FullHead(ClassCountingHead):
     _clocks = ("age", "prior_age", "past_age", "origin")
     _optional_state = ("past_age", "origin", "samples", "code_sum", "target_sums", "target_squares")
     defaults = Defaults(2000, 0.1, 0.1), Defaults(7000, 0.16, 0.2)
+    _follows_device = ("gram",)
     _least_block_rows = 1536
     _forgets = _solves = True
 
@@ -91,62 +95,76 @@ class FullHead(ClassCountingHead):
     def belief(self, code: CodeBlock) -> Belief | DeferredBelief:
         reader = self._reader()
         solution = self._solved(reader)
-        if isinstance(reader, Targets) or (labels := reader.quick_labels(solution, code)) is None:
+        if isinstance(reader, Targets) or not solution.has_quick_mean:
             return reader.belief(solution, code)
         own = CodeBlock(code.cells.copy(), code.values.copy())
+        labels = solution.later(partial(reader.labels, code=own))
         return DeferredBelief(
             labels, solution.later(partial(reader.belief, code=own, labels=labels))
         )
 
+    def _predict_one(self, batch: Batch, expansion: FlyExpansion, seed: int) -> list[float]:
+        reader, code = self._reader(), CodeBlock(*codes.encode(expansion, batch.x))
+        return reader.means(self._solved(reader), code)[0].tolist()
+
     def draw(self, rng: np.random.Generator) -> nn.Module:
         reader = self._reader()
         solution = self._solved(reader)
-        return reader.draw(solution, self._solver.root(self.gram.numpy(), solution), rng)
+        return reader.draw(solution, self._solver.root(self.gram, solution), rng)
 
     def learn(self, code: CodeBlock, y: np.ndarray, batch: int, window: float) -> np.ndarray:
         scores = super().learn(code, y, batch, window)
-        sag = min(max(1 / 16, 32 / window), 1.0)  # how far the prior may decay, in windows
-        restored = math.floor(math.log(math.exp(self.age.item())) / sag) * sag
-        if restored != self.prior_age.item():
-            self.prior_age.fill_(restored)
-            self._changed()
+        self._restore_prior(window)
         return scores
+
+    def _learn_one(
+        self, batch: Batch, expansion: FlyExpansion, window: float, answers: np.ndarray | None
+    ) -> tuple[float, float] | None:
+        if (score := super()._learn_one(batch, expansion, window, answers)) is not None:
+            self._restore_prior(window)
+        return score
+
+    def _restore_prior(self, window: float) -> None:
+        own = self._arrays()
+        sag = min(max(1 / 16, 32 / window), 1.0)  # how far the prior may decay, in windows
+        restored = math.floor(math.log(math.exp(own.age)) / sag) * sag
+        if restored != own.prior_age.item():
+            self._changing()
+            own.prior_age[...] = restored
 
     def update(self, code: CodeBlock, y: np.ndarray, weights: np.ndarray, batch: int) -> None:
         from bayesfly.kernels.heads import sums as kernels
 
-        cells, values = code.cells, code.values
-        if not weights.all():
+        own, cells, values = self._arrays(), code.cells, code.values
+        if code.weights is not None and not weights.all():
             cells, values, y, weights = (part[weights > 0] for part in (cells, values, y, weights))
         if not len(y):
             return
-        sums = with_room(self.sums).numpy()
         if y.ndim == 1:
-            kernels.add_to_classes(sums, self.totals.numpy(), cells, values, y, weights)
+            kernels.add_to_classes(own.sums, own.totals, cells, values, y, weights)
         elif not self._regresses:  # soft labels
-            kernels.add_to_targets(sums, cells, values, y, weights)
-            _accumulate(self.totals, weights[:, None] * y)
+            kernels.add_to_targets(own.sums, cells, values, y, weights)
+            _accumulate(own.totals, weights[:, None] * y)
         else:
-            if not self.samples.item():
-                self.origin.numpy()[:] = y[0]
-            y, ones = y - self.origin.numpy(), np.ones((len(y), 1))
-            kernels.add_to_targets(sums, cells, values, y, weights)
-            kernels.add_to_targets(
-                self.code_sum.numpy().reshape(-1, 1), cells, values, ones, weights
-            )
-            _accumulate(self.samples, weights)
-            _accumulate(self.target_sums, weights[:, None] * y)
-            _accumulate(self.target_squares, weights[:, None] * y**2)
+            if not own.samples:
+                own.origin[:] = y[0]
+            y, ones = y - own.origin, np.ones((len(y), 1))
+            kernels.add_to_targets(own.sums, cells, values, y, weights)
+            kernels.add_to_targets(own.code_sum.reshape(-1, 1), cells, values, ones, weights)
+            _accumulate(own.samples, weights)
+            _accumulate(own.target_sums, weights[:, None] * y)
+            _accumulate(own.target_squares, weights[:, None] * y**2)
             y = np.hstack([y, ones])
-        kernels.add_outer_products(self.gram.numpy(), self.in_features, cells, values, weights)
         self._solver.note(cells, values, y, weights)
+        if own.gram is None:
+            on_device.add_outer_products(self.gram, self.in_features, cells, values, weights)
+        else:
+            kernels.add_outer_products(own.gram, self.in_features, cells, values, weights)
 
     def add_classes(self, n: int) -> None:
         if checks.count("n", n, minimum=0) and self.samples.item():
             raise ValueError("a full head cannot gain outputs once it has learned real targets")
-        solver, self._solver = self._solver, Solver()  # it outlives the growth
         super().add_classes(n)
-        self._solver = solver
 
     def merge(self, other: Self) -> None:
         if not other.samples.item():
@@ -168,7 +186,7 @@ class FullHead(ClassCountingHead):
         theirs._regresses = y.ndim > 1
         theirs.update(code, y, stored_weights(code, np.ones(len(y))), 1)
         theirs._move_origin(self.origin)
-        left = {name: getattr(self, name) - sums for name, sums in theirs._sums().items()}
+        left = {name: getattr(self, name).cpu() - sums for name, sums in theirs._sums().items()}
         counts = [
             left[name] for name in (("gram", "target_squares") if y.ndim > 1 else ("gram", "sums"))
         ]
@@ -180,12 +198,12 @@ class FullHead(ClassCountingHead):
             )
         for name in ("totals", "samples"):
             left[name][left[name] < _ROUNDING] = 0
+        self._changing()
         for name, sums in left.items():
             getattr(self, name).copy_(sums)
-        self._changed()
 
     def _check_kind(self, regresses: bool) -> None:
-        if self.totals.numpy().any() if regresses else self.samples.item():
+        if self._arrays().totals.any() if regresses else self._arrays().samples:
             learned, other = (
                 ("classes", "gaussian") if regresses else ("real targets", "categorical")
             )
@@ -195,12 +213,12 @@ class FullHead(ClassCountingHead):
 
     def _reader(self) -> Classes | Targets:
         """What, beside the solution, a belief needs of the sums as they are now."""
-        age, samples, totals = self.age.item(), self.samples.item(), self.totals.numpy()
-        typical = (1 + math.exp(-age - self.past_age.item())) / 2
-        seen = Evidence(math.exp(age), samples or totals.sum(), typical)
+        own = self._arrays()
+        age, samples, totals = own.age.item(), own.samples.item(), own.totals
+        typical = (1 + math.exp(-age - own.past_age.item())) / 2
+        seen = Evidence(math.exp(age), samples or float(totals.sum()), typical)
         if samples or (self._regresses and not seen.total):
-            sums = self.target_sums.numpy(), self.target_squares.numpy(), self.origin.numpy()
-            return Targets(*sums, seen, self._noise)
+            return Targets(own.target_sums, own.target_squares, own.origin, seen, self._noise)
         return Classes(totals.copy(), seen, self.balanced, self.prior)
 
     def _solved(self, reader: Classes | Targets) -> Solution:
@@ -208,8 +226,9 @@ class FullHead(ClassCountingHead):
             constant = [self.code_sum.numpy()[:, None]] if isinstance(reader, Targets) else []
             return np.hstack([self.sums.numpy(), *constant])
 
-        penalty = self.prior * math.exp(self.prior_age.item())
-        gram = self.gram.numpy() if reader.seen.total else None
+        own = self._arrays()
+        penalty = self.prior * math.exp(own.prior_age)
+        gram = self.gram if reader.seen.total or own.gram is None else None
         return self._solver.solved(gram, right_side, penalty, reader.columns)
 
     def _move_origin(self, origin: Tensor) -> None:
@@ -225,14 +244,13 @@ class FullHead(ClassCountingHead):
             self._move_origin(self.origin + self.target_sums / self.samples)
         super()._rebase()
 
-    def _changed(self) -> None:
+    def _changing(self) -> None:
         self._solver.forget()
 
 
-def _accumulate(total: Tensor, terms: np.ndarray) -> None:
+def _accumulate(total: np.ndarray, terms: np.ndarray) -> None:
     """Add row after row, so that the cut into blocks cannot matter."""
-    array = total.numpy()
-    array[...] = np.cumsum(np.concatenate([array[None], terms]), axis=0)[-1]
+    total[...] = np.cumsum(np.concatenate([total[None], terms]), axis=0)[-1]
 
 
 def _check_size(cells: int) -> None:

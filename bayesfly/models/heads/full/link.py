@@ -1,13 +1,14 @@
 """From the full head's regression scores to class probabilities, by the sums alone."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from bayesfly.models.heads.full.solution import Solution
-from bayesfly.models.heads.labels import keep_labels
 
 _WEAK_SLOPE, _RARE_SAMPLES = 0.6, 200
+_MARGIN = 1e-3  # a lead in logits that float32 can still tell
 
 
 class Evidence(NamedTuple):
@@ -58,7 +59,9 @@ class Link(NamedTuple):
         """Logits (n, classes). Each row's label keeps the lead, so that no decision changes."""
         shrunk = self.frequencies + self.slope * (scores - self.frequencies)
         logits = self.power * _log_softplus(shrunk, self.softness) + self.offset
-        return keep_labels(logits, labels)
+        if (overtaken := logits.astype(np.float32).argmax(axis=1) != labels).any():
+            logits[overtaken, labels[overtaken]] = logits[overtaken].max(axis=1) + _MARGIN
+        return logits
 
 
 def fit_link(solution: Solution, totals: np.ndarray, scales: np.ndarray, seen: Evidence) -> Link:
@@ -69,11 +72,11 @@ def fit_link(solution: Solution, totals: np.ndarray, scales: np.ndarray, seen: E
     counts = totals / seen.unit
     frequencies = (counts + 0.5 / len(counts)) / (counts.sum() + 0.5)
     slope, explained = _cross_validated(solution, totals, seen)
-    perplexity = np.exp(-np.sum(frequencies * np.log(frequencies)))
+    perplexity = math.exp(-(frequencies * np.log(frequencies)).sum())
     many = max(1 - 2 / perplexity, 0.0)  # 0 for two classes, and nearly 1 for a hundred
 
     power = 1 + explained + 2.2 * many
-    deviations = np.sqrt(frequencies * (1 - frequencies)).clip(1e-12)
+    deviations = np.sqrt(np.maximum(frequencies * (1 - frequencies), 1e-24))
     softness = (0.25 + 0.75 * many) * (1 - explained) ** 0.4 * deviations
     to_frequencies = np.log(frequencies) - power * _log_softplus(frequencies, softness)
     offset = (1 - explained) ** (1 / 3) * to_frequencies + np.log(scales)
@@ -91,8 +94,10 @@ def _cross_validated(solution: Solution, totals: np.ndarray, seen: Evidence) -> 
         return 0.0, 0.0
     leverage = seen.leverage(solution.fitted, solution.penalty)
     chance = float(np.square(totals / seen.total).sum())  # of two samples sharing their class
-    score_label = np.einsum("ij,ij", solution.sums, solution.mean) / seen.total
-    shrinkage = solution.penalty * np.einsum("ij,ij", solution.mean, solution.mean) / seen.total
+    score_label = float(np.einsum("ij,ij", solution.sums, solution.mean)) / seen.total
+    shrinkage = (
+        solution.penalty * float(np.einsum("ij,ij", solution.mean, solution.mean)) / seen.total
+    )
     squared_error = (1 - score_label - shrinkage) / (1 - leverage) ** 2
     covariance = (score_label - leverage) / (1 - leverage) - chance
     label_variance = 1 - chance

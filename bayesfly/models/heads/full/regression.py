@@ -7,9 +7,10 @@ import numpy as np
 from bayesfly.likelihoods.outputs import Belief
 from bayesfly.models.heads.base import CodeBlock
 from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.covariance import along
 from bayesfly.models.heads.full.drawn import DrawnReadout
 from bayesfly.models.heads.full.link import Evidence
-from bayesfly.models.heads.full.solution import Solution, along
+from bayesfly.models.heads.full.solution import Solution
 
 
 class _Fit(NamedTuple):
@@ -51,8 +52,6 @@ class Targets(NamedTuple):
         return len(self.sums) + 1
 
     def belief(self, solution: Solution, code: CodeBlock) -> Belief:
-        from bayesfly.kernels.heads import products
-
         fit, cells, values, unit = self._fit(solution), code.cells, code.values, self.seen.unit
         gains = solution.gains(cells, values)
         not_imitated = 1 - (fit.imitation[cells] * values).sum(axis=1)
@@ -65,15 +64,23 @@ class Targets(NamedTuple):
         spread[blank], unseen[blank] = np.maximum(spread[blank], unit / solution.penalty), 1
         deviation = np.sqrt(spread[:, None] * fit.noise + unseen[:, None] * fit.excess)
 
-        level = self.sums / (self.seen.total or 1)
-        change = fit.intercept - level + products.times_matrix(cells, values, fit.weights)
-        noise = np.broadcast_to(_rounded(fit.noise), change.shape)
+        noise = np.broadcast_to(_rounded(fit.noise), deviation.shape)
         return Belief(
-            self.origin + level + _rounded(change),
+            self._means(fit, code),
             _rounded(deviation),
             _rounded(spread),
             noise=noise if self.given_noise is None else None,
         )
+
+    def means(self, solution: Solution, code: CodeBlock) -> np.ndarray:
+        return self._means(self._fit(solution), code)
+
+    def _means(self, fit: _Fit, code: CodeBlock) -> np.ndarray:
+        from bayesfly.kernels.heads import products
+
+        level = self.sums / (self.seen.total or 1)
+        change = fit.intercept - level + products.times_matrix(code.cells, code.values, fit.weights)
+        return self.origin + level + _rounded(change)
 
     def draw(self, solution: Solution, root: np.ndarray, rng: np.random.Generator) -> DrawnReadout:
         """A function with the mean and the deviation of `belief`."""

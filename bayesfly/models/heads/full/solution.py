@@ -2,65 +2,52 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from bayesfly.common.lock import ModelLock
+from bayesfly.models.heads import on_device
 from bayesfly.models.heads.full import factoring
+from bayesfly.models.heads.full.covariance import DeviceCovariance, HostCovariance, along
 
 T = TypeVar("T")
-
-_HELD = 32  # rank-one terms that are kept apart, so that matrix products can subtract them
-_FEW_ROWS = 16  # up to here, working around the held terms is cheaper than subtracting them
 
 
 class Solution:
     """Mean and covariance of ridge regression, in units of the noise variance.
 
-    It starts from the precision, and inverts that in place when something first needs the
-    covariance. Labels need only the mean, which `quick_mean` finds in a fraction of the time.
+    It inverts the precision when something first needs the covariance. Labels need only the mean,
+    which `quick_mean` finds in a fraction of the time. Later rows come in by rank-one updates.
 
-    Later rows come in by the Sherman-Morrison formula. Subtracting each rank-one term at once would
-    sweep the whole matrix for little arithmetic, and subtracting many together would make one step
-    pause. So the latest terms are held in a ring, and each step subtracts all of them from one
-    stripe of rows::
-
-        covariance = matrix - pending @ terms
-
-    ``pending`` is the transpose of ``terms``, with zeros where a row has had its term subtracted.
+    Args:
+        gram: The sum of z z^T, packed, or None for no rows. Call `detach` before it changes.
+        sums: The sum of z y^T, (cells, columns). It keeps these, and adds to them.
+        penalty: The prior's precision.
 
     Attributes:
-        sums: The sum of z y^T, (cells, columns).
-        penalty: The prior's precision.
         inverted: Whether the covariance has been worked out.
     """
 
-    def __init__(
-        self, matrix: np.ndarray, sums: np.ndarray, penalty: float, inverted: bool
-    ) -> None:
-        self.sums, self.penalty, self.inverted = sums, penalty, inverted
+    def __init__(self, gram: Tensor | None, sums: np.ndarray, penalty: float) -> None:
+        self.sums, self.penalty, self.inverted = sums, penalty, False
+        self._covariance = (
+            DeviceCovariance(gram, len(sums), penalty)
+            if gram is not None and on_device.holds(gram)
+            else HostCovariance(gram, len(sums), penalty)
+        )
         self._mean = np.zeros_like(sums)
         self._quick_mean: np.ndarray | None = None
-        self._singular = False
-        self._matrix = matrix
-        self._trace = len(sums) / penalty
-        self._terms, self._pending = np.zeros((_HELD, len(sums))), np.zeros((len(sums), _HELD))
-        self._next_term, self._has_pending = 0, False
+        self._singular, self._trace = False, 0.0
         self._latest: tuple[bytes, np.ndarray] | None = None  # one code, and its gain
         self._waiting: weakref.WeakSet[Deferred[object]] = weakref.WeakSet()
         self.lock = ModelLock()  # it holds signals back, so that no inversion is left half done
 
-    @classmethod
-    def of_prior(cls, cells: int, columns: int, penalty: float) -> Self:
-        covariance = np.diag(np.full(cells, 1 / penalty))
-        return cls(covariance, np.zeros((cells, columns)), penalty, inverted=True)
-
-    @classmethod
-    def of_sums(cls, gram: np.ndarray, sums: np.ndarray, penalty: float) -> Self:
-        """It keeps ``sums``, and adds to them."""
-        return cls(factoring.precision(gram, len(sums), penalty), sums, penalty, inverted=False)
+    def detach(self) -> None:
+        if not self.inverted:
+            with self.lock:
+                self._covariance.detach()
 
     @property
     def mean(self) -> np.ndarray:
@@ -68,12 +55,16 @@ class Solution:
         self._invert()
         return self._mean
 
-    def quick_mean(self) -> np.ndarray | None:
-        """The mean without the covariance, or None if that would not save time."""
+    @property
+    def has_quick_mean(self) -> bool:
+        return self._covariance.can_solve_quickly(self.sums.shape[1])
+
+    def quick_mean(self) -> np.ndarray:
+        """The mean, without the covariance if that saves time."""
         with self.lock:
-            if not self.inverted and not self._singular and self._quick_mean is None:
-                self._quick_mean = factoring.refined_solve(self._matrix, self.sums)
-            return self._quick_mean
+            if self._quick_mean is None and self.has_quick_mean:
+                self._quick_mean = self._covariance.solve_quickly(self.sums)
+            return self.mean if self._quick_mean is None else self._quick_mean
 
     @property
     def fitted(self) -> float:
@@ -83,50 +74,31 @@ class Solution:
 
     def gains(self, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
         """covariance z for each code, (n, cells). The caller must not write to it."""
-        from bayesfly.kernels.heads import products
-
         self._invert()
-        # A live stream predicts a row and then learns it, and both need its gain.
-        key = cells.tobytes() + values.tobytes() if len(cells) == 1 else None
-        if self._latest is not None and self._latest[0] == key:
-            return self._latest[1]
-        gains = products.times_matrix(cells, values, self._matrix)
-        if self._has_pending:
-            pending = products.times_matrix(cells, values, self._pending)
-            _subtract_product(gains, pending, self._terms)
-        if key is not None:
-            self._latest = key, gains
-        return gains
+        if len(cells) > 1:
+            return self._covariance.gains(cells, values)
+        # A live stream predicts a row and then learns it, and both may need its gain.
+        key = cells.tobytes() + values.tobytes()
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._covariance.gains(cells, values)
+        return self._latest[1]
 
     def spread(self, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
         """z^T covariance z for each code."""
-        from bayesfly.kernels.heads import products
-
-        if self._has_pending and len(cells) <= _FEW_ROWS:
-            return along(self.gains(cells, values), cells, values)
         self._invert()
-        if self._has_pending:
-            self._flush(slice(None))
-            self._has_pending = False
-        return products.quadratic_forms(self._matrix, cells, values)
+        if len(cells) == 1:
+            return along(self.gains(cells, values), cells, values)
+        return self._covariance.spread(cells, values)
 
     def add(self, cells: np.ndarray, values: np.ndarray, target: np.ndarray, weight: float) -> None:
         """Take in one code, (1, k), and its row of targets."""
         from bayesfly.kernels.heads import products
 
         self.settle()
-        gain = self.gains(cells, values)
-        variance = 1 / weight + along(gain, cells, values)[0]
-        error = target - products.times_matrix(cells, values, self.mean)[0]
-        _subtract_product(self.mean, gain.T, -error[None] / variance)
-        self.sums[cells[0]] += np.outer(values[0], weight * target)
-
-        slot, stripe = self._next_term, -(-len(self.sums) // _HELD)
-        term = gain[0] / np.sqrt(variance)
-        self._terms[slot], self._pending[:, slot] = term, term
-        self._trace -= float(np.square(term).sum())
-        self._next_term, self._has_pending, self._latest = (slot + 1) % _HELD, True, None
-        self._flush(slice(slot * stripe, (slot + 1) * stripe))
+        row = self.gains(cells, values)[0], cells[0], values[0], target, float(weight)
+        term, trace = products.absorb(*row, self._mean, self.sums)
+        self._trace, self._latest = self._trace - trace, None
+        self._covariance.subtract(term)
 
     def add_columns(self, n: int) -> None:
         """Append targets that have been zero so far."""
@@ -152,15 +124,11 @@ class Solution:
             return
         with self.lock:
             if not self.inverted and not self._singular:
-                self._quick_mean = None
-                self.inverted = factoring.invert(self._matrix, self.sums, self._mean)
-                self._trace, self._singular = float(self._matrix.trace()), not self.inverted
+                self._quick_mean, trace = None, self._covariance.invert(self.sums, self._mean)
+                self._trace, self._singular = trace or 0.0, trace is None
+                self.inverted = not self._singular
         if self._singular:
             raise ValueError(factoring.SINGULAR)
-
-    def _flush(self, rows: slice) -> None:
-        _subtract_product(self._matrix[rows], self._pending[rows], self._terms)
-        self._pending[rows] = 0
 
 
 class Deferred(Generic[T]):
@@ -177,13 +145,3 @@ class Deferred(Generic[T]):
                 self._answer.append(self._read())
                 self._read = None  # which lets the solution go
         return self._answer[0]
-
-
-def along(gains: np.ndarray, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The dot product of each dense row with its code."""
-    return (gains[np.arange(len(cells))[:, None], cells] * values).sum(axis=1)
-
-
-def _subtract_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
-    """In place, and on torch's threads rather than on those of NumPy's library."""
-    torch.from_numpy(out).addmm_(torch.from_numpy(left), torch.from_numpy(right), alpha=-1)

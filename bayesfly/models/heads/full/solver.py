@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from bayesfly.models.heads.full import factoring
 from bayesfly.models.heads.full.solution import Solution
@@ -21,23 +22,38 @@ class Solver:
 
     def forget(self) -> None:
         self._solution, self._backlog, self._root = None, [], None
+        self._detach()
+
+    def _detach(self) -> None:
+        """The sums are about to change, so what is still wanted of them is copied."""
+        for reference in self._earlier:
+            if (solution := reference()) is not None:
+                solution.detach()
 
     def note(
         self, cells: np.ndarray, values: np.ndarray, y: np.ndarray, weights: np.ndarray
     ) -> None:
-        """Keep rows for the next prediction, unless a new solve would be quicker than they."""
-        solution, self._root = self._solution, None
-        if solution is None:
-            return
-        if len(self._backlog) + len(y) > len(solution.sums) / (8 if solution.inverted else 64):
+        """Keep rows for the next prediction, unless a new solve would be quicker than they.
+
+        Call it before they are added to the sums.
+        """
+        if self._solution is None or len(self._backlog) + len(y) > self._most_waiting:
             self.forget()
-        else:
-            rows = cells[:, None].copy(), values[:, None].copy(), y.copy(), weights
-            self._backlog += zip(*rows, strict=True)
+            return
+        self._root = None
+        self._detach()
+        for i in range(len(y)):
+            row = cells[i : i + 1].copy(), values[i : i + 1].copy(), y[i].copy(), weights[i]
+            self._backlog.append(row)
+
+    @property
+    def _most_waiting(self) -> float:
+        assert self._solution is not None
+        return len(self._solution.sums) / (8 if self._solution.inverted else 64)
 
     def solved(
         self,
-        gram: np.ndarray | None,
+        gram: Tensor | None,
         sums: Callable[[], np.ndarray],
         penalty: float,
         columns: int,
@@ -61,10 +77,10 @@ class Solver:
         self._solution = solution
         return solution
 
-    def root(self, gram: np.ndarray, solution: Solution) -> np.ndarray:
+    def root(self, gram: Tensor, solution: Solution) -> np.ndarray:
         """L with L L^T = precision, in a lower triangle. It is kept until more is learned."""
         if self._root is None:
-            root = factoring.precision(gram, len(solution.sums), solution.penalty)
+            root = factoring.precision(gram.numpy(force=True), len(solution.sums), solution.penalty)
             if not factoring.factor(root):
                 raise ValueError(factoring.SINGULAR)
             self._root = root
@@ -73,14 +89,11 @@ class Solver:
     def __reduce__(self) -> tuple[Any, ...]:
         return Solver, ()
 
-    def _fresh(self, gram: np.ndarray | None, sums: np.ndarray, penalty: float) -> Solution:
+    def _fresh(self, gram: Tensor | None, sums: np.ndarray, penalty: float) -> Solution:
         # Unread predictions may hold on to one earlier matrix, and no more.
         alive = [solution for reference in self._earlier if (solution := reference())]
         while len(alive) > 1:
             alive.pop(0).settle()
-        if gram is None:
-            new = Solution.of_prior(len(sums), sums.shape[1], penalty)
-        else:
-            new = Solution.of_sums(gram, sums, penalty)
+        new = Solution(gram, sums, penalty)
         self._earlier, self._root = [*map(weakref.ref, alive), weakref.ref(new)], None
         return new

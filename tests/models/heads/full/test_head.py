@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from bayesfly import Learner, fit_stream, models, predict
 from bayesfly.models.heads.full import factoring
 from bayesfly.models.heads.full.solution import Solution
-from tests.helpers import HEADS, assert_same, blobs, fly, random_codes
+from tests.helpers import HEADS, assert_same, blobs, fly, on_threads, random_codes
 
 FIELDS = ("labels", "probs", "novelty", "epistemic")
 
@@ -28,7 +28,7 @@ def block(model, x, weights=None):
 def inversions(monkeypatch):
     """Counts them, and lets small heads give their labels first."""
     calls, invert = [], factoring.invert
-    monkeypatch.setattr(factoring, "_REFINED_CELLS", range(10**6))
+    monkeypatch.setattr(factoring, "_LEAST_REFINED", 0)
     monkeypatch.setattr(factoring, "invert", lambda *given: calls.append(1) or invert(*given))
     return calls
 
@@ -51,7 +51,7 @@ def test_rank_one_updates_give_the_inverse(rows):
     rng = np.random.default_rng(rows)
     code, asked = random_codes(rng, rows, 70, 9), random_codes(rng, 20, 70, 9)
     targets, weights = rng.standard_normal((rows, 2)), rng.uniform(0.5, 2, rows)
-    solution = Solution.of_prior(70, 2, 0.3)
+    solution = Solution(None, np.zeros((70, 2)), 0.3)
     for row in range(rows):
         one = code[row : row + 1]
         solution.spread(one.cells, one.values)
@@ -117,10 +117,26 @@ def test_unread_predictions_hold_on_to_one_old_matrix_at_most(inversions):
 def test_refinement_converges_or_gives_up(inversions):
     rng = np.random.default_rng(0)
     z, right = rng.standard_normal((150, 200)), rng.standard_normal((200, 3))
-    matrix = 1e40 * (z.T @ z + np.eye(200))
-    found = factoring.refined_solve(np.tril(matrix), 1e40 * right)
-    np.testing.assert_allclose(found, np.linalg.solve(matrix, 1e40 * right), atol=1e-6)
-    assert factoring.refined_solve(z.T @ z + 1e-7 * np.eye(200), right) is None
+    gram = (z.T @ z)[np.tril_indices(200)]
+    found = factoring.refined_solve(1e40 * gram, 1e40, 1e40 * right)
+    np.testing.assert_allclose(found, np.linalg.solve(z.T @ z + np.eye(200), right), atol=1e-6)
+    assert factoring.refined_solve(gram, 1e-7, right) is None
+
+
+@given(cells=st.integers(1, 450), threads=st.integers(1, 2))
+def test_the_blocked_factor_and_inverse_equal_lapacks(cells, threads):
+    rng = np.random.default_rng(cells)
+    z, right = rng.standard_normal((cells // 2, cells)), rng.standard_normal((cells, 3))
+    matrix = z.T @ z + 0.1 * np.eye(cells)
+    root, inverse, mean = np.tril(matrix), np.tril(matrix), np.zeros_like(right)
+    assert on_threads(
+        threads, lambda: factoring.factor(root) and factoring.invert(inverse, right, mean)
+    )
+    np.testing.assert_allclose(np.tril(root), np.linalg.cholesky(matrix), atol=1e-9)
+    np.testing.assert_allclose(inverse, np.linalg.inv(matrix), atol=1e-9)
+    np.testing.assert_allclose(mean, np.linalg.solve(matrix, right), atol=1e-8)
+    matrix[-1, -1] = -1
+    assert not factoring.invert(matrix, right, mean)
 
 
 @pytest.mark.parametrize(("head", "real"), [("full", False), ("full", True), ("dirichlet", False)])

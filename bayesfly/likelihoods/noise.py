@@ -8,6 +8,8 @@ from torch import Tensor
 
 from bayesfly.likelihoods.outputs import Belief, Outputs
 
+SAMPLES = 32  # the draws of a prediction, by default
+
 
 @functools.lru_cache(maxsize=32)
 def stratified_noise(samples: int, width: int, seed: int, layer: int) -> Tensor:
