@@ -60,7 +60,8 @@ def _use(model: nn.Module, x: np.ndarray, y: np.ndarray, **options: Any) -> None
     learner = Learner(model, engine="fused", **options)
     for batch in (1, len(y)):
         learner.fit((x, y), batch_size=batch, progress=False)
-        learner.predict(x).ood_score  # noqa: B018 - it is computed when it is read
+        learner.predict(x).labels  # noqa: B018 - these are computed when they are read
+        learner.predict(x).ood_score  # noqa: B018
     for row in range(_LIVE_STEPS):
         learner.step(x[row : row + 1], y[row : row + 1])
         learner.predict(x[row]).ood_score  # noqa: B018
@@ -83,6 +84,7 @@ def _compile_losses() -> None:
 def _compile_heads() -> None:
     for head, width in itertools.product(HEADS, _WIDTHS[:2]):
         _use(FlyModel(width, 2, head=head, kenyon_cells=_CELLS), *_rows(width, _MANY_ROWS))
+    _use(FlyModel(8, 2, head="full"), *_rows(8))  # large enough to give its labels first
     for width in _WIDTHS:
         predict(FlyModel(width, 2, kenyon_cells=_CELLS), _rows(width)[0])
 
@@ -92,7 +94,11 @@ def _compile_estimators() -> None:
     from bayesfly.tables.regressor import FlyRegressor
 
     x, y = _rows(8, _MANY_ROWS)
-    for kind, head in itertools.product((FlyClassifier, FlyRegressor), ("adaptive", "full")):
+    regressing = [name for name, head in HEADS.items() if len(head.likelihoods or ()) > 1]
+    for kind, head in [
+        *((FlyClassifier, h) for h in HEADS),
+        *((FlyRegressor, h) for h in regressing),
+    ]:
         estimator = kind(head, kenyon_cells=_CELLS).fit(x, y)
         estimator.predict(x)
         estimator.ood_score(x)

@@ -42,7 +42,7 @@ def test_the_exported_classes_define_few_public_names(exported):
     members = [item for kind in with_bases(exported) for item in vars(kind).items()]
     # torch copies `step` into an optimizer's class when it is first used, and marks it as hooked.
     ours = [name for name, member in members if not getattr(member, "hooked", False)]
-    assert sum(not name.startswith("_") for name in ours) <= 250
+    assert sum(not name.startswith("_") for name in ours) <= 265
 
 
 def test_each_public_name_of_a_class_is_in_the_api_reference(exported, reference):

@@ -83,8 +83,8 @@ class Encoder:
         # The dense matrix sums a cell's synapses in the order of their inputs.
         used = np.where(strengths != 0, indices, -1)
         rising = (used[:, 1:] > np.maximum.accumulate(used, 1)[:, :-1]) | (used[:, 1:] < 0)
-        narrow = width * cells <= _LARGEST_MATRIX and all(self._options) and rising.all()
-        narrow &= self.is_neutral
+        narrow = width * cells <= _LARGEST_MATRIX and all(self._options) and bool(rising.all())
+        narrow = narrow and self.is_neutral
         self._dense = (width, indices.copy(), strengths.copy(), offsets) if narrow else None
         self.microseconds = (indices.size + 1000 * k) / _SYNAPSES_A_MICROSECOND
 

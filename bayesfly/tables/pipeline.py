@@ -94,7 +94,7 @@ class Pipeline:
         self.head, self.expansion = self.model.head, self.model.expansion
         self._detector: Any = self.drift or self.head
         training_state(self.model).lock = lock
-        self.monitor.detector = training_state(self.model).detector
+        self.monitor.training = training_state(self.model)
 
     def state_dict(self) -> State:
         """Without the learner's own, and the count of rows."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from sklearn.base import clone
 
 import bayesfly
 from evaluation.common import report, sweep
@@ -17,7 +18,7 @@ from evaluation.drift import peers, streams
 STREAMS = ("weather", "electricity")
 HEADS = ("adaptive", "mean-field", "dirichlet", "full")
 _TURN = 1000  # rows that each learner takes before the other's turn
-_SLOW_ROWS = 2000  # that the other heads are timed on
+_ARRAYS = "the limit: adaptive on arrays, without Python"
 
 Events = list[tuple[dict[str, float], int]]
 
@@ -31,18 +32,8 @@ def _classifier(head: str, tiny: bool) -> Any:
     return bayesfly.FlyClassifier(head, kenyon_cells=200 if tiny else None, random_state=0)
 
 
-def _each(model: Any, events: Events) -> list[float]:
-    """Microseconds of CPU time for each event, predicted and then learned."""
-    stamps = [time.thread_time()]
-    for x, y in events:
-        model.predict_one(x)
-        model.learn_one(x, y)
-        stamps.append(time.thread_time())
-    return list(1e6 * np.diff(stamps))
-
-
 def _together(model: Any, events: Events) -> float:
-    """The same for all of them, without the cost of reading the clock between."""
+    """Microseconds of CPU time for all events, each predicted and then learned."""
     began = time.thread_time()
     for x, y in events:
         model.predict_one(x)
@@ -50,41 +41,42 @@ def _together(model: Any, events: Events) -> float:
     return 1e6 * (time.thread_time() - began)
 
 
+def _learners(events: Events, tiny: bool) -> dict[str, Any]:
+    """New ones, with their kernels loaded."""
+    for head in HEADS:
+        _together(_classifier(head, tiny), events[:_TURN])
+    gc.collect()
+    heads = {head: _classifier(head, tiny) for head in HEADS}
+    return {peers.FOREST: peers.river_forest(classes=True)} | heads
+
+
 def lead(stream: str, tiny: bool) -> dict[str, Any]:
     """Mean times of a row. The learners take turns, so that a slow spell falls on all."""
     (x, y), events = streams.read(stream, tiny), _events(stream, tiny)
-    numbers = x.to_numpy()
-    _together(_classifier("adaptive", tiny), events[:50])  # compiles the kernels
-    by_dict = _classifier("adaptive", tiny)
+    numbers, learners = x.to_numpy(), _learners(events, tiny)
     by_array = _classifier("adaptive", tiny).set_params(delay=0)  # row by row, as the dicts are
-    forest, totals = (
-        peers.river_forest(classes=True),
-        dict.fromkeys(("forest", "dict", "array"), 0.0),
-    )
-    gc.collect()
+    clone(by_array).partial_fit(numbers[:_TURN], y[:_TURN])
+    totals = dict.fromkeys([*learners, _ARRAYS], 0.0)
     for start in range(0, len(y), _TURN):
         rows = slice(start, start + _TURN)
-        totals["forest"] += _together(forest, events[rows])
-        totals["dict"] += _together(by_dict, events[rows])
+        for name, model in learners.items():
+            totals[name] += _together(model, events[rows])
         began = time.thread_time()
         by_array.partial_fit(numbers[rows], y[rows])  # which predicts each row, and then learns it
-        totals["array"] += 1e6 * (time.thread_time() - began)
-    same = by_dict.online_accuracy_ == by_array.online_accuracy_
+        totals[_ARRAYS] += 1e6 * (time.thread_time() - began)
+    same = learners["adaptive"].online_accuracy_ == by_array.online_accuracy_
     return {name: total / len(y) for name, total in totals.items()} | {"same": same}
 
 
-def pauses(head: str, tiny: bool) -> dict[str, Any]:
-    events = _events(STREAMS[0], tiny)
-    if head == peers.FOREST:
-        model = peers.river_forest(classes=True)
-    else:
-        _each(_classifier(head, tiny), events[:50])
-        model, events = _classifier(head, tiny), events[: None if head == HEADS[0] else _SLOW_ROWS]
-    gc.collect()
-    gc.freeze()  # so that a collection does not pause to walk through all that was imported
-    times = _each(model, events)
-    gc.unfreeze()
-    return {"rows": len(times), "times": np.percentile(times, [50, 99, 100]).tolist()}
+def pauses(tiny: bool) -> dict[str, Any]:
+    """The longest event after the first turn, in milliseconds."""
+    found = dict.fromkeys((peers.FOREST, *HEADS), 0.0)
+    for stream in STREAMS:
+        events = _events(stream, tiny)
+        for name, model in _learners(events, tiny).items():
+            times = [_together(model, [event]) for event in events]
+            found[name] = max(found[name], *(t / 1000 for t in times[0 if tiny else _TURN :]))
+    return found
 
 
 def memory(tiny: bool) -> dict[str, Any]:
@@ -104,29 +96,24 @@ def main(argv: list[str] | None = None) -> None:
     args = sweep.sweep_parser(__doc__, seeds=1).parse_args(argv)
     tiny, name = {"tiny": args.tiny}, "drift_timing"
     leads = sweep.run(lead, [{"stream": stream} | tiny for stream in STREAMS], name, args)
-    timed = sweep.run(pauses, [{"head": h} | tiny for h in (peers.FOREST, *HEADS)], name, args)
-    (used,) = sweep.run(memory, [tiny], name, args)
+    (longest,), (used,) = (sweep.run(job, [tiny], name, args) for job in (pauses, memory))
     if not all(run["same"] for run in leads):
         raise SystemExit("dicts and arrays gave different results")
-
-    def beside(run: dict[str, Any], key: str) -> str:
-        return f"{run[key]:.1f} ({run['forest'] / run[key]:.1f} times faster)"
-
-    means = [
-        [r["stream"], f"{r['forest']:.0f}", beside(r, "dict"), beside(r, "array")] for r in leads
+    rows = [
+        [
+            method,
+            *(f"{run[method]:.1f} ({run[method] / run[peers.FOREST]:.2f})" for run in leads),
+            f"{longest[method]:.1f}" if method in longest else "",
+        ]
+        for method in (peers.FOREST, *HEADS, _ARRAYS)
     ]
-    spread = [[r["head"], f"{r['rows']:,}", *(f"{t:,.0f}" for t in r["times"])] for r in timed]
+    header = ["µs an event (times the forest's)", *STREAMS, "longest after 1,000 rows, ms"]
     first, last = used["megabytes"][0], used["megabytes"][-1]
     parts = (
-        report.table(
-            ["mean µs a row", peers.FOREST, "adaptive, a dict", "adaptive, arrays"], means
-        ),
-        report.table(
-            ["µs a dict, weather", "rows", "median", "99th percentile", "longest"], spread
-        ),
-        f"Each row is predicted and then learned. Times are CPU time on one thread. Over "
-        f"{used['events']:,} events, each with a category never seen before, the process held "
-        f"{first:,.0f} MB after the first tenth and {last:,.0f} MB at the end.",
+        report.table(header, rows),
+        f"Each dict is predicted and then learned. Times are CPU time on one thread, with the "
+        f"warm-up. Over {used['events']:,} events, each with a category never seen before, the "
+        f"process held {first:,.0f} MB after the first tenth and {last:,.0f} MB at the end.",
     )
     report.finish(args, name, "\n\n".join(parts), "evaluation.drift.timing")
 

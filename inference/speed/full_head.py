@@ -3,6 +3,7 @@
 Run it on an idle machine. The cost of learning is in ``inference.speed``.
 """
 
+import copy
 import time
 from collections.abc import Callable
 
@@ -25,18 +26,21 @@ def seconds(work: Callable[[], object], clock: Clock) -> float:
 
 
 def first_answers(tiny: bool, clock: Clock) -> str:
-    (x, y), (asked, _) = data.load("mnist", sample=True)
+    (x, y), (asked, _) = data.load("mnist", sample=tiny)
 
     def timed(cells: int | None, rows: int) -> list[float]:
         model = models.FlyModel(784, 10, head="full", kenyon_cells=cells, seed=0)
         bayesfly.fit_stream(model, (x[:rows], y[:rows]), progress=False)
+        twin = copy.deepcopy(model)
         labels = seconds(lambda: bayesfly.predict(model, asked[:500]).labels, clock)
-        return [labels, labels + seconds(lambda: bayesfly.predict(model, asked[:500]).probs, clock)]
+        return [labels, seconds(lambda: bayesfly.predict(twin, asked[:500]).probs, clock)]
 
     timed(100 if tiny else 1500, 10)  # which compiles the kernels
     labels, everything = timed(200 if tiny else None, len(y))
-    header = ["the first 500 answers, 7,000 cells", "labels, s", "then all the rest, in total, s"]
-    return report.table(header, [["after 4,000 digits", f"{labels:.2f}", f"{everything:.2f}"]])
+    header = ["the first 500 answers, 7,000 cells", "labels alone, s", "all fields, s"]
+    return report.table(
+        header, [[f"after {len(y):,} digits", f"{labels:.2f}", f"{everything:.2f}"]]
+    )
 
 
 def pauses(tiny: bool, clock: Clock) -> str:

@@ -1,9 +1,14 @@
 """The part of ``inference.speed`` that times the matrix posterior."""
 
+import copy
+import timeit
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import bayesfly
 from bayesfly import models
@@ -27,11 +32,51 @@ def matrix(stopwatch: Stopwatch) -> str:
         [f"784-50-10, a row at batch {size}", ours, "compiled MESU, batch 1", compiled]
         for size, ours in zip(BATCHES, times, strict=True)
     ]
+    rows += [_beside_products(stopwatch, size) for size in BATCHES]
     rows.append(_cnn(stopwatch))
     cells = [
         [a, f"{ours:,.0f}", b, f"{peer:,.1f}", f"{ours / peer:.1f}"] for a, ours, b, peer in rows
     ]
     return report.table(["matrix posterior", "µs", "against", "its µs", "times as long"], cells)
+
+
+class _Products(TorchDispatchMode):
+    """Keeps every matrix product that torch is asked for, to run them again alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **(kwargs or {}))
+        if func.overloadpacket.__name__.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm"):
+            self.calls.append(call)
+        return call()
+
+
+def _beside_products(stopwatch: Stopwatch, size: int) -> list[Any]:
+    """Both sides take the same steps, from copies of one model that has learned for a while."""
+    steps, model = 2 if stopwatch.tiny else 15, mnist_network("mesu", 0)
+    rows = stopwatch.x[: steps * size], stopwatch.y[: steps * size]
+    earlier = stopwatch.x[::-1][: 50 * steps], stopwatch.y[::-1][: 50 * steps]
+    bayesfly.fit_stream(model, earlier, RULE, progress=False)
+    with _Products() as products:
+        bayesfly.fit_stream(copy.deepcopy(model), rows, batch_size=size, progress=False)
+
+    def ours() -> float:
+        learner = bayesfly.Learner(copy.deepcopy(model), batch_size=size)
+        return a_step(lambda: learner.fit(rows, progress=False))
+
+    def a_step(work: Callable[[], object]) -> float:
+        return 1e6 * timeit.timeit(work, number=1) / steps
+
+    @torch.no_grad()
+    def alone() -> None:
+        for call in products.calls:
+            call()
+
+    step, limit = stopwatch.interleaved(ours, partial(a_step, alone))
+    return [f"784-50-10, a step at batch {size}", step, "its matrix products alone", limit]
 
 
 def _cnn(stopwatch: Stopwatch) -> list[Any]:

@@ -21,6 +21,11 @@ SCRIPTS = {
         ("epistemic", 1, 0.01, 0.5),
     ],
     "variational_continual_learning.py --epochs 2": [("accuracy", 2, 0.7, 1)],
+    "table_service.py": [
+        ("accuracy", 1, 0.88, 1),
+        ("learned", 1, 5800, 5800),
+        ("'kilos'", 1, 0.3, 1),
+    ],
     "sharded_fit.py": [("accuracy", 1, 0.9, 1), ("from one pass", 1, 0, 1e-5)],
 }
 STARTS_WORKERS = {"sharded_fit.py"}  # the others run here, which spares each the import of torch

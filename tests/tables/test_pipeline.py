@@ -153,6 +153,7 @@ def test_the_late_stack_is_the_best_convex_combination():
     products = stack["errors"][0] = errors.T @ errors
     numba.njit(lambda s, t, v: solve(s[0], t[0], v))(stack, params, np.zeros(size))
     own, past = np.diag(products), (np.arange(size) >= state.LAST) & (np.arange(size) < size - 1)
+    past[state.NETWORK - 1] = True  # the quickest filter
     root = np.linalg.cholesky(
         products + np.diag(0.3 * (own - 0.99 * own.min()) + 0.5 * own.min() * past)
     )

@@ -19,7 +19,7 @@ from bayesfly.kernels.compiler.jit import subroutine
 _COUNT, _SQUARE, _SIGNED, _SKEW = range(4)
 _CLIP = 3.0  # deviations, beyond which an error's pull grows no further
 _FIRST = 10  # targets, before which their scale is too unsure to learn in
-_MEMORY, _SKEW_MEMORY = 300, 1000  # rows
+_MEMORY, _SKEW_MEMORY = 1000, 3000  # rows
 
 
 @subroutine

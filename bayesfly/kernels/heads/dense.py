@@ -25,7 +25,7 @@ def panels(columns: int, depth: int, dtype: type = np.float64) -> np.ndarray:
 
 def transposed(matrix: np.ndarray) -> np.ndarray:
     """The transpose, as `panels`."""
-    packed = panels(*matrix.shape, matrix.dtype.type)
+    packed = panels(len(matrix), matrix.shape[1], matrix.dtype.type)
     _fill(packed, np.ascontiguousarray(matrix))
     return packed
 

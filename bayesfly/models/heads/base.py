@@ -1,6 +1,7 @@
 """The base class of all heads, and the codes that they read."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from bayesfly.common.state import LOAD_HOOKS
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
 from bayesfly.models.expansion import FlyExpansion
+
+T = TypeVar("T")
 
 
 class CodeBlock:
@@ -59,6 +62,22 @@ class CodeBlock:
         }
         parts["categories"] = self.categories and self.categories.rows(rows)
         return CodeBlock(**parts)
+
+
+class Views(Generic[T]):
+    """Keeps NumPy views of some tensors until one moves, as new ones would slow a live step."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[list[int], T] | None = None
+
+    def of(self, tensors: Iterable[Any], outputs: int, make: Callable[[], T]) -> T:
+        key, kept = [outputs, *map(Tensor.data_ptr, tensors)], self._kept
+        if kept is None or kept[0] != key:
+            kept = self._kept = key, make()
+        return kept[1]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Views, ()  # a copy starts empty
 
 
 class Defaults(NamedTuple):

@@ -15,8 +15,7 @@ from bayesfly.common.batch import Batch
 from bayesfly.models import codes
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.heads import on_device
-from bayesfly.models.heads.base import CodeBlock, Head
-from bayesfly.models.heads.views import Views
+from bayesfly.models.heads.base import CodeBlock, Head, Views
 
 # Weights stay below exp of this, far from float64's limit even after they are squared.
 _LARGEST_AGE = 100.0

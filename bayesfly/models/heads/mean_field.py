@@ -23,8 +23,7 @@ from bayesfly.likelihoods.outputs import Belief, Calibration
 from bayesfly.models import codes
 from bayesfly.models.expansion import FlyExpansion
 from bayesfly.models.gaussian import GaussianParameter
-from bayesfly.models.heads.base import CodeBlock, Defaults, Head
-from bayesfly.models.heads.views import Views
+from bayesfly.models.heads.base import CodeBlock, Defaults, Head, Views
 from bayesfly.models.layer import Posterior
 from bayesfly.models.linear import SCALES, BayesianLinear
 

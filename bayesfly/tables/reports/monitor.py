@@ -9,7 +9,8 @@ import numpy as np
 
 from bayesfly.common.batch import Batch, Categories
 from bayesfly.common.state import State, prefixed, section
-from bayesfly.ood.detector import InputSketch, OODDetector
+from bayesfly.models.training_state import TrainingState
+from bayesfly.ood.detector import InputSketch
 from bayesfly.ood.scoring import Scorer
 from bayesfly.tables.columns.layout import padded
 from bayesfly.tables.reports.histograms import Histograms
@@ -36,16 +37,16 @@ class Monitor:
     def __init__(self) -> None:
         self.rows, self.histograms = 0, Histograms()
         self.windows: dict[int, np.ndarray] = {}
-        self.detector = OODDetector()  # the model's
+        self.training = TrainingState()  # the model's
         self._waiting: list[Any] = []  # single rows, one after another
         self._before: InputSketch | None = None
-        self._regression = False
+        self._regression, self._room = False, 0
         self._sketch: InputSketch | None = None  # that the following were measured against
         self._measured: list[tuple[np.ndarray, ...]] = []  # rows' numbers, measures and novelty
 
     def measure(self, x: np.ndarray, is_novel: np.ndarray) -> None:
         """``is_novel`` marks the rows that are flagged for a category, whatever their numbers."""
-        self._measure(self.detector.sketch, sample(len(x), _MOST_SCORED), x, is_novel)
+        self._measure(self.training.sketch, sample(len(x), _MOST_SCORED), x, is_novel)
 
     def judge(
         self, chosen: np.ndarray, y: np.ndarray, answers: np.ndarray, sets: Any = None
@@ -62,7 +63,7 @@ class Monitor:
             losses, covered = np.abs(y - mean).mean(1), ((low <= y) & (y <= high)).mean(1)
         else:
             if sets is None:
-                sets = Scorer(self.detector.sketch, None, 0).sets({"probs": answers}, LEVEL)
+                sets = Scorer(self.training.sketch, None, 0).sets({"probs": answers}, LEVEL)
             given = np.arange(len(y)), y
             losses, covered = -np.log(answers[given].clip(_LEAST_PROBABILITY)), sets[given]
         self._add(self.rows + chosen, LOSS, losses, covered)
@@ -82,10 +83,11 @@ class Monitor:
         """
         waiting = self._waiting
         if not waiting:
-            self._regression, self._before = batch.y.ndim > 1, copy.deepcopy(self.detector.sketch)
+            self._room = _ENTRIES * min(16 + self.rows // 4, _MOST_WAITING)  # a young sketch moves
+            self._regression, self._before = batch.y.ndim > 1, copy.deepcopy(self.training.sketch)
         said = b"" if answer is None else answer.tobytes()
         waiting += batch.x.tobytes(), batch.categories, y, said, is_novel
-        if len(waiting) >= _MOST_WAITING * _ENTRIES:
+        if len(waiting) >= self._room:
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -115,10 +117,9 @@ class Monitor:
     def _measure(
         self, sketch: InputSketch | None, chosen: np.ndarray, x: np.ndarray, is_novel: np.ndarray
     ) -> None:
-        live, measured = self.detector.sketch, self._measured
-        if live is not self._sketch or (
-            measured and self.rows > measured[0][0][0] + _MOST_UNRANKED
-        ):
+        live, measured = self.training.sketch, self._measured
+        since = measured[0][0][0] if measured else self.rows
+        if live is not self._sketch or self.rows > since + min(WINDOW + since // 2, _MOST_UNRANKED):
             self._rank()
         if sketch is not None and live is not None and sketch.width == live.width == x.shape[1]:
             self._sketch = live

@@ -10,6 +10,7 @@ from bayesfly import data, fit_stream, models
 from bayesfly.common.batch import Batch
 from bayesfly.inference.backends.base import Steps
 from tests.helpers import HEADS, RULES, blobs, fly, mlp
+from tests.models.heads.test_on_device import CASES, assert_alike, lifetime
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -25,6 +26,12 @@ def test_every_head_learns_and_loads_on_the_cpu(head, tmp_path):
     x, y = blobs(200)
     fit_stream(fly(head).cuda(), (x, y)).learner.save(tmp_path / "file")
     assert np.mean(bayesfly.load(tmp_path / "file").predict(x).labels == y) > 0.9
+
+
+@pytest.mark.parametrize(("head", "real", "options"), CASES)
+def test_the_conjugate_heads_work_on_the_device_as_on_the_host(head, real, options):
+    assert any(sums.is_cuda for sums in fly(head).cuda().head.buffers())
+    assert_alike(*(lifetime(head, real, device, **options) for device in ("cuda", "cpu")))
 
 
 def test_codes_equal_the_cpus_ties_included():

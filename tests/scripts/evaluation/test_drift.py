@@ -43,7 +43,7 @@ def test_the_peers_figures_are_stored_only_when_published(tmp_path, monkeypatch)
 def test_timing_covers_every_head(tmp_path):
     timing.main(["--tiny", "--out", str(tmp_path)])
     text = (tmp_path / "drift_timing.md").read_text(encoding="utf-8")
-    assert all(f"| {head} | 150 |" in text for head in timing.HEADS)
+    assert all(f"| {head} |" in text for head in timing.HEADS) and "(1.00)" in text
 
 
 def test_a_first_sighting_is_a_miss_and_costs_no_log_loss():
