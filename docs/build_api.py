@@ -13,7 +13,13 @@ MODULES = [
     for suffix in ("", ".models", ".data", ".evaluation", ".inference", ".inference.rules")
 ]
 PAGE = Path(__file__).with_name("api.md")
-RECEIVED = ("FitResult", "Prediction", "Synapses")  # users do not construct these
+RECEIVED = (
+    "FitResult",
+    "Prediction",
+    "Synapses",
+    "Comparison",
+    "Run",
+)  # users do not construct these
 HEADINGS = {"parameters": "Args", "attributes": "Attributes", "raises": "Raises"}
 
 

@@ -1,7 +1,10 @@
-"""What measures: uncertainty, OOD detection, calibration and continual learning."""
+"""What measures: uncertainty, OOD detection, calibration, continual learning and comparisons."""
 
 from bayesfly.evaluation.abstention import Abstainer, accuracy_coverage
 from bayesfly.evaluation.calibration import accuracy, brier_score, expected_calibration_error, nll
+from bayesfly.evaluation.comparison.run import Run
+from bayesfly.evaluation.comparison.study import compare
+from bayesfly.evaluation.comparison.table import Comparison
 from bayesfly.evaluation.continual import (
     accumulated_accuracy,
     average_accuracy,
@@ -20,6 +23,7 @@ from bayesfly.evaluation.ood import fpr_at_tpr, ood_auroc
 from bayesfly.evaluation.plots import (
     plot_accuracy_coverage,
     plot_accuracy_matrix,
+    plot_average_accuracy,
     plot_band,
     plot_extremes,
     plot_kenyon_activity,
@@ -33,6 +37,8 @@ from bayesfly.evaluation.uncertainty import Uncertainty, uncertainties
 
 __all__ = [
     "Abstainer",
+    "Comparison",
+    "Run",
     "SigmaTracker",
     "Uncertainty",
     "accumulated_accuracy",
@@ -42,6 +48,7 @@ __all__ = [
     "average_online_accuracy",
     "backward_transfer",
     "brier_score",
+    "compare",
     "dormant_units",
     "expected_calibration_error",
     "forward_transfer",
@@ -51,6 +58,7 @@ __all__ = [
     "ood_auroc",
     "plot_accuracy_coverage",
     "plot_accuracy_matrix",
+    "plot_average_accuracy",
     "plot_band",
     "plot_extremes",
     "plot_kenyon_activity",

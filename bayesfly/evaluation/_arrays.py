@@ -34,3 +34,9 @@ def joined(values: Any, name: str, ndim: int = 1) -> np.ndarray:
     if np.isnan(array).any():
         raise ValueError(f"{name} has NaN at index {np.argwhere(np.isnan(array))[0, 0]}")
     return array
+
+
+def mean_and_error(runs: Any) -> tuple[Any, Any]:
+    """Along the first axis: the mean, and its standard error, which for one run is 0."""
+    values = np.array(runs, float)
+    return values.mean(0), values.std(0) / np.sqrt(max(len(values) - 1, 1))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from bayesfly.evaluation._arrays import mean_and_error
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -29,6 +31,18 @@ def finish(ax: "Axes", entries: Mapping[str, Any], **settings: Any) -> "Axes":
         ax.legend(frameon=False)
     ax.set(**settings)
     return ax
+
+
+def bands(ax: "Axes", curves: Mapping[str, tuple[Any, Any]], **style: Any) -> dict[str, Any]:
+    """For each name's x and its runs' values: their mean, in a band of one standard error."""
+    colour, lines = colours(curves), {}
+    for name, (x, runs) in curves.items():
+        mean, error = mean_and_error(runs)
+        lines[name] = ax.plot(x, mean, color=colour[name], **style)[0]
+        if len(runs) > 1:
+            shade = lines[name].get_color()
+            ax.fill_between(x, mean - error, mean + error, color=shade, alpha=0.2, linewidth=0)
+    return lines
 
 
 def bars(ax: "Axes", sizes: Mapping[str, float], most: int = 12) -> "Axes":

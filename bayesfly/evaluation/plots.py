@@ -14,7 +14,7 @@ import torch
 from bayesfly.common import checks
 from bayesfly.evaluation import calibration, continual
 from bayesfly.evaluation._arrays import joined
-from bayesfly.evaluation._drawing import axes, colours, finish, named, shortened, text
+from bayesfly.evaluation._drawing import axes, bands, colours, finish, named, shortened, text
 from bayesfly.evaluation.abstention import accuracy_coverage
 from bayesfly.evaluation.diagnostics import SigmaTracker
 from bayesfly.evaluation.ood import ood_auroc
@@ -57,29 +57,70 @@ def plot_accuracy_matrix(
 def plot_learning_curve(
     results: Any, metric: str = "accuracy", *, points: int = 100, ax: "Axes | None" = None
 ) -> "Axes":
-    """Predict-then-learn ``"accuracy"`` or ``"loss"`` of a `FitResult`, or of a dict of them.
+    """Predict-then-learn ``"accuracy"`` or ``"loss"`` along the stream.
 
-    Thin vertical lines mark where a scenario's tasks change.
+    ``results`` is a `FitResult`, a list of them, a dict of either, or a `Comparison`. A list gives
+    its mean, in a band of one standard error. Thin vertical lines mark where the tasks change.
     """
     checks.one_of("metric", metric, ("accuracy", "loss"))
-    ax, lines = axes(ax), {}
-    results = named(results)
-    colour = colours(results)
-    boundaries = {end for result in results.values() for end in result.task_ends[:-1]}
-    for name, result in results.items():
-        samples, values = result.history.samples, getattr(result.history, metric)
-        if np.isnan(values).all():
-            raise ValueError(f"this fit has no history of {metric}")
-        edges = np.linspace(0, samples.sum(), min(checks.count("points", points), len(samples)) + 1)
-        sums, known = (
-            np.diff(np.interp(edges, np.r_[0, samples.cumsum()], np.r_[0, np.nancumsum(part)]))
-            for part in (values * samples, ~np.isnan(values) * samples)
-        )
-        means = sums / np.where(known, known, np.nan)
-        lines[name] = ax.plot(edges[1:], means, color=colour[name])[0]
+    groups, curves = _groups(results), {}
+    for name, runs in groups.items():
+        histories = [run.history for run in runs]
+        if all(np.isnan(getattr(history, metric)).all() for history in histories):
+            continue
+        bins = min(checks.count("points", points), *(len(one.samples) for one in histories))
+        edges = np.linspace(0, min(one.samples.sum() for one in histories), bins + 1)
+        curves[name] = edges[1:], [_binned(history, metric, edges) for history in histories]
+    if not curves:
+        raise ValueError(f"this fit has no history of {metric}")
+    lines = bands(ax := axes(ax), curves)
+    boundaries = {end for runs in groups.values() for end in runs[0].task_ends[:-1]}
     for end in boundaries if len(boundaries) <= _MOST_BOUNDARIES else ():
         ax.axvline(end, color="0.85", linewidth=0.6, zorder=0)
     return finish(ax, lines, xlabel="samples", ylabel=f"online {metric}")
+
+
+def plot_average_accuracy(
+    results: Any, *, last: int | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """After each task, the mean test accuracy on the tasks so far, or on the ``last`` so many.
+
+    It takes what `plot_learning_curve` does, or accuracy matrices as arrays. By default ``last`` is
+    as many as were tested.
+    """
+    groups = {n: list(map(continual.square, runs)) for n, runs in _groups(results).items()}
+    matrices = list(itertools.chain(*groups.values()))
+    if last is None and (gaps := [m for m in matrices if np.isnan(m[-1]).any()]):
+        last = max(min(np.isfinite(matrix[-1]).sum() for matrix in gaps), 1)
+    curves = {}
+    for name, own in groups.items():
+        if len(set(map(len, own))) > 1:
+            raise ValueError(f"the runs of {name!r} differ in their number of tasks")
+        averages = [continual.average_accuracy(matrix, last) for matrix in own]
+        curves[name] = np.arange(1, len(own[0]) + 1), averages
+    ax, tasks = axes(ax), "the tasks so far" if last is None else f"the last {last} tasks"
+    lines = bands(ax, curves, marker="o" if max(map(len, matrices)) <= 30 else "", markersize=4)
+    ax.locator_params("x", integer=True)
+    return finish(ax, lines, xlabel="tasks learned", ylabel=f"mean accuracy on {tasks}")
+
+
+def _groups(results: Any) -> dict[str, list[Any]]:
+    """The runs under each name that has any."""
+    listed = {
+        n: runs if isinstance(runs, list | tuple) else [runs] for n, runs in named(results).items()
+    }
+    if not (groups := {name: list(runs) for name, runs in listed.items() if runs}):
+        raise ValueError("there is no run to plot")
+    return groups
+
+
+def _binned(history: Any, metric: str, edges: np.ndarray) -> np.ndarray:
+    samples, values = history.samples, getattr(history, metric)
+    sums, known = (
+        np.diff(np.interp(edges, np.r_[0, samples.cumsum()], np.r_[0, np.nancumsum(part)]))
+        for part in (values * samples, ~np.isnan(values) * samples)
+    )
+    return sums / np.where(known, known, np.nan)
 
 
 def plot_uncertainty(

@@ -17,6 +17,7 @@ def calls():
     known, unknown = predict(model, x), predict(model, -x)
     return {
         "accuracy_matrix": ((result,), {}),
+        "average_accuracy": (({NAME: [result, result]},), {}),
         "learning_curve": (({NAME: result},), {}),
         "uncertainty": (({NAME: known, "other": unknown.epistemic},), {}),
         "roc": ((known, {NAME: unknown}), {}),

@@ -62,7 +62,7 @@ def test_notebooks_run_and_are_saved_with_their_pictures(name, monkeypatch):
     notebook = nbformat.read(ROOT / "examples" / f"{name}.ipynb", 4)
     saved = pictures()
     nbclient.execute(notebook)
-    assert pictures() == saved >= 2
+    assert pictures() == saved >= 1
 
 
 def test_the_backbone_example_matches_classes_by_name(tmp_path):

@@ -170,12 +170,12 @@ class FitResult(Generic[LearnerT]):
     def _repr_html_(self) -> str:
         left = ' style="text-align: left"'
         rows = (
-            f"<tr><th{left}>{name}</th><td{left}>{_as_text(value)}</td></tr>"
+            f"<tr><th{left}>{name}</th><td{left}>{as_html(value)}</td></tr>"
             for name, value in self._lines().items()
         )
         return f"<table><caption>FitResult</caption>{''.join(rows)}</table>"
 
 
-def _as_text(value: str) -> str:
+def as_html(value: str) -> str:
     """Escape HTML, and isolate each dollar sign so that notebooks find no formula between two."""
     return html.escape(value).replace("$", "<span>$</span>")

@@ -83,11 +83,11 @@ class Run:
         try:
             self._advance(0)
             if isinstance(stream := streams.as_scenario(stream), Scenario):
-                self._task_bar = _progress_bar(options.progress, len(stream), "task")
+                self._task_bar = progress_bar(options.progress, len(stream), "task")
                 self._fit_scenario(stream)
             else:
                 total = (streams.length(stream) or 0) * self._epochs()
-                self._sample_bar = _progress_bar(options.progress, total or None, "sample")
+                self._sample_bar = progress_bar(options.progress, total or None, "sample")
                 self._fit_part(stream, options.task)
                 self._call_back_at_end()
         finally:
@@ -359,7 +359,7 @@ class Run:
         return trainer._state.likelihood._test_score(tested)
 
 
-def _progress_bar(wanted: bool | None, total: int | None, unit: str) -> Any:
+def progress_bar(wanted: bool | None, total: int | None, unit: str) -> Any:
     """A tqdm bar, or None. By default one appears after a second, if someone is watching."""
     if wanted is False:
         return None

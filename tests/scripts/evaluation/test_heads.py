@@ -13,8 +13,8 @@ def test_the_heads_learn_features_in_ten_tasks(tmp_path):
 
 
 def test_one_fly_model_learns_under_five_rules(tmp_path):
-    rows = tiny_run(rules, tmp_path)
-    assert len(rows) == 5 and 45 <= number(rows[0][4]) <= 70
+    rows = tiny_run(rules, tmp_path, "--seeds", "1")
+    assert len(rows) == 5 and 45 <= number(rows[0][2]) <= 70
 
 
 def test_the_full_heads_band_widens_in_the_gap(tmp_path):

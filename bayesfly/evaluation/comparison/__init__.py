@@ -1,0 +1,1 @@
+"""`compare`: methods by seeds on a scenario, to a table."""
