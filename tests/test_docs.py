@@ -9,7 +9,7 @@ import pytest
 from docs import build_api
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +65,20 @@ def test_each_public_name_of_a_class_is_in_the_api_reference(exported, reference
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_no_table_is_blank(page):
+def test_links_lead_somewhere_and_each_figure_names_its_commit(page):
     text = page.read_text(encoding="utf-8")
-    targets = re.findall(r"\]\((?!http)([^)#]+)", text)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-    assert not re.search(r"<!-- \w+ -->\s*<!-- /", text)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (path := page.parent / (target or page.name)).exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+    for name, figures in re.findall(r"<!-- ([\w-]+) -->(.*?)<!-- /", text, re.S):
+        assert (
+            re.search(r"`python -m .*; commit \w{7}", figures) and page.parent.name == "figures"
+        ), name
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def blocks(page):
@@ -81,26 +90,22 @@ def test_a_pages_code_runs_as_written(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for number, code in enumerate(blocks(page)):
-        exec(compile(code, f"{page.name}, block {number + 1}", "exec"), names)
+        try:
+            exec(compile(code, f"{page.name}, block {number + 1}", "exec"), names)
+        except huggingface_hub.errors.LocalEntryNotFoundError:
+            pytest.skip("the pretrained backbone cannot be downloaded")
+    assert page.name != "backbones.md" or names["accuracy"] > 0.72
 
 
-def test_the_readmes_first_program_learns_and_finds_clothes():
-    exec(blocks(PAGES[0])[0], names := {})
+def test_the_readmes_network_learns_and_finds_clothes():
+    exec(blocks(PAGES[0])[1], names := {})
     assert names["flagged"] > 0.85 and 0.02 < names["alarms"] < 0.1
     assert names["result"].accuracy > 0.75
 
 
-def test_the_readmes_second_program_keeps_its_classes():
-    try:
-        exec(blocks(PAGES[0])[1], names := {})
-    except huggingface_hub.errors.LocalEntryNotFoundError:
-        pytest.skip("the pretrained backbone cannot be downloaded")
-    assert names["accuracy"] > 0.72
-
-
-def test_the_readmes_third_program_learns_a_live_table():
-    exec(blocks(PAGES[0])[2], names := {})
-    assert names["hits"] / names["events"] > 0.8
+def test_the_readmes_table_is_learned():
+    exec(blocks(PAGES[0])[0], names := {})
+    assert names["hits"] > 4500
 
 
 def test_the_readmes_figures_stand_in_the_docs():

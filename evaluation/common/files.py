@@ -1,4 +1,4 @@
-"""The experiments' own data, from ``$BAYESFLY_DATA``. docs/experiments.md says what goes there."""
+"""The data files of the experiments, as docs/figures/README.md describes them."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from bayesfly import data
 def _path(name: str) -> Path:
     path = Path(os.environ.get("BAYESFLY_DATA", "."), name)
     if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/experiments.md, or run with --tiny")
+        raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
     return path
 
 

@@ -72,9 +72,9 @@ def finish(
         raise SystemExit("a --tiny run is not published")
     if plot is not None:
         plot.savefig(_ROOT / "evaluation" / "results" / f"{name}.png", dpi=90)
-        block = f"![{name.replace('_', ' ')}](../evaluation/results/{name}.png)\n\n{block}"
+        block = f"![{name.replace('_', ' ')}](../../evaluation/results/{name}.png)\n\n{block}"
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    for page in (_ROOT / "docs").glob("*.md"):
+    for page in (_ROOT / "docs" / "figures").glob("*.md"):
         before, found, rest = page.read_text(encoding="utf-8").partition(opening)
         if found:
             after = rest.partition(closing)[2]

@@ -96,7 +96,7 @@ def _embed_splits(splits: dict[str, Messages], path: Path) -> None:
 def _read(name: str) -> str:
     path = Path(os.environ.get("BAYESFLY_DATA", "."), "text", name)
     if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/experiments.md, or run with --tiny")
+        raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
     return gzip.decompress(path.read_bytes()).decode("utf-8")
 
 

@@ -61,7 +61,7 @@ def raw_table(name: str, rows: int | None = None) -> Stream:
     """As `read_csv` gives it."""
     path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
     if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/tables.md, or run with --tiny")
+        raise SystemExit(f"{path} is missing: see docs/figures/tables.md, or run with --tiny")
     x = pd.read_csv(path, nrows=rows, low_memory=False)
     y = x.pop("target").to_numpy()
     return Stream(x, pd.factorize(y)[0] if name in (*CLASSES, "letters") else y.astype(float))

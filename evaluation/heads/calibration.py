@@ -29,7 +29,7 @@ def thinned_bank(rng: np.random.Generator) -> data.Dataset:
 
     path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", "bank.csv.gz")
     if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/experiments.md, or run with --tiny")
+        raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
     table = pd.read_csv(path)
     y = (table.pop("target") == "yes").to_numpy(int)
     refusals, sales = np.flatnonzero(y == 0), np.flatnonzero(y)

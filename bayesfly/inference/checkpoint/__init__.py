@@ -1,1 +1,1 @@
-"""Checkpoints, in the format that docs/checkpoints.md specifies."""
+"""Checkpoints, in the format that docs/checkpoint-format.md specifies."""

@@ -67,7 +67,7 @@ class Link(NamedTuple):
 def fit_link(solution: Solution, totals: np.ndarray, scales: np.ndarray, seen: Evidence) -> Link:
     """The link for classes with these stored totals, each to be weighted by its scale.
 
-    The constants were chosen on held-out rows of 57 problems, which ``docs/models.md`` describes.
+    The constants were chosen on held-out rows of 57 problems, as ``docs/figures/heads.md`` says.
     """
     counts = totals / seen.unit
     frequencies = (counts + 0.5 / len(counts)) / (counts.sum() + 0.5)
