@@ -60,8 +60,7 @@ def _use(model: nn.Module, x: np.ndarray, y: np.ndarray, **options: Any) -> None
     learner = Learner(model, engine="fused", **options)
     for batch in (1, len(y)):
         learner.fit((x, y), batch_size=batch, progress=False)
-        learner.predict(x).labels  # noqa: B018 - these are computed when they are read
-        learner.predict(x).ood_score  # noqa: B018
+        learner.predict(x).ood_score  # noqa: B018 - it is computed when it is read
     for row in range(_LIVE_STEPS):
         learner.step(x[row : row + 1], y[row : row + 1])
         learner.predict(x[row]).ood_score  # noqa: B018
@@ -84,7 +83,9 @@ def _compile_losses() -> None:
 def _compile_heads() -> None:
     for head, width in itertools.product(HEADS, _WIDTHS[:2]):
         _use(FlyModel(width, 2, head=head, kenyon_cells=_CELLS), *_rows(width, _MANY_ROWS))
-    _use(FlyModel(8, 2, head="full"), *_rows(8))  # large enough to give its labels first
+    (x, y), learner = _rows(8), Learner(FlyModel(8, 2, head="full"))
+    learner.fit((x, y), progress=False)
+    learner.predict(x).labels  # noqa: B018 - a head of this size solves for them alone
     for width in _WIDTHS:
         predict(FlyModel(width, 2, kenyon_cells=_CELLS), _rows(width)[0])
 
