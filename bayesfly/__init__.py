@@ -19,13 +19,17 @@ from bayesfly.loading import load
 if TYPE_CHECKING:
     from bayesfly.tables.classifier import FlyClassifier
     from bayesfly.tables.regressor import FlyRegressor
+    from bayesfly.tables.reports.explanation import Explanation
+    from bayesfly.tables.reports.health import Health
 
 __version__ = "0.3.0"
 
 __all__ = [
+    "Explanation",
     "FitResult",
     "FlyClassifier",
     "FlyRegressor",
+    "Health",
     "Learner",
     "Prediction",
     "adapt",
@@ -41,8 +45,15 @@ __all__ = [
 ]
 
 
+_ON_DEMAND = {  # since they load scikit-learn or numba
+    "Explanation": "reports.explanation",
+    "FlyClassifier": "classifier",
+    "FlyRegressor": "regressor",
+    "Health": "reports.health",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("FlyClassifier", "FlyRegressor"):  # on demand, since they load scikit-learn
-        module = importlib.import_module(f"bayesfly.tables.{name.removeprefix('Fly').lower()}")
-        return getattr(module, name)
+    if name in _ON_DEMAND:
+        return getattr(importlib.import_module(f"bayesfly.tables.{_ON_DEMAND[name]}"), name)
     raise AttributeError(f"module 'bayesfly' has no attribute {name!r}")

@@ -13,13 +13,8 @@ MODULES = [
     for suffix in ("", ".models", ".data", ".evaluation", ".inference", ".inference.rules")
 ]
 PAGE = Path(__file__).with_name("api.md")
-RECEIVED = (
-    "FitResult",
-    "Prediction",
-    "Synapses",
-    "Comparison",
-    "Run",
-)  # users do not construct these
+# Users do not construct these.
+RECEIVED = ("Comparison", "Explanation", "FitResult", "Health", "Prediction", "Run", "Synapses")
 HEADINGS = {"parameters": "Args", "attributes": "Attributes", "raises": "Raises"}
 
 

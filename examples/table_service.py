@@ -35,6 +35,7 @@ class Service:
             del self.waiting[name]
 
     def save(self) -> None:
+        # ``extra`` is JSON, so give times as ISO text. A model needs one label before it can save.
         self.model.save(self.checkpoint, extra=self.waiting)
 
 

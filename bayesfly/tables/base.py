@@ -92,8 +92,7 @@ class FlyEstimator(BaseEstimator, ABC):
             if stream is None or hit is None:
                 self._learn_row(as_dict(x), y, sample_weight)
                 return
-            alarms = stream.pipeline.alarms
-            stream.drifted, stream.alarms = alarms > stream.alarms, alarms
+            stream.drifted = None
             stream.hits += 0 if self._regression else hit
 
     def predict_one(self, x: Any) -> Any:
@@ -173,7 +172,7 @@ class FlyEstimator(BaseEstimator, ABC):
     @property
     def drift_detected(self) -> bool:
         """Whether the latest call that learned met errors that had risen beyond chance."""
-        return self._stream is not None and self._stream.drifted
+        return self._stream is not None and self._lock.read(Stream.has_drifted, self._stream)
 
     @property
     def compartment_weights_(self) -> dict[float, float]:

@@ -32,10 +32,6 @@ class DriftDetector:
             np.zeros(1, records.ALARM),
         )
 
-    @property
-    def alarms(self) -> int:
-        return int(self.alarm.item(0)[-1])
-
     def update(self, batch: Batch) -> None:
         """Take rows with class numbers, or with standardised targets."""
         assert batch.categories is not None

@@ -70,7 +70,7 @@ def feed(
 
     ``horizon`` is the number of rows whose labels are taken to have come together.
     """
-    done, alarms, ahead, counted = 0, stream.pipeline.alarms, None, np.flatnonzero(weights)
+    done, alarms, ahead, counted = 0, stream.pipeline.alarm["count"], None, np.flatnonzero(weights)
     if not stream.pipeline.encoder.follows or stream.parameters["delay"] not in (None, horizon):
         horizon = 1
     # A large call is judged in parts, so that one change within it does not decide the stack.
@@ -92,8 +92,7 @@ def feed(
             events = events if kept.all() else events.rows(kept)
             _learn(stream, layout, events, y[here][kept], weights[here][kept], horizon > 1)
         done, layout = here.stop, stream.columns.layout
-        stream.alarms = stream.pipeline.alarms
-        stream.drifted = stream.alarms > alarms
+        stream.drifted = bool(stream.pipeline.alarm["count"] > alarms)
         yield done < len(y)
         if stream.columns.layout is not layout:  # another thread has added columns meanwhile
             blocks = _after(rows.blocks(stream.columns, stream.pipeline.seen, True), done)

@@ -43,6 +43,7 @@ def forget(pipeline: Pipeline, events: ParsedRows, y: np.ndarray, weights: np.nd
                 strays.remove(checksum)
                 learned[row] = False
         _subtract(pipeline, batch.rows(learned))
+        pipeline.share_target_scale(always=True)
         pipeline.strays, encoder.rows = strays, encoder.rows - len(y)
     pipeline.total_weight -= float(weights.sum())
 

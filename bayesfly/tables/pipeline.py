@@ -92,7 +92,6 @@ class Pipeline:
         self.learner, self.model, self.lock = learner, cast(FlyModel, learner.model), lock
         learner.encoder = self.encoder
         self.head, self.expansion = self.model.head, self.model.expansion
-        self._detector: Any = self.drift or self.head
         training_state(self.model).lock = lock
         self.monitor.training = training_state(self.model)
 
@@ -138,9 +137,9 @@ class Pipeline:
         return self.encoder.rows
 
     @property
-    def alarms(self) -> int:
-        """How often the drift alarm has sounded."""
-        return self._detector.alarms
+    def alarm(self) -> Any:
+        """The state of the drift alarm, a `records.ALARM`."""
+        return (self.drift or cast(AdaptiveHead, self.head).arrays()[0]).alarm[0]
 
     def check_weights(self, weights: np.ndarray) -> None:
         if not self.head._closed_form and (weights[weights > 0] != 1).any():
@@ -201,10 +200,9 @@ class Pipeline:
             warm_up and warm_up.rows_to_rescale(encoder.rows, self.config.warm_up) == 1
         ):
             return None
-        known = len(encoder.vocabulary)
         if (batch := encoder.encode_one(x, y)) is None:
             return None
-        is_novel = len(encoder.vocabulary) > known and self._rarity > THRESHOLD
+        is_novel = encoder.latest_was_new and self._rarity > THRESHOLD
         self.total_weight += weight
         if encoder.follows:
             weight = weight * (encoder.rows + 1) / self.total_weight
@@ -249,15 +247,16 @@ class Pipeline:
         self._add_scales()
         self._grow(self.encoder.width)
 
-    def share_target_scale(self) -> None:
+    def share_target_scale(self, always: bool = False) -> None:
         """Let unfamiliar rows' intervals widen by the head's own scale, if it has one.
 
         The sketch sees such a head's targets as they came, with their strays and jumps.
+        ``always`` is for a head that has forgotten some.
         """
-        if self.config.regression and self.encoder.follows:
-            sketch, head = training_state(self.model).sketch, cast(AdaptiveHead, self.model.head)
+        if self.config.regression and (self.encoder.follows or always):
+            sketch = training_state(self.model).sketch
             if sketch is not None and sketch.targets is not None:
-                sketch.targets = head.target_moments()
+                sketch.targets = self.head._target_moments()
 
     def predict(self, events: ParsedRows, samples: int, scored: bool) -> Prediction:
         batch, learner, self._asked = self.encoder.encode(events), self.learner, True

@@ -32,8 +32,8 @@ class Stream:
         announced: How many classes have a column even if they were never seen.
         hits: Rows whose class was predicted before it was learned.
         flat: Whether a regression's targets came as a vector.
-        drifted: Whether the drift alarm sounded during the latest call that learned.
-        alarms: How often it had sounded by the end of that call.
+        drifted: Whether the drift alarm sounded during the latest call that learned. None
+            after a single row, which the alarm itself can tell.
         checked: Whether the estimator's parameters have been compared with those in effect.
     """
 
@@ -41,14 +41,20 @@ class Stream:
         self.pipeline, self.parameters = pipeline, parameters
         self.numbers: dict[Hashable, int] = {}
         self.announced, self.hits = 1, 0.0
-        self.flat, self.drifted = True, False
-        self.alarms = pipeline.alarms
+        self.flat = True
+        self.drifted: bool | None = False
         self.checked = False
         self._warned: set[str] = set()
 
     @property
     def columns(self) -> Columns:
         return self.pipeline.encoder.columns
+
+    def has_drifted(self) -> bool:
+        if self.drifted is None:
+            alarm = self.pipeline.alarm
+            return bool(0 < alarm["latest"] == alarm["rows"])
+        return self.drifted
 
     @classmethod
     def begin(
@@ -106,7 +112,7 @@ class Stream:
             "labels": [labels.to_json(label) for label in self.numbers],
             "counters": [pipeline.config.seed, pipeline.seen, self.announced, self.hits],
             "flat": self.flat,
-            "drifted": self.drifted,
+            "drifted": self.has_drifted(),
         }
 
     @classmethod

@@ -60,3 +60,13 @@ def test_rows_that_were_not_learned_are_refused_and_nothing_changes(warm_up):
 def test_the_other_heads_name_the_one_that_can(head):
     with pytest.raises(ValueError, match="head='full' can"):
         classifier(head).fit(X, Y > 120).forget(X[:1], Y[:1] > 120)
+
+
+def test_a_forgotten_batch_no_longer_widens_the_intervals_of_unusual_rows():
+    rng = np.random.default_rng(0)
+    x, far = rng.standard_normal((1300, 2)), [[6.0, 6.0], [-5.0, 7.0]]
+    y = (20 + 3 * x[:, 0] + rng.standard_normal(1300)) * np.where(np.arange(1300) < 1000, 1, 60)
+    model = regressor("full").partial_fit(x, y).forget(x[1000:], y[1000:])
+    clean = regressor("full").partial_fit(x[:1000], y[:1000])
+    widths = [np.subtract(*m.predict_interval(far)) for m in (model, clean)]
+    np.testing.assert_allclose(*widths, rtol=0.5)

@@ -86,7 +86,9 @@ class Comparison(Mapping[str, list[Run]]):
             lines.append([method, f"{len(runs)}{failed}" if runs else "failed"])
             for name, scale in scales.items():
                 values = [scale * run.figures[name] for run in runs if name in run.figures]
-                lines[-1].append(_summary(values, 1 if scale > 1 or name == "seconds" else 3))
+                lines[-1].append(
+                    _summary(values, 1 if scale > 1 else 2 if name == "seconds" else 3)
+                )
             if self.chosen:
                 chosen = self.chosen.get(method, {})
                 lines[-1].append(", ".join(f"{key}={value!r}" for key, value in chosen.items()))

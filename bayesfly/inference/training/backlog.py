@@ -42,7 +42,7 @@ class Backlog:
     ) -> None:
         self.steps, self.room, self._source, self._book = steps, room, source, book
         self._detector, self._lock = model.training.detector, model.training.lock
-        self._books_at_once = books_at_once
+        self._books_at_once, self._first, self._form = books_at_once, first, _form(first)
         self._transform = model.input_transform()
         self._by_row = steps.errors if steps.probs is None else steps.probs
         self._forms = [
@@ -52,13 +52,15 @@ class Backlog:
         self._scorers: dict[int, weakref.ref[StepScorer]] = {}  # by row
         self._fed = 0  # rows that the detector has had
 
+    def takes(self, batch: Batch) -> bool:
+        """A table's encoder hands over the same batch again and again, with new values."""
+        return self.room > 0 and (batch is self._first or _form(batch) == self._form)
+
     def add(self, batch: Batch, scorer: StepScorer | None) -> None:
         """Take a row that has just been learned, with the scorer of any prediction for it."""
         if scorer is not None:
-            self._scorers[len(self._rows)], scorer.catch_up = (
-                weakref.ref(scorer),
-                self.feed_detector,
-            )
+            self._scorers[len(self._rows)] = weakref.ref(scorer)
+            scorer.catch_up = self.feed_detector
         by_row = b"" if self._by_row is None else self._by_row.tobytes()
         self._rows.append((batch.x.tobytes(), batch.y.tobytes(), by_row))
         self.room -= 1
@@ -98,3 +100,8 @@ class Backlog:
         )
         kept = by_row[0] if by_row else None
         return [x, y, None, kept] if self.steps.probs is None else [x, y, kept, None]
+
+
+def _form(batch: Batch) -> tuple[object, ...]:
+    x, y, _, categories, task, _ = batch
+    return x.shape, x.dtype, y.shape, y.dtype, task, categories is None

@@ -148,8 +148,8 @@ class FitResult(Generic[LearnerT]):
             lines["skipped"] = f"{self.skipped:,} bad batches"
         if self.unlabelled:
             lines["unlabelled"] = f"{self.unlabelled:,} samples, which the online scores leave out"
-        if math.isfinite(rule.window):
-            steps = self.window_samples * (self.steps / self.samples if self.steps else 1)
+        if math.isfinite(rule.window) and self.steps:
+            steps = self.window_samples * self.steps / self.samples
             lines["window"] = f"{steps:,.0f} steps, or {self.window_samples:,.0f} samples"
         for name, style in (("loss", ".3f"), ("accuracy", ".1%")):
             overall, latest = getattr(self, name), self._mean(getattr(self.history, name), recent)

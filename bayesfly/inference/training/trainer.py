@@ -22,6 +22,7 @@ from bayesfly.inference.training.backlog import MOST_BYTES, MOST_ROWS, Backlog
 from bayesfly.inference.training.scale_check import ScaleCheck
 from bayesfly.inference.training.state import LearnerState, Settings
 from bayesfly.likelihoods.prediction import Prediction
+from bayesfly.models.heads.base import Head
 from bayesfly.models.scaling import Scaler, rows_to_check
 from bayesfly.models.training_state import TrainingState, training_state
 from bayesfly.ood.detector import Source
@@ -43,11 +44,13 @@ class _Method(NamedTuple):
 
     Attributes:
         rows: Of a step. Rehearsed ones count, since the rules divide their sums by it.
+        head: One that calibrates itself on what the steps predicted.
     """
 
     learn: Callable[[Batch, Steps], None]
     clocks: list[tuple[str, TrainingState]]
     rows: int
+    head: Head | None
 
 
 class Trainer:
@@ -67,8 +70,7 @@ class Trainer:
         self._chosen: dict[int, Backend] = {}  # by the size of a step
         self._block_steps: dict[int, int] = {}  # by that size too: as many as a `Run` takes at once
         self._backlog: Backlog | None = None
-        self._form: object = None  # of its rows
-        self._next_row: Any = None  # the `_method` for them
+        self._next_row: Any = None  # the `_method` for its rows
         self._bind()
 
     def _bind(self) -> Binding:
@@ -156,23 +158,15 @@ class Trainer:
         What `_bind` and `_plan` find for one row serves those that share its `Backlog`.
         """
         training, backlog = self._training, self._backlog
-        x, y, _, categories, task, _ = batch
-        form = x.shape, x.dtype, y.shape, y.dtype, task, categories is None
-        if (
-            backlog is None
-            or training.backlog is not backlog
-            or backlog.room < 1
-            or form != self._form
-        ):
+        if backlog is None or training.backlog is not backlog or not backlog.takes(batch):
             binding = self._bind()
-            self._form, backlog = form, self._open_backlog(binding, batch)
-            if backlog is None:
+            if (backlog := self._open_backlog(binding, batch)) is None:
                 return self._learn(binding, batch, 1, scorer=scorer)
         steps, method = backlog.steps, self._next_row
         steps.done, steps.keep_outputs, steps.outputs = 0, scorer is not None, None
         method.learn(batch, steps)
         if steps.done:
-            self._count(binding, batch, steps, method)
+            self._count(batch, steps, method)
             if training.backlog is not backlog:  # a hook or a signal handler has had it closed
                 training.settle()
                 training.backlog = backlog
@@ -255,10 +249,11 @@ class Trainer:
         self, binding: Binding, task: TaskKey, size: int, rehearsal: Rehearsal | None, live: bool
     ) -> _Method:
         backend, clocks = self._backend(binding, size), binding.clocks(task)
+        head = None if binding.model.structure.closed_form else binding.model.structure.head
         if rehearsal is None or rehearsal.drawn is None:
-            return _Method(backend.learn_one if live else backend.learn, clocks, size)
+            return _Method(backend.learn_one if live else backend.learn, clocks, size, head)
         learn = partial(rehearsal.learn, backend, self._state.likelihood)
-        return _Method(learn, clocks, size * (1 + rehearsal.replay._rehearsed))
+        return _Method(learn, clocks, size * (1 + rehearsal.replay._rehearsed), head)
 
     def _take(
         self,
@@ -296,7 +291,7 @@ class Trainer:
                 batch, steps = _part(batch, steps, 0, done)
                 steps.done, detector = done, self._training.detector
                 seen = sketched[0] if sketched else None
-                self._count(binding, batch, steps, method, repeated)
+                self._count(batch, steps, method, repeated)
                 scaler = None if checks_scale else model.scaler
                 window = window_rows(binding.rule, size)
                 _book(scaler, rehearsal, window, binding.seed, size, batch, steps.probs)
@@ -312,18 +307,15 @@ class Trainer:
                     model.scaler.set(name, scale, likelihood)
                 likelihood.state = estimates
 
-    def _count(
-        self, binding: Binding, batch: Batch, steps: Steps, method: _Method, repeated: bool = False
-    ) -> None:
+    def _count(self, batch: Batch, steps: Steps, method: _Method, repeated: bool = False) -> None:
         """Note what the next step depends on: the clocks, and the head's calibration."""
-        state, training, structure = self._state, self._training, binding.model.structure
-        for name, clock in method.clocks:
+        state, training, (_, clocks, rows, head) = self._state, self._training, method
+        for name, clock in clocks:
             clock.steps += steps.done
-            state.task_samples[name] += steps.done * method.rows
+            state.task_samples[name] += steps.done * rows
         training.likelihood, training.learner = state.likelihood, state
         training.columns = training.columns or batch.columns
-        head = None if structure.closed_form or repeated else structure.head
-        if head is not None and steps.probs is not None:
+        if head is not None and steps.probs is not None and not repeated:
             probs, classes = steps.probs, batch.y
             if classes.ndim > 1:  # soft labels tell nothing
                 classes = state.likelihood._class_numbers(classes)

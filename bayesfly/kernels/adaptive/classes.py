@@ -50,7 +50,7 @@ _FREQUENCY, _USED = FURTHER, FURTHER + 1  # the last score, and the number of sc
 def _softmax(values: np.ndarray, classes: int) -> None:
     largest, total = values[stacking.position_of_largest(values, classes)], 0.0
     for c in range(classes):
-        values[c] = math.exp(max(values[c] - largest, -30.0))
+        values[c] = math.exp(max(values[c] - largest, -30.0)) if values[c] != largest else 1.0
         total += values[c]
     for c in range(classes):
         values[c] /= total
@@ -248,16 +248,15 @@ def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
             past, own = state.past[copy], state.own[copy]
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             weight, label = source.targets[row, 0], int(source.targets[row, 1])
-            count = readouts.read(
-                state, net, copy, clock, source, row, classes, again, work, net_work
-            )
-            _network_probs(classes, work, net_work)
-            for readout in range(READOUTS + 1):
-                for c in range(classes):
-                    work.probs[readout, c] = work.moments[MEANS, readout, c]
-                _softmax(work.probs[readout], classes)
-            if answers:
-                _answer(past, own, categories, classes, work, out[row])
+            if not (again and readouts.has_read(state, clock, work)):
+                readouts.read(state, net, copy, clock, source, row, classes, work, net_work)
+                _network_probs(classes, work, net_work)
+                for readout in range(READOUTS + 1):
+                    for c in range(classes):
+                        work.probs[readout, c] = work.moments[MEANS, readout, c]
+                    _softmax(work.probs[readout], classes)
+                if answers:
+                    _answer(past, own, categories, classes, work, out[row])
             if answers and mode != PREDICT:
                 rest = 1.0
                 for c in range(classes):
@@ -268,6 +267,6 @@ def run(packed: np.ndarray, classes: int, mode: int, again: bool) -> None:
                 if copy == 0:
                     update_alarm(state.alarm[0], 1.0 - work.probs[SETTLED, label])
                 _remember(past, own, categories, label, weight, classes, work)
-                readouts.step(state, copy, clock, weight, count, classes, work)
+                readouts.step(state, copy, clock, weight, work.latest[1], classes, work)
                 _teach_network(net, copy, label, weight, probs, forgetting, True, net_work)
         readouts.finish(state, mode, rows, number, held)

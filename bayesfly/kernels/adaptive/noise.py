@@ -89,7 +89,7 @@ def learn(
 @subroutine
 def adjust_widths(params: Any, then: Any, ratio: float, share: float, horizon: int) -> None:
     """``then`` gave the row its intervals. Steps are small enough not to overshoot meanwhile."""
-    step = share / (100 + 10 * horizon)
+    step = share / (100 + 2.5 * horizon)
     for i in range(len(LEVELS)):
         missed = ratio > DEVIATION * _QUANTILES[i] * math.exp(then.widths[i])
         rate = step / math.sqrt(LEVELS[i] * (1 - LEVELS[i]))

@@ -75,6 +75,12 @@ def groups_of(counters: np.ndarray, rows: Rows) -> int:
 
 
 @subroutine
+def has_read(state: State, now: int, work: Work) -> bool:
+    """Whether nothing has been learned since the last `read`, and there is no other copy."""
+    return bool(len(state.means) == 1 and work.latest[0] == now + 1)
+
+
+@subroutine
 def read(
     state: State,
     net: Network,
@@ -83,13 +89,9 @@ def read(
     rows: Rows,
     row: int,
     outputs: int,
-    again: bool,
     work: Work,
     net_work: NetworkWork,
-) -> int:
-    """Returns the number of active units. ``again`` says that the row is the one read last."""
-    if again and len(state.means) == 1 and work.latest[0] == now + 1:
-        return int(work.latest[1])
+) -> None:
     categories, forgetting = state.own.shape[1], state.counters[0].forgetting
     count = mean_field.gather(state.fired[copy], categories, now, forgetting, rows, row, work)
     mean_field.read((state.means[copy], state.variances[copy]), work, count)
@@ -98,7 +100,6 @@ def read(
     kalman.read(state.coefficients[copy], work.features[0], outputs, work.scores)
     network.read(net, copy, groups, rows, row, outputs, net_work)
     work.latest[0], work.latest[1] = now + 1, count
-    return count
 
 
 @subroutine

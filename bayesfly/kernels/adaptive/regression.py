@@ -224,9 +224,9 @@ def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
             if not answers and not learns:
                 continue
             source, row = (held, clock % delay) if phase == 2 and clock < now else (rows, number)
-            count = readouts.read(
-                state, net, copy, clock, source, row, outputs, again, work, net_work
-            )
+            if not (again and readouts.has_read(state, clock, work)):
+                readouts.read(state, net, copy, clock, source, row, outputs, work, net_work)
+            count = work.latest[1]
             categories = source.categories[row, : readouts.groups_of(state.counters, source)]
             fired = state.fired[copy, state.fired.shape[1] - state.own.shape[1] :]
             weight, y = source.targets[row, 0], source.targets[row, 1 : 1 + outputs]
@@ -260,9 +260,10 @@ def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                     if past.weight > 2:
                         ratio = noise.DEVIATION * miss / deviation
                         grown = noise.growth(params, work.stack_params[c], work) if horizon else 1.0
-                        left = ratio / grown
-                        noise.learn(stack, params, unit_noise, count, left, share, horizon, work)
-                        noise.adjust_widths(params, work.stack_params[c], ratio, share, horizon)
+                        # No row of a batch has met the corrections for any other.
+                        left, lag = ratio / grown, len(out) if mode == FIT_STACK else horizon
+                        noise.learn(stack, params, unit_noise, count, left, share, lag, work)
+                        noise.adjust_widths(params, work.stack_params[c], ratio, share, lag)
                     noise.track(params, miss, spread, past.weight, share, horizon)
                     if not targets.is_outlier(past, given):
                         if past.variance and past.weight >= targets.ENOUGH:

@@ -115,17 +115,10 @@ class AdaptiveHead(Head):
         return self._views
 
     @property
-    def alarms(self) -> int:
-        """How often the drift alarm has sounded."""
-        if self._views is None or self._moved:
-            self.arrays()
-        return int(self._alarm.item(-1))
-
-    @property
     def _category_units(self) -> int:
         return self.sizes.categories
 
-    def target_moments(self) -> Moments:
+    def _target_moments(self) -> Moments:
         """Of a regression. They leave strays out, and follow a jump of the level."""
         past = self.arrays()[0].past[0, : self.out_features]
         return Moments.given(past["weight"], past["centre"], past["variance"])
@@ -335,7 +328,7 @@ class AdaptiveHead(Head):
             numbers = records.as_numbers(array) if name in storage.RECORDS else array
             self.register_buffer(name, torch.from_numpy(lent := numbers.view()))
             self._watchers.append(weakref.ref(lent, self._moved.append))
-        self._views, self._alarm = stored, records.as_numbers(stored[0].alarm)
+        self._views = stored
         return self._views
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

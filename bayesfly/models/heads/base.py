@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch, Categories
+from bayesfly.common.moments import Moments
 from bayesfly.common.state import LOAD_HOOKS
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, Calibration, DeferredBelief, resolved
@@ -177,6 +178,10 @@ class Head(nn.Module):
 
     def _forget(self, code: CodeBlock, y: np.ndarray) -> None:
         # Take these rows' evidence back, or refuse and change nothing.
+        raise NotImplementedError
+
+    def _target_moments(self) -> Moments:
+        # Of the real targets that it holds. For a head that `_forgets` or `_follows_drift`.
         raise NotImplementedError
 
     def _window_weights(self, window: float) -> dict[float, float]:

@@ -40,7 +40,8 @@ class RowBuffers:
         self._sizes, self._outputs, self._slots, self._moved = sizes, outputs, slots, moved
         row = storage.blank_rows(1, sizes.inputs, sizes.active_cells, slots, targets)
         self._arguments = KernelArguments(sizes, stored, row, outputs)
-        self._kernel = jit.specialised(kernel, self._arguments.packed, 1, LEARN, True)
+        self._packed = self._arguments.packed
+        self._kernel = jit.specialised(kernel, self._packed, 1, LEARN, True)
         counters = stored[0].counters[0]
         self._regression, self._groups = bool(counters["regression"]), counters["groups"]
         self._forgetting = float(counters["forgetting"])
@@ -61,14 +62,14 @@ class RowBuffers:
 
     def predict(self, batch: Batch, mode: int = PREDICT) -> list[float] | None:
         """The probabilities, or the predicted targets. Ctrl-C may leave it at any point."""
-        x, _, _, categories, _, _ = batch
+        categories = batch.categories
         if (
             self._moved
             or categories is None
             or (categories is not self._categories and not self._load(categories))
         ):
             return None
-        numbers, latest, self._numbers = x.tobytes(), self._numbers, None
+        numbers, latest, self._numbers = batch.x.tobytes(), self._numbers, None
         if numbers != latest:
             if (
                 not self._encode
@@ -80,7 +81,7 @@ class RowBuffers:
             self._encode()
         if mode == LEARN and not self._can_learn:
             return None
-        self._kernel(self._arguments.packed, self._outputs, mode, numbers == latest)
+        self._kernel(self._packed, self._outputs, mode, numbers == latest)
         self._numbers = numbers
         return self._means.tolist()
 

@@ -34,7 +34,8 @@ class TableEncoder:
         self.scales = np.zeros(0, scale.SCALE)
         self.vocabulary = Vocabulary(most_categories)
         self.targets = TargetScale(outputs)
-        self.scales_are_due = False  # after `encode_one`
+        # After `encode_one`: whether scales are due, and whether it has learned a new category.
+        self.scales_are_due = self.latest_was_new = False
         self._single: _SingleRow | None = None
 
     @property
@@ -45,7 +46,7 @@ class TableEncoder:
     def adopt(self, layout: Layout) -> None:
         """Take on the columns that further rows have brought."""
         if layout is not self.columns.layout:
-            self.columns = self.columns.under(layout)
+            self.columns, self._single = self.columns.under(layout), None
             self.scales = scale.extended(self.scales, [c.kind == TIME for c in layout.owners])
 
     def blocks(self, X: Any, owner: str = "the estimator") -> Iterator[ParsedRows]:
@@ -72,12 +73,8 @@ class TableEncoder:
 
         None if it is faulty, or would make anything grow. Ctrl-C may leave it at any point.
         """
-        single, learning = self._single, y is not None
-        if (
-            single is None
-            or single.layout is not self.columns.layout
-            or single.scales is not self.scales
-        ):
+        single, learning, has_new = self._single, y is not None, False
+        if single is None or single.scales is not self.scales:
             regression = len(self.targets.centre) > 0
             single = self._single = _SingleRow(
                 self.columns.layout, self.scales, self.width, regression
@@ -99,6 +96,7 @@ class TableEncoder:
         outcome = single.standardise(self.scales, reader.numbers, learning, self.follows, batch.x)
         if y is not None:
             single.target[0], self.scales_are_due = y, outcome[1] == scale.WANTS_MORE
+            self.latest_was_new = has_new
             if y < 0:
                 self.targets.floor[0] = -np.inf
         return batch

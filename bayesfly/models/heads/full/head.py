@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.common.batch import BadInputError, Batch
+from bayesfly.common.moments import Moments
 from bayesfly.likelihoods.base import Likelihood
 from bayesfly.likelihoods.outputs import Belief, DeferredBelief
 from bayesfly.models import codes
@@ -201,6 +202,16 @@ class FullHead(ClassCountingHead):
         self._changing()
         for name, sums in left.items():
             getattr(self, name).copy_(sums)
+
+    def _target_moments(self) -> Moments:
+        own = self._arrays()
+        mean, rows = (
+            own.target_sums / own.samples,
+            np.full(self.out_features, round(float(own.samples)) or 1.0),
+        )
+        return Moments.given(
+            rows, own.origin + mean, (own.target_squares / own.samples - mean**2).clip(0)
+        )
 
     def _check_kind(self, regresses: bool) -> None:
         if self._arrays().totals.any() if regresses else self._arrays().samples:
