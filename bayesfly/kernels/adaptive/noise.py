@@ -87,13 +87,18 @@ def learn(
 
 
 @subroutine
-def adjust_widths(params: Any, then: Any, ratio: float, share: float, horizon: int) -> None:
+def adjust_widths(
+    params: Any, then: Any, ratio: float, share: float, horizon: int, rows: float
+) -> None:
     """``then`` gave the row its intervals. Steps are small enough not to overshoot meanwhile."""
     step = share / (100 + 2.5 * horizon)
+    # A young model's errors fall faster than late labels tell. Narrowing would count that twice.
+    least = 0.0 if rows < 4 * horizon else -5.0
     for i in range(len(LEVELS)):
         missed = ratio > DEVIATION * _QUANTILES[i] * math.exp(then.widths[i])
         rate = step / math.sqrt(LEVELS[i] * (1 - LEVELS[i]))
-        params.widths[i] = min(max(params.widths[i] + rate * (missed - (1 - LEVELS[i])), -5.0), 5.0)
+        moved = params.widths[i] + rate * (missed - (1 - LEVELS[i]))
+        params.widths[i] = min(max(moved, min(least, params.widths[i])), 5.0)
 
 
 @subroutine

@@ -263,7 +263,9 @@ def run(packed: np.ndarray, outputs: int, mode: int, again: bool) -> None:
                         # No row of a batch has met the corrections for any other.
                         left, lag = ratio / grown, len(out) if mode == FIT_STACK else horizon
                         noise.learn(stack, params, unit_noise, count, left, share, lag, work)
-                        noise.adjust_widths(params, work.stack_params[c], ratio, share, lag)
+                        noise.adjust_widths(
+                            params, work.stack_params[c], ratio, share, lag, past.weight
+                        )
                     noise.track(params, miss, spread, past.weight, share, horizon)
                     if not targets.is_outlier(past, given):
                         if past.variance and past.weight >= targets.ENOUGH:
