@@ -25,7 +25,13 @@ def stratified_noise(samples: int, width: int, seed: int, layer: int) -> Tensor:
     return torch.special.ndtri(torch.from_numpy(levels))[:, None]
 
 
+@functools.lru_cache(maxsize=32)
+def stratified_array(samples: int, width: int, seed: int) -> np.ndarray:
+    """The same for a head, in NumPy."""
+    return stratified_noise(samples, width, seed, 0).numpy()
+
+
 def draw_from(belief: Belief, samples: int, seed: int) -> Outputs:
     """Outputs (samples, rows, width) from a head's belief."""
-    noise = stratified_noise(samples, belief.mean.shape[1], seed, 0).numpy()
+    noise = stratified_array(samples, belief.mean.shape[1], seed)
     return Outputs(belief.mean + belief.deviation * noise, belief=belief)

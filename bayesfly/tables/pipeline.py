@@ -82,6 +82,7 @@ class Pipeline:
         self.drift = None if head._follows_drift else DriftDetector()
         self.monitor = Monitor()
         self.strays: list[int] = []
+        self._plain: tuple[Any, Any] = None, None  # a batch, and what `_joined` made of it
         self._unchecked = 0  # rows since `_check`
         self._asked = False  # whether any was predicted since the last was learned
         self._answered: tuple[Any, ...] = None, None, None  # by `predict_one`: the row, and means
@@ -131,6 +132,9 @@ class Pipeline:
         if numbers != new.encoder.width or categories < new.encoder.vocabulary.room:
             raise ValueError("the columns do not fit the model")
         return new
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plain": (None, None), "_answered": (None,) * 3}  # the latest row
 
     @property
     def seen(self) -> int:
@@ -215,7 +219,7 @@ class Pipeline:
             binding = (self.head._closed_form and learner._binding) or learner._bind()
             answer, taught = None, batch
             if self.drift is not None:
-                answer, taught = self._answer_before(batch), binding.model.with_categories(batch)
+                answer, taught = self._answer_before(batch), self._joined(batch)
             steps = learner._learn_one(binding, taught)
             if not steps.done:
                 raise BadRowError(0, OVERFLOW).located(0)
@@ -274,13 +278,19 @@ class Pipeline:
 
     def _means_of_one(self, batch: Batch) -> list[float]:
         """Under a head that takes categories as inputs, and standardised targets."""
-        learner = self.learner
-        joined = (learner._binding or learner._bind()).model.with_categories(batch)
+        learner, joined = self.learner, self._joined(batch)
         if (means := self.head._predict_one(joined, self.expansion, learner.seed)) is None:
             return self.means(batch)[0].tolist()
         if self.config.regression:
             return self.encoder.targets.restored(np.array(means)).tolist()
         return means
+
+    def _joined(self, batch: Batch) -> Batch:
+        """With the categories as inputs. A batch that has none is often the same object."""
+        if self._plain[0] is not batch or self.expansion._category_inputs is not None:
+            learner = self.learner
+            self._plain = batch, (learner._binding or learner._bind()).model.with_categories(batch)
+        return self._plain[1]
 
     def means(self, batch: Batch) -> np.ndarray:
         """Probabilities, or targets in their own units, (rows, outputs)."""

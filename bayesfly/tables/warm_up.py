@@ -3,7 +3,6 @@
 Each time their number doubles they set the scales anew, and a fresh model relearns them.
 """
 
-import copy
 from collections import defaultdict
 from typing import Any, Self
 
@@ -25,7 +24,10 @@ class WarmUp:
         return max(min(1 << seen.bit_length(), length) - seen, 1)
 
     def hold(self, batch: Batch) -> None:
-        self._parts.append(copy.deepcopy(batch))
+        x, y, weight, categories, *_ = batch
+        assert categories is not None and weight is not None
+        own = Categories(categories.units.copy(), categories.amounts.copy(), categories.columns)
+        self._parts.append(Batch(x.copy(), y.copy(), weight.copy(), own))
 
     def rows(self, layout: Layout) -> Batch:
         """All of them, with as many numbers as a row has by now."""

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from bayesfly.common import checks
 from bayesfly.common.batch import Batch
-from bayesfly.likelihoods.noise import SAMPLES, stratified_noise
+from bayesfly.likelihoods.noise import SAMPLES, stratified_array
 from bayesfly.likelihoods.outputs import Belief, Calibration
 from bayesfly.models import codes
 from bayesfly.models.expansion import FlyExpansion
@@ -92,7 +92,7 @@ class MBONHead(BayesianLinear, Head):
         self.label_counts = nn.functional.pad(self.label_counts, (0, n))
 
     def _predict_one(self, batch: Batch, expansion: FlyExpansion, seed: int) -> list[float] | None:
-        from bayesfly.kernels.heads import corrections
+        from bayesfly.kernels.heads.corrections import correct, mean_probs
 
         weight, views = self._weight, self._on_host()
         if views is None or weight._matrix or not weight.stochastic or self.out_features < 2:
@@ -100,17 +100,17 @@ class MBONHead(BayesianLinear, Head):
         counts, losses, mu, sigma = views
         if not counts[0] and not counts.any():  # so it has not learned classes
             return None
-        noise = stratified_noise(SAMPLES, len(mu), seed, 0).numpy()
-        probs = corrections.mean_probs(mu, sigma, *codes.encode(expansion, batch.x), noise)
+        noise = stratified_array(SAMPLES, len(mu), seed)
+        probs = mean_probs(mu, sigma, *codes.encode(expansion, batch.x), noise)
         if losses[0, 0]:
-            corrections.correct(probs, counts, losses, _POWERS, _SHARES)
+            correct(probs, counts, losses, _POWERS, _SHARES)
         return probs[0].tolist()
 
     def _observe(self, probs: np.ndarray, y: np.ndarray) -> None:
-        from bayesfly.kernels.heads import corrections
+        from bayesfly.kernels.heads.corrections import score_corrections
 
         counts, losses, *_ = (views := self._on_host()) or self._copies()
-        corrections.score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
+        score_corrections(probs, y, counts, losses, _SHARES, _WARM_UP, _MEMORY)
         if views is None:
             self.label_counts.copy_(torch.from_numpy(counts))
             self.correction_losses.copy_(torch.from_numpy(losses))

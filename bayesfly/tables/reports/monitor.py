@@ -136,9 +136,10 @@ class Monitor:
     def _add(self, rows: np.ndarray, first: int, *figures: np.ndarray) -> None:
         """To the sums from ``first`` on, of which the one after them counts the rows."""
         terms = np.column_stack([*figures, np.ones(len(rows))])
-        for window in np.unique(rows // WINDOW).tolist():
+        numbers = rows // WINDOW
+        for window in dict.fromkeys(numbers.tolist()):
             sums = self.windows.setdefault(window, np.zeros(SCORED + 1))
-            sums[first : first + terms.shape[1]] += terms[rows // WINDOW == window].sum(axis=0)
+            sums[first : first + terms.shape[1]] += terms[numbers == window].sum(axis=0)
         for window in sorted(self.windows)[:-_MOST_WINDOWS]:
             del self.windows[window]
 
@@ -172,6 +173,8 @@ def _windows(first: int, rows: int) -> Iterator[slice]:
 
 
 def _stacked(rows: list[Categories]) -> Categories:
+    if rows[0] is rows[-1] and len(set(map(id, rows))) == 1:  # as in a table of numbers alone
+        return rows[0].rows(np.zeros(len(rows), int))
     units, amounts, columns = zip(*rows, strict=True)
     if len({row.size for row in units}) > 1:
         return Categories(padded(units, 0), padded(amounts, 0), columns[0])
