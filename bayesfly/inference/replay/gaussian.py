@@ -6,8 +6,10 @@ import numpy as np
 
 from bayesfly.common import checks
 from bayesfly.common.batch import are_class_labels
+from bayesfly.common.state import prefixed, section
 from bayesfly.inference.replay.base import Learned, Replay
 from bayesfly.kernels.ood import layout
+from bayesfly.models.scaling import RunningScale
 from bayesfly.ood.clusters import Clusters, Pace
 
 _MOST_NUMBERS = 2**28  # a gigabyte
@@ -25,6 +27,9 @@ class GaussianReplay(Replay):
     forget with the rule's window. The stretch gives the rows the class's whole variance, of
     which the directions hold only a part. These statistics hide no row of a small class: the mean
     of a class of one row is that row.
+
+    Columns in very different units are first brought to one scale, or the directions would follow
+    the largest alone.
 
     Args:
         rank: Directions a class.
@@ -62,10 +67,20 @@ class GaussianReplay(Replay):
         rows = np.ascontiguousarray(learned.x.reshape(len(learned.x), -1), np.float32)
         clusters = self._current(rows.shape[1])
         clusters.make_room(int(learned.y.max()) + 1)
-        ones = np.ones(rows.shape[1], np.float32)
-        pace = Pace(class_rows=256, stream_rows=0, least=self._least_share, recency=2)
-        clusters.learn(rows, learned.y, None, ones, max(learned.window, 64), np.array(pace))
-        self.memory = clusters.state_dict() | {"shape": np.array(learned.x.shape[1:], np.int64)}
+        pace = np.array(Pace(class_rows=256, stream_rows=0, least=self._least_share, recency=2))
+        scale, window, done = self._scale(clusters.width), max(learned.window, 64), 0
+        while done < len(rows):
+            before, part = scale, slice(done, done := done + scale.rows_to_check)
+            clusters.learn(rows[part], learned.y[part], None, _gain(scale), window, pace)
+            scale = scale.observed(rows[part], None)
+            if done <= len(rows):
+                scale = scale.checked(before.is_early, length_matters=False, reluctant=False)
+                if ((factor := _gain(scale) / _gain(before)) != 1).any():
+                    clusters.rescale(factor, np.zeros_like(factor))
+        shape = np.array(learned.x.shape[1:], np.int64)
+        self.memory = (
+            clusters.state_dict() | {"shape": shape} | prefixed("scale", scale.state_dict())
+        )
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         from bayesfly.kernels.ood.combining import combine
@@ -82,8 +97,14 @@ class GaussianReplay(Replay):
         lengths = np.sqrt(variances * stretch[:, None]) * rng.standard_normal(variances.shape)
         rows = np.empty((count, clusters.width), np.float32)
         combine(clusters.vectors, labels, lengths.astype(np.float32), rows)
+        if (scale := self._scale(clusters.width)).applied:
+            rows /= _gain(scale)
         order = rng.permutation(count)  # only now, so that a class's directions stayed in the cache
         return rows[order].reshape(count, *shape), labels[order]
+
+    def _scale(self, width: int) -> RunningScale:
+        stored = section("scale", self.memory)
+        return RunningScale.from_state_dict(stored) if stored else RunningScale.of(width)
 
     def _current(self, width: int) -> Clusters:
         """The clusters whose arrays are ``memory``, which a checkpoint may have replaced."""
@@ -96,3 +117,7 @@ class GaussianReplay(Replay):
                 clusters = self._clusters = Clusters.from_state_dict(self.memory, *sizes)
                 self.memory |= clusters.state_dict()
         return clusters
+
+
+def _gain(scale: RunningScale) -> np.ndarray:
+    return scale.affine[1].astype(np.float32)

@@ -125,3 +125,15 @@ def test_a_faulty_draw_is_named(x, y):
 
     with pytest.raises(ValueError, match="the replay"):
         bayesfly.fit_stream(mlp(), blobs(), replay=Faulty)
+
+
+@pytest.mark.parametrize("width", [4, 80])
+def test_gaussian_rows_do_not_depend_on_the_columns_units(width):
+    rng = np.random.default_rng(0)
+    y, units = np.arange(3000) // 1500, np.geomspace(1e4, 1e-3, width)
+    x = rng.standard_normal((3000, 2)) @ rng.standard_normal((2, width)) + y[:, None]
+    x += rng.standard_normal(x.shape) / 2
+    rows, labels = drawn(remembered("gaussian", x * units, y))
+    for c in (0, 1):
+        truth, found = np.cov(x[y == c].T), np.cov((rows / units)[labels == c].T)
+        assert np.linalg.norm(found - truth) < 0.25 * np.linalg.norm(truth)
