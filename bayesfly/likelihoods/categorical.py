@@ -53,9 +53,10 @@ class Categorical(Likelihood):
         probs = self._classes_last(outputs).softmax(-1).mean(0)
         losses = -_of_targets(probs.clamp_min(LEAST_PROBABILITY).log()[None], y)[0]
         wanted = y.argmax(-1) if y.is_floating_point() else y
-        found = torch.stack([losses, probs.argmax(-1) == wanted]).reshape(2, len(y), -1)
-        labelled = (wanted != IGNORED).reshape(len(y), -1).sum(1).clamp_min(1)
-        return (found.sum(2) / labelled).sum(1)  # a row counts once, whatever its positions
+        found = torch.stack([losses, probs.argmax(-1) == wanted])
+        if wanted.ndim > 1:  # a row counts once, whatever its positions
+            found = found.flatten(2).sum(2) / (wanted != IGNORED).flatten(1).sum(1).clamp_min(1)
+        return found.sum(1)
 
     def _check_outputs(self, outputs: Shape) -> None:
         if math.prod(outputs) == 1 or (outputs[0] == 1 and len(outputs) > 2 and self.axis != -1):

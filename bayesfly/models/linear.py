@@ -76,7 +76,7 @@ class BayesianLinear(GaussianLayer):
         return output.reshape(-1, self.out_features)
 
     def _input_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x.reshape(-1, self.in_features)[rows]
+        return x.reshape(-1, self.in_features).index_select(0, rows)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state):  # a scale comes and goes with the weights

@@ -48,7 +48,10 @@ class Backlog:
         self._forms = [
             (a.dtype, a.shape[1:]) for a in (first.x, first.y, self._by_row) if a is not None
         ]
-        self._rows: list[tuple[bytes, bytes, bytes]] = []
+        # A list for each array: a tuple for each row would keep the garbage collector busy.
+        self._x: list[bytes] = []
+        self._y: list[bytes] = []
+        self._answers: list[bytes] = []
         self._scorers: dict[int, weakref.ref[StepScorer]] = {}  # by row
         self._fed = 0  # rows that the detector has had
 
@@ -59,10 +62,12 @@ class Backlog:
     def add(self, batch: Batch, scorer: StepScorer | None) -> None:
         """Take a row that has just been learned, with the scorer of any prediction for it."""
         if scorer is not None:
-            self._scorers[len(self._rows)] = weakref.ref(scorer)
+            self._scorers[len(self._x)] = weakref.ref(scorer)
             scorer.catch_up = self.feed_detector
-        by_row = b"" if self._by_row is None else self._by_row.tobytes()
-        self._rows.append((batch.x.tobytes(), batch.y.tobytes(), by_row))
+        self._x.append(batch.x.tobytes())
+        self._y.append(batch.y.tobytes())
+        if self._by_row is not None:
+            self._answers.append(self._by_row.tobytes())
         self.room -= 1
         if self._books_at_once:
             self._book(batch, self.steps.probs)
@@ -70,10 +75,10 @@ class Backlog:
     def feed_detector(self) -> None:
         """Each scorer that is still wanted reads the sketch just before its own row joins it."""
         with self._lock:
-            if (first := self._fed) == len(self._rows):
+            if (first := self._fed) == len(self._x):
                 return
             (x, y, probs, errors), scorers = self._arrays(first), self._scorers
-            x, self._scorers, self._fed = self._transform(x), {}, len(self._rows)
+            x, self._scorers, self._fed = self._transform(x), {}, len(self._x)
             wanted = {row - first: found for row, weak in scorers.items() if (found := weak())}
             starts = sorted({0, *wanted})
             for start, stop in zip(starts, [*starts[1:], len(x)], strict=True):
@@ -86,17 +91,17 @@ class Backlog:
 
     def close(self) -> None:
         self.feed_detector()
-        if self._rows and not self._books_at_once:
+        if self._x and not self._books_at_once:
             x, y, probs, _ = self._arrays(0)
             self._book(Batch(x, y), probs)
-        self._rows, self._fed, self.room = [], 0, 0
+        self._x, self._y, self._answers, self._fed, self.room = [], [], [], 0, 0
 
     def _arrays(self, first: int) -> list[Any]:
         """The inputs, targets, probabilities and errors from that row on."""
-        rows = self._rows[first:]
+        rows, lists = len(self._x) - first, (self._x, self._y, self._answers)
         x, y, *by_row = (
-            np.frombuffer(bytearray().join(parts), dtype).reshape(len(rows), *shape)
-            for parts, (dtype, shape) in zip(zip(*rows, strict=True), self._forms, strict=False)
+            np.frombuffer(bytearray().join(parts[first:]), dtype).reshape(rows, *shape)
+            for parts, (dtype, shape) in zip(lists, self._forms, strict=False)
         )
         kept = by_row[0] if by_row else None
         return [x, y, None, kept] if self.steps.probs is None else [x, y, kept, None]

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,7 +53,9 @@ class MatrixLayer:
     def matrix(self) -> MatrixPosterior:
         """The model's, made when first needed. It starts from what the sigmas have learned."""
         matrix, inputs = self.weight._matrix, self._columns + len(self.gaussians) - 1
-        if matrix is None or matrix.inputs != inputs:
+        if matrix is not None and matrix.inputs == inputs:
+            return matrix
+        with torch.inference_mode(False):  # a step runs in that mode, and these tensors outlive it
             prior, variances = self._prior_variance(), self._joined("sigma").square()
             if self.weight.converted:
                 variances = variances * (prior / self.weight.sigma_prior**2)
@@ -92,33 +95,33 @@ class MatrixLayer:
         """
         matrix, module = self.matrix, self.module
         fishers, root = [module._output_rows(call.fisher) for call in calls], matrix.output_root
-        draws = fishers[0] if len(fishers) == 1 else torch.cat(fishers)
+        draws = _stacked(fishers)
         one_each = self.is_dense(draws.numel(), samples)
         if one_each:
-            weights = (in_blocks(draws.to(root), root) @ root).square().sum((0, 2)) / matrix.outputs
-            least = _LIGHT_ROW * weights.mean()
+            weights = (in_blocks(draws.to(root), root) @ root).square_().sum((0, 2))
+            share = _LIGHT_ROW / len(draws)
         else:
             weights = torch.linalg.vector_norm(draws, dim=1).to(root).square_()
-            least = weights.sum() / max(_POSITIONS, samples)
-        # Systematic sampling: a row is kept where the running sum of chances passes an integer.
-        chances = (weights / least.clamp_min(torch.finfo(least.dtype).tiny)).clamp_max_(1)
-        passed = (chances.cumsum(0) + torch.rand((), device=chances.device)).floor_()
-        kept = (passed.diff(prepend=passed.new_zeros(1)).gt(0) | chances.eq(1)).nonzero()[:, 0]
-        counts = chances[kept].reciprocal_()[:, None]
-        blocks = in_blocks(draws[kept] * counts.sqrt(), root)
+            share = 1 / max(_POSITIONS, samples)
+        kept, counts = _systematic_sample(weights, share)
+        blocks = in_blocks(draws.index_select(0, kept) * counts.sqrt(), root)
         matrix.output_fisher.baddbmm_(blocks.mT, blocks)
         scale = torch.linalg.vector_norm(blocks @ root, dim=(0, 2))[:, None]
         scale = (scale / math.sqrt(matrix.outputs)).clamp_min_(1e-18)
         inputs, first = [], 0
         for call, rows in zip(calls, fishers, strict=True):
-            own = kept if len(calls) == 1 else kept[(kept >= first) & (kept < first + len(rows))]
-            inputs.append(module._input_rows(call.x, own - first))
+            own = (
+                kept
+                if rows is draws
+                else kept[(kept >= first) & (kept < first + len(rows))] - first
+            )
+            inputs.append(module._input_rows(call.x, own))
             first += len(rows)
-        scaled = with_ones(torch.cat(inputs).to(scale), matrix.inputs) * scale
+        scaled = with_ones(_stacked(inputs).to(scale), matrix.inputs) * scale
         if not one_each or self.tap.was_read:
             return Evidence(scaled, None)
-        grads = torch.cat([module._output_rows(call.grad) for call in calls])
-        return Evidence(scaled, grads[kept] * (counts / scale))
+        grads = _stacked([module._output_rows(call.grad) for call in calls])
+        return Evidence(scaled, grads.index_select(0, kept) * (counts / scale))
 
     def learn(self, evidence: Evidence, grads: dict[Tensor, Tensor], samples: int) -> Tensor:
         """Narrow C, and return the step ``U G' A C`` that is to be taken off the means."""
@@ -210,5 +213,24 @@ class MatrixLayer:
         return [weight, *matrix[:, self._columns :].unbind(1)]
 
 
+def _systematic_sample(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The rows to keep, and a column of the numbers of rows that they stand for.
+
+    A row with ``share`` of the total weight is certain to be kept, and a lighter one in proportion.
+    The few numbers are handled in NumPy, whose calls cost a fraction of torch's.
+    """
+    values, start = weights.cpu().double().numpy(), 1 - float(torch.rand((), device=weights.device))
+    certain = share * values.sum()
+    chances = np.minimum(values / certain, 1) if 0 < certain < math.inf else np.zeros(1)
+    ends = chances.cumsum()
+    kept = ends.searchsorted(np.arange(start, ends[-1]))
+    counts = torch.from_numpy(1 / chances[kept, None]).to(weights)
+    return torch.from_numpy(kept).to(weights.device), counts
+
+
 def _side_by_side(parts: list[Tensor]) -> Tensor:
     return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
