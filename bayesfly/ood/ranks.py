@@ -160,10 +160,11 @@ class Ranks:
         found = {i: Surprise(sample[:, i], weights) for i in (SIZE, ANGLE, MARGIN, ERROR_PROB)}
         tables: dict[int, Table] = {SIZE: found[SIZE], ANGLE: found[ANGLE]}
         mixed = present and self.classes_are_mixed
-        if mixed:
+        # A regime's only cluster had no rival while it learned, but a query also meets past ones.
+        if mixed and np.median(sample[:, MARGIN]) > -layout.VOID / 2:
             tables[MARGIN] = found[MARGIN].within
-            if (sample[:, ERROR_PROB] != layout.UNKNOWN).all():
-                tables[ERROR_PROB] = found[ERROR_PROB].within
+        if mixed and (sample[:, ERROR_PROB] != layout.UNKNOWN).all():
+            tables[ERROR_PROB] = found[ERROR_PROB].within
         joined, error_rate = self._join(tables, sample), weights @ sample[:, MISS] / weights.sum()
         if mixed and calibrated and self._wide and ERROR_PROB not in tables and error_rate > 0:
             # A head that does not predict while it learns has left no ERROR_PROB of its own to rank

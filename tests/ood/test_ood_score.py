@@ -14,6 +14,7 @@ from torch import nn
 import bayesfly
 from bayesfly import evaluation, models
 from bayesfly.models.training_state import training_state
+from evaluation.trials.networks.streams import Stream
 from tests.helpers import HEADS, assert_same, blobs, fly, mlp, plain
 
 
@@ -257,3 +258,17 @@ def test_columns_that_rarely_vary_leave_the_sketch_finite(seed):
     bayesfly.fit_stream(model, (x, x[:, 1]), likelihood="gaussian", seed=0)
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     assert score(model, x).mean() < 0.6 and score(model, x + 50).min() > 0.9
+
+
+def shifted_twice(seed, width, scale):
+    problem = Stream(True, width, "new-inputs", scale).problem(seed, 4500)
+    model = models.BayesianMLP([width, 50, 1], bias=True, seed=seed)
+    return alarms(trained(model, problem[:2], likelihood="gaussian"), problem.test_x)
+
+
+def test_a_shift_too_small_for_a_new_regime_becomes_familiar():
+    assert shifted_twice(5, 6, "units") < 0.12
+
+
+def test_wide_rows_without_classes_keep_their_rate_after_a_shift():
+    assert 0.025 < np.mean([shifted_twice(seed, 80, "standard") for seed in range(10, 18)]) < 0.06

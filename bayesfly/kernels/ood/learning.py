@@ -68,12 +68,14 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
     """Add the row's offset to its class's running mean, and give its square over a bound.
 
     The bound on a steady class's mean is that of Laurent and Massart (2000) for Gaussian rows.
+    A real offset that stops growing short of a new regime gives 0, so that the cluster follows it.
     """
     code, stats = sketch.code, sketch.stats(c)
     found = code.number()
     with code.when((least > 0) & (stats[PICKED] > _SETTLED) & (sketch.idle(c) <= LIFETIME)):
         sketch.start_from_mean(c)
         square, limit = sketch.dot(sketch.rest, sketch.rest), _DRIFT_STEP * stats[TOTAL]
+        before = sketch.dot(drift, drift)
         step = _DRIFT_RATE * (limit < square).select((limit / square).sqrt(), 1)
         for span in sketch.spans():
             drift[span] = drift[span] * (1 - _DRIFT_RATE) + sketch.rest[span] * step
@@ -83,7 +85,9 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
             largest.value = stats[i].max(largest.value)
         tail = 2 * (_DRIFT_SURPRISE * squares.value).sqrt() + 2 * _DRIFT_SURPRISE * largest.value
         chance = (stats[TOTAL] + tail) * (_DRIFT_RATE / (2 - _DRIFT_RATE))
-        found.value = sketch.dot(drift, drift) / (chance.max(least * stats[TOTAL]) + TINY)
+        after = sketch.dot(drift, drift)
+        share = after / (chance.max(least * stats[TOTAL]) + TINY)
+        found.value = ((share <= 1) & (after > chance) & (after < before)).select(0, share)
     return found.value
 
 

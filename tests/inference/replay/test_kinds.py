@@ -127,7 +127,7 @@ def test_a_faulty_draw_is_named(x, y):
         bayesfly.fit_stream(mlp(), blobs(), replay=Faulty)
 
 
-@pytest.mark.parametrize("width", [4, 80])
+@pytest.mark.parametrize("width", [6, 80])
 def test_gaussian_rows_do_not_depend_on_the_columns_units(width):
     rng = np.random.default_rng(0)
     y, units = np.arange(3000) // 1500, np.geomspace(1e4, 1e-3, width)
@@ -137,3 +137,4 @@ def test_gaussian_rows_do_not_depend_on_the_columns_units(width):
     for c in (0, 1):
         truth, found = np.cov(x[y == c].T), np.cov((rows / units)[labels == c].T)
         assert np.linalg.norm(found - truth) < 0.25 * np.linalg.norm(truth)
+        assert np.diag(found / truth)[-3:].mean() == pytest.approx(1, abs=0.15)  # the smallest
