@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
@@ -139,6 +140,7 @@ class InputSketch:
         width: Of a row.
         labelled: Whether rows come with a class. If not, they are clustered as one class.
         of_features: Whether the rows are a network's own features, and not its inputs.
+        ignored: The features that it reads as 0.
 
     Attributes:
         conformal: How the model has fared on rows that it had not learned.
@@ -148,7 +150,9 @@ class InputSketch:
     conformal = ConformalScores()
     targets: Moments | None = None
 
-    def __init__(self, width: int, labelled: bool, of_features: bool = False) -> None:
+    def __init__(
+        self, width: int, labelled: bool, of_features: bool = False, ignored: Sequence[int] = ()
+    ) -> None:
         self.kind = width, labelled, of_features
         self._wide = width >= _WIDE
         pace = _FEATURE_PACE if of_features else _WIDE_PACE if self._wide else _NARROW_PACE
@@ -159,7 +163,7 @@ class InputSketch:
         self._clusters = Clusters(width, _RANK, per_class, _SHORTLISTS[self._wide])
         most = _MOST_NUMBERS // ((1 + _RANK) * width)
         self._most_classes = max(1, min(_MOST_CLASSES, most // max(per_class, 3)))
-        self._ones = np.ones(width, np.float32)
+        self._read = np.isin(range(width), ignored, invert=True).astype(np.float32)
         self._ranks: Ranks | None = None
 
     @property
@@ -255,6 +259,7 @@ class InputSketch:
         kind = np.array([*self.kind, self._clusters.per_class], np.float64)
         found = {"kind": kind, **self._clusters.state_dict()}
         found |= {} if self.targets is None else {"targets": self.targets.sums}
+        found |= {} if self._read.all() else {"ignored": np.flatnonzero(self._read == 0)}
         return found | {"conformal": np.hstack(self.conformal, dtype=np.float64)}
 
     @classmethod
@@ -262,7 +267,8 @@ class InputSketch:
         if not state.keys() >= {"kind", "vectors", "stats", "clock", "history", "drift"}:
             raise ValueError(f"the stored sketch is incomplete: it has only {sorted(state)}")
         _, labelled, of_features, per_class = state["kind"].tolist()
-        new = cls(state["vectors"].shape[-1], bool(labelled), bool(of_features))
+        width, ignored = state["vectors"].shape[-1], state.get("ignored", ())
+        new = cls(width, bool(labelled), bool(of_features), ignored)
         per_class = checks.count("the stored clusters a class", int(per_class))
         sizes = new.width, _RANK, per_class, _SHORTLISTS[new._wide]
         new._clusters = Clusters.from_state_dict(state, *sizes)
@@ -273,12 +279,12 @@ class InputSketch:
         return new
 
     def _gain(self, gain: np.ndarray | None) -> np.ndarray:
-        return self._ones if gain is None else gain
+        return self._read if gain is None else gain * self._read
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Copies, since joblib may have mapped the arrays read-only.
         vars(self).update(
-            state, _ranks=None, _ones=np.array(state["_ones"]), _pace=np.array(state["_pace"])
+            state, _ranks=None, _read=np.array(state["_read"]), _pace=np.array(state["_pace"])
         )
 
 
@@ -300,9 +306,13 @@ class Source(NamedTuple):
 
 @dataclass(eq=False)
 class OODDetector:
-    """Holds a model's sketch, which is None before the first row. Callers hold the model's lock."""
+    """Holds a model's sketch, which is None before the first row. Callers hold the model's lock.
+
+    A new sketch leaves out the ``ignored`` features.
+    """
 
     sketch: InputSketch | None = None
+    ignored: Sequence[int] = ()
 
     def learn(
         self,
@@ -331,5 +341,5 @@ class OODDetector:
             targets = targets.mean(1, keepdims=True) if len(outputs) > 1 else targets
         kind = x.shape[1], labels is not None, of_features
         if self.sketch is None or self.sketch.kind != kind:  # other rows start a new one
-            self.sketch = InputSketch(*kind)
+            self.sketch = InputSketch(*kind, self.ignored)
         self.sketch.learn(x, labels, classes, window, probs, gain, targets, errors)

@@ -95,6 +95,12 @@ class Pipeline:
         self.head, self.expansion = self.model.head, self.model.expansion
         training_state(self.model).lock = lock
         self.monitor.training = training_state(self.model)
+        self._ignore_times()
+
+    def _ignore_times(self) -> None:
+        """The clock always moves on, which is no reason for ``ood_score`` to rise."""
+        is_time = self.encoder.scales["kind"] == scale.GIVEN
+        training_state(self.model).detector.ignored = np.flatnonzero(is_time).tolist()
 
     def state_dict(self) -> State:
         """Without the learner's own, and the count of rows."""
@@ -405,6 +411,7 @@ class Pipeline:
     def _grow(self, numbers: int) -> None:
         self.model._make_room(numbers, self.encoder.vocabulary.room, self.config.seed)
         self.learner._bind()
+        self._ignore_times()
 
     def relearn(self) -> None:
         """Fix the scales as they now stand, and have a fresh model learn the held rows."""

@@ -66,3 +66,16 @@ def test_one_row_is_enough_to_ask():
     model = classifier("full")
     model.learn_one({"a": 1.0}, "x")
     assert np.isnan(model.monitor().loss) and model.monitor().moved == {"a": 0}
+
+
+@pytest.mark.parametrize("head", ["adaptive", "full"])
+def test_the_clock_moving_on_raises_no_alarm(head, tmp_path):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.standard_normal((4000, 3))).add_prefix("x")
+    x["when"] = pd.date_range("2025-01-06", periods=len(x), freq="4min")
+    model = bayesfly.FlyClassifier(head, kenyon_cells=200, random_state=0)
+    model.partial_fit(x[:3000], x["x0"][:3000] > 0).save(tmp_path / "model")
+    scores = model.ood_score(x[3000:])
+    assert 0.01 < np.mean(scores > 0.95) < 0.1
+    assert np.mean(model.ood_score(x[3000:].assign(x1=8.0)) > 0.95) > 0.9
+    np.testing.assert_array_equal(bayesfly.load(tmp_path / "model").ood_score(x[3000:]), scores)
