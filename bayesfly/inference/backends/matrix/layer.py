@@ -53,9 +53,7 @@ class MatrixLayer:
     def matrix(self) -> MatrixPosterior:
         """The model's, made when first needed. It starts from what the sigmas have learned."""
         matrix, inputs = self.weight._matrix, self._columns + len(self.gaussians) - 1
-        if matrix is not None and matrix.inputs == inputs:
-            return matrix
-        with torch.inference_mode(False):  # a step runs in that mode, and these tensors outlive it
+        if matrix is None or matrix.inputs != inputs:
             prior, variances = self._prior_variance(), self._joined("sigma").square()
             if self.weight.converted:
                 variances = variances * (prior / self.weight.sigma_prior**2)

@@ -46,7 +46,7 @@ def tapped(layers: Sequence[MatrixLayer]) -> Iterator[None]:
             layer.tap.outputs, layer.tap.calls = None, []
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def step(
     calls: Calls, grads: dict[Tensor, Tensor], samples: int, rate: float, bounded: bool
 ) -> None:
