@@ -25,6 +25,7 @@ _DRIFT_RATE, _DRIFT_STEP = 1 / 16, 9.0  # the second caps a row's square there, 
 _DRIFT_SURPRISE = 10.0  # a steady class seems to change at a rate below exp(-this)
 _DORMANT, _AFAR = 0.1, 1.0  # a cluster's LATELY, and a share of its variance
 _SUSPECT = 0.4  # of the bound on that mean
+_LASTING = 1.03  # a factor for each row, which nearly doubles a steady mean
 _ROUNDING = 1e-12  # of a squared distance, in float32
 _SETTLED = 16  # rows, before which a cluster cannot tell a change
 _LARGEST_STEP = 25.0  # a row's squared distance counts for at most so many times the usual one
@@ -68,14 +69,12 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
     """Add the row's offset to its class's running mean, and give its square over a bound.
 
     The bound on a steady class's mean is that of Laurent and Massart (2000) for Gaussian rows.
-    A real offset that stops growing short of a new regime gives 0, so that the cluster follows it.
     """
     code, stats = sketch.code, sketch.stats(c)
     found = code.number()
     with code.when((least > 0) & (stats[PICKED] > _SETTLED) & (sketch.idle(c) <= LIFETIME)):
         sketch.start_from_mean(c)
         square, limit = sketch.dot(sketch.rest, sketch.rest), _DRIFT_STEP * stats[TOTAL]
-        before = sketch.dot(drift, drift)
         step = _DRIFT_RATE * (limit < square).select((limit / square).sqrt(), 1)
         for span in sketch.spans():
             drift[span] = drift[span] * (1 - _DRIFT_RATE) + sketch.rest[span] * step
@@ -85,9 +84,12 @@ def _drift(sketch: Sketch, c: Value, drift: Pointer, least: Value) -> Value:
             largest.value = stats[i].max(largest.value)
         tail = 2 * (_DRIFT_SURPRISE * squares.value).sqrt() + 2 * _DRIFT_SURPRISE * largest.value
         chance = (stats[TOTAL] + tail) * (_DRIFT_RATE / (2 - _DRIFT_RATE))
-        after = sketch.dot(drift, drift)
-        share = after / (chance.max(least * stats[TOTAL]) + TINY)
-        found.value = ((share <= 1) & (after > chance) & (after < before)).select(0, share)
+        moved = sketch.dot(drift, drift)
+        found.value = moved / (chance.max(least * stats[TOTAL]) + TINY)
+        # No cluster learns from suspect rows, so a lasting offset has to end in a new one.
+        with code.when((found.value >= _SUSPECT) & (moved > chance)):
+            for span in sketch.spans():
+                drift[span] *= _LASTING
     return found.value
 
 
