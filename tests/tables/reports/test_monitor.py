@@ -10,7 +10,7 @@ def table(rows, seed, shifted=False):
     rng = np.random.default_rng(seed)
     x = pd.DataFrame(rng.standard_normal((rows, 3)), columns=list("abc"))
     x["shop"] = rng.choice(list("pqr"), rows)
-    x["b"] += 4 * shifted
+    x["b"] += 4 * shifted * (-1) ** (np.arange(rows) // 75)  # one level would soon be familiar
     return x, (x.a + 0.5 * rng.standard_normal(rows)).to_numpy()
 
 
@@ -56,7 +56,7 @@ def test_it_names_the_columns_that_moved_and_survives_a_restart(head, size, tmp_
     assert (
         set(list(found.moved)[:2]) == {"b", "shop"} and found.moved["shop"] > 3 * found.moved["a"]
     )
-    assert np.nanmax(found.history["flagged"][-2:]) > 0.15
+    assert np.nanmax(found.history["flagged"][-2:]) > 0.25
     model.save(tmp_path / "file")
     assert repr(bayesfly.load(tmp_path / "file").monitor()) == repr(found)
     found.plot().canvas.draw()
