@@ -4,6 +4,7 @@ from typing import Any
 
 IGNORED = -100  # the label of a position that has none, as in torch
 LEAST_PROBABILITY = 1e-30  # keeps the reported loss of a confident mistake finite
+LABEL_MARGIN = 1e-3  # a lead in logits that float32 can still tell
 # Added to each pre-activation's variance: the root has no gradient at an all-zero input.
 VARIANCE_FLOOR = 1e-16
 

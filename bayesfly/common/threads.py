@@ -43,8 +43,6 @@ def share(work: Callable[[slice], T], rows: int, microseconds: float, multiple: 
     >>> share(lambda part: list(range(5)[part]), rows=5, microseconds=1)
     [[0, 1, 2, 3, 4]]
     """
-    if rows * microseconds < LEAST_SHARED_MICROSECONDS:
-        return [work(slice(0, rows))]
     groups = -(-rows // multiple)
     count = min(threads_for(rows * microseconds), groups)
     if count <= 1:

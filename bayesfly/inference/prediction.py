@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,7 +141,7 @@ class Predictor(NamedTuple):
         if not any(isinstance(part, DeferredOutputs) for part in parts):
             return Prediction(_joined(parts, likelihood), scale, scorer.finished())
         later = partial(_joined, parts, likelihood._snapshot())
-        return DeferredPrediction(later, scale, scorer.finished(), partial(_labels, parts))
+        return DeferredPrediction(later, scale, scorer.finished(), cache(partial(_labels, parts)))
 
     def _outputs(
         self, batch: Batch, shape: Shape, scorer: Scorer

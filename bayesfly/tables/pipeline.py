@@ -1,11 +1,10 @@
 """A table's encoder, and the learner that its batches go to."""
 
 import zlib
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
-from bayesfly.common import checks
 from bayesfly.common.batch import BadRowError, Batch, Categories
 from bayesfly.common.lock import ModelLock
 from bayesfly.common.state import State, prefixed, section
@@ -20,6 +19,7 @@ from bayesfly.models.training_state import training_state
 from bayesfly.tables.columns import words
 from bayesfly.tables.columns.layout import MOST_COLUMNS, Layout, ParsedRows, padded
 from bayesfly.tables.columns.reader import Columns
+from bayesfly.tables.config import Config
 from bayesfly.tables.drift import DriftDetector
 from bayesfly.tables.encoding.encoder import TableEncoder
 from bayesfly.tables.encoding.vocabulary import UNKNOWN
@@ -27,36 +27,10 @@ from bayesfly.tables.learner import TableLearner
 from bayesfly.tables.reports.monitor import LEVEL, THRESHOLD, Monitor, sample
 from bayesfly.tables.warm_up import WarmUp
 
-_MOST_WARM_UP = 2**20
-_NOT_OF_THE_MODEL = ("N", "warm_up", "random_state", "categorical")
 _MOST_UNITS, _MOST_INPUTS = 2**14, 2**11  # for categories: beside the code, or through it
 _FARTHEST = 1e9  # of a standardised target, for a head that learns in float32
 _MOST_STRAYS = 4096
 _CHECK_EVERY, _MOST_CHECKED = 32, 128  # rows, for a head that does not say what it predicted
-
-
-class Config(NamedTuple):
-    """How a pipeline's model and learner are built."""
-
-    model: dict[str, Any]  # the arguments of `FlyModel`
-    regression: bool
-    N: float | None
-    warm_up: int
-    seed: int
-
-    @classmethod
-    def of(cls, parameters: dict[str, Any], regression: bool, seed: int) -> Self:
-        """From an estimator's parameters."""
-        warm_up = checks.count("warm_up", parameters["warm_up"], maximum=_MOST_WARM_UP)
-        model = {name: value for name, value in parameters.items() if name not in _NOT_OF_THE_MODEL}
-        return cls(model, regression, parameters["N"], warm_up, seed)
-
-    def build(self, inputs: int, outputs: int) -> TableLearner:
-        arguments: dict[str, Any] = self.model | {"delay": self.model["delay"] or 0}
-        model = FlyModel(max(inputs, 1), outputs, seed=self.seed, **arguments)
-        window: dict[str, Any] = {} if self.N is None else {"N": self.N}
-        likelihood = "gaussian" if self.regression else "categorical"
-        return TableLearner(model, likelihood=likelihood, seed=self.seed, **window)
 
 
 class Pipeline:
@@ -426,9 +400,8 @@ class Pipeline:
             kept = encoder.targets.fit(held.y)
         self.adopt(learner, self.lock)
         self._grow(encoder.width)
-        if (
-            self.head._solves and is_live
-        ):  # a few rows are quicker to add to the prior than to solve
+        # A few rows are quicker to add to the prior than to solve.
+        if self.head._solves and is_live:
             self._means_of_one(Batch(np.zeros((1, self.expansion.in_features), np.float32)))
         self._teach(_unweighted(held._replace(x=encoder.numbers(held.x))), kept, False)
         if self.seen >= self.config.warm_up:

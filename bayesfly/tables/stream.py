@@ -15,8 +15,9 @@ from bayesfly.tables import labels
 from bayesfly.tables.columns import fields
 from bayesfly.tables.columns.reader import Columns, Input
 from bayesfly.tables.columns.tables import Blocks
+from bayesfly.tables.config import Config
 from bayesfly.tables.learner import TableLearner
-from bayesfly.tables.pipeline import Config, Pipeline
+from bayesfly.tables.pipeline import Pipeline
 
 _FIXED_AT_THE_START = ("random_state", "categorical", "delay")
 

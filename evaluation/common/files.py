@@ -8,7 +8,7 @@ import numpy as np
 from bayesfly import data
 
 
-def _path(name: str) -> Path:
+def data_file(name: str) -> Path:
     path = Path(os.environ.get("BAYESFLY_DATA", "."), name)
     if not path.is_file():
         raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
@@ -16,7 +16,7 @@ def _path(name: str) -> Path:
 
 
 def _arrays(name: str) -> dict[str, np.ndarray]:
-    with np.load(_path(name)) as stored:
+    with np.load(data_file(name)) as stored:
         return dict(stored)
 
 
@@ -45,7 +45,9 @@ def numeric_table(name: str, tiny: bool) -> tuple[np.ndarray, np.ndarray]:
         return 10 * x[:, 1:] + 50, 1000 + 100 * x[:, 1] + 30 * x[:, 0]
     import pandas as pd
 
-    numbers = pd.read_csv(_path(f"tables/{name}.csv.gz")).select_dtypes("number").to_numpy(float)
+    numbers = (
+        pd.read_csv(data_file(f"tables/{name}.csv.gz")).select_dtypes("number").to_numpy(float)
+    )
     return numbers[:, :-1], numbers[:, -1]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from bayesfly import data
-from evaluation.common import report, sweep
+from evaluation.common import files, report, sweep
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 NAMES = ("clinc150", "banking77")
@@ -94,10 +94,7 @@ def _embed_splits(splits: dict[str, Messages], path: Path) -> None:
 
 
 def _read(name: str) -> str:
-    path = Path(os.environ.get("BAYESFLY_DATA", "."), "text", name)
-    if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
-    return gzip.decompress(path.read_bytes()).decode("utf-8")
+    return gzip.decompress(files.data_file(f"text/{name}").read_bytes()).decode("utf-8")
 
 
 @functools.cache

@@ -1,7 +1,5 @@
 """The streams of the comparison, in time order, and how answers to them are scored."""
 
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,10 +57,7 @@ def air(cleaned: bool, tiny: bool) -> Stream:
 
 def raw_table(name: str, rows: int | None = None) -> Stream:
     """As `read_csv` gives it."""
-    path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", f"{name}.csv.gz")
-    if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/figures/tables.md, or run with --tiny")
-    x = pd.read_csv(path, nrows=rows, low_memory=False)
+    x = pd.read_csv(files.data_file(f"tables/{name}.csv.gz"), nrows=rows, low_memory=False)
     y = x.pop("target").to_numpy()
     return Stream(x, pd.factorize(y)[0] if name in (*CLASSES, "letters") else y.astype(float))
 

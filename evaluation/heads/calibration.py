@@ -1,6 +1,5 @@
 """The heads' probabilities for a rare class and among many classes, at their default settings."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,7 @@ def thinned_bank(rng: np.random.Generator) -> data.Dataset:
     """All the refusals and a few of the sales, shuffled. The last quarter is the test set."""
     import pandas as pd
 
-    path = Path(os.environ.get("BAYESFLY_DATA", "."), "tables", "bank.csv.gz")
-    if not path.is_file():
-        raise SystemExit(f"{path} is missing: see docs/figures/README.md, or run with --tiny")
-    table = pd.read_csv(path)
+    table = pd.read_csv(files.data_file("tables/bank.csv.gz"))
     y = (table.pop("target") == "yes").to_numpy(int)
     refusals, sales = np.flatnonzero(y == 0), np.flatnonzero(y)
     kept = rng.choice(sales, round(len(refusals) * RATE / (1 - RATE)), replace=False)

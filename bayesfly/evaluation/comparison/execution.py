@@ -2,7 +2,6 @@
 
 import json
 import traceback
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 from importlib import metadata
@@ -11,6 +10,7 @@ from typing import Any
 
 from bayesfly.evaluation.comparison.fingerprint import Fingerprints
 from bayesfly.evaluation.comparison.run import Job, Run
+from bayesfly.inference.checkpoint import files
 from bayesfly.inference.training.run import progress_bar
 
 Outcome = dict[str, Any] | str  # a result, or a traceback
@@ -30,9 +30,8 @@ def execute(
         for index, outcome in _outcomes(due, n_jobs):
             found[index] = outcome
             if index in paths and not isinstance(outcome, str):
-                partial = paths[index].with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
-                partial.write_text(json.dumps(outcome))
-                partial.replace(paths[index])
+                with files.replacing(paths[index]) as file:
+                    file.write(json.dumps(outcome).encode())
             if bar is not None:
                 bar.update()
     finally:

@@ -99,9 +99,10 @@ def compare(
             runs[name].append(outcome)
         else:
             failures.setdefault(name, outcome)
+    if failures and not any(runs.values()):
+        name, trace = next(iter(failures.items()))
+        raise RuntimeError(f"every run failed. This is from {name!r}:\n{trace}")
     for name, trace in failures.items():
-        if not any(runs.values()):
-            raise RuntimeError(f"every run failed. This is from {name!r}:\n{trace}")
         checks.warn(
             f"{name!r} failed with {trace.splitlines()[-1]}. See .failures for the traceback."
         )

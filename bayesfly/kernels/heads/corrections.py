@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from bayesfly.common.numerics import LABEL_MARGIN
 from bayesfly.kernels.compiler.jit import kernel
 
 _HEAD_START = 3.0  # nats for no correction, so that a short run of hits or misses moves nothing
-_MARGIN = 1e-3  # a lead in logits that float32 can still tell
 
 
 @kernel
@@ -83,8 +83,8 @@ def correct(
             row[c] = (1 - share) * row[c] / total + share * (counts[c] + 1 / len(row)) / seen
             rival = max(rival, row[c] if c != label else 0.0)
         if row[label] <= rival:  # the label keeps the lead
-            total = 1 + rival * math.exp(_MARGIN) - row[label]
-            row[label] = rival * math.exp(_MARGIN)
+            total = 1 + rival * math.exp(LABEL_MARGIN) - row[label]
+            row[label] = rival * math.exp(LABEL_MARGIN)
             for c in range(len(row)):
                 row[c] /= total
 

@@ -108,11 +108,9 @@ class MatrixLayer:
         scale = (scale / math.sqrt(matrix.outputs)).clamp_min_(1e-18)
         inputs, first = [], 0
         for call, rows in zip(calls, fishers, strict=True):
-            own = (
-                kept
-                if rows is draws
-                else kept[(kept >= first) & (kept < first + len(rows))] - first
-            )
+            own = kept
+            if len(calls) > 1:
+                own = kept[(kept >= first) & (kept < first + len(rows))] - first
             inputs.append(module._input_rows(call.x, own))
             first += len(rows)
         scaled = with_ones(_stacked(inputs).to(scale), matrix.inputs) * scale

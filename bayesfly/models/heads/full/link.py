@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesfly.common.numerics import LABEL_MARGIN
 from bayesfly.models.heads.full.solution import Solution
 
 _WEAK_SLOPE, _RARE_SAMPLES = 0.6, 200
-_MARGIN = 1e-3  # a lead in logits that float32 can still tell
 
 
 class Evidence(NamedTuple):
@@ -60,7 +60,7 @@ class Link(NamedTuple):
         shrunk = self.frequencies + self.slope * (scores - self.frequencies)
         logits = self.power * _log_softplus(shrunk, self.softness) + self.offset
         if (overtaken := logits.astype(np.float32).argmax(axis=1) != labels).any():
-            logits[overtaken, labels[overtaken]] = logits[overtaken].max(axis=1) + _MARGIN
+            logits[overtaken, labels[overtaken]] = logits[overtaken].max(axis=1) + LABEL_MARGIN
         return logits
 
 
